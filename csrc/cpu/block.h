@@ -1,0 +1,45 @@
+// The unit of work that a CPU kernel takes: some rows of some columns.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/plan.h"
+
+namespace fusewise::cpu {
+
+struct Strip : Operand {
+  int64_t stride = 0;  // In bytes, like row_stride.
+  int64_t row_stride = 0;
+};
+
+// A block owns its sums: one for each row if `sums_rows`, else one for each column.
+struct Block {
+  Strip strip[slot::kCount];
+  int64_t columns = 0;
+  int64_t rows = 0;
+  Options<double> options;
+  Pairing pairing = Pairing::None;
+  bool sums_rows = false;
+};
+
+using MapKernel = void (*)(const Block&);
+
+// The kernels of one instruction set.
+struct Kernels {
+  MapKernel (*map)(FormulaId, Direction, Precision);
+};
+
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace baseline {
+extern const Kernels kKernels;
+// These serve every instruction set.
+extern const Kernels kDoubleKernels;
+void store_doubles(const Operand& to, int64_t first, const double* values, int64_t count);
+}  // namespace baseline
+
+}  // namespace fusewise::cpu

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "engine/engine.h"
+
+namespace fusewise::cpu {
+
+const Engine& engine();
+
+// Calls body(begin, end) on torch's threads, for ranges of at least `grain` that cover [0, count).
+// The ops define it, so that the kernels need no torch header.
+void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
+
+}  // namespace fusewise::cpu

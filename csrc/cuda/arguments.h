@@ -1,0 +1,76 @@
+// What the host passes to a kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "engine/plan.h"
+
+namespace fusewise::cuda {
+
+// How a thread's consecutive elements of one operand lie in memory.
+enum class Form {
+  Absent,  // For an input: a constant.
+  Dense,
+  Splat,  // One element stands for all.
+};
+
+struct Port {
+  union {
+    char* data;
+    float constant32;
+    double constant64;
+  };
+  DType dtype;
+  Form form;
+};
+
+// Division by a run-time constant as a multiplication, for dividends below 2^31.
+struct Divisor {
+  uint32_t value;
+  uint32_t multiplier;
+  uint32_t shift;
+
+  static Divisor of(uint32_t value) {
+    uint32_t shift = 0;
+    while ((uint64_t{1} << shift) < value) ++shift;
+    return {value, uint32_t((((uint64_t{1} << shift) - value) << 32) / value + 1), shift};
+  }
+};
+
+constexpr int kMaxAxes = 6;
+
+// Turns a flat index into a 32-bit byte offset for each port.
+struct Indexer {
+  struct Axis {
+    Divisor size;
+    uint32_t stride[slot::kCount];
+  };
+  uint32_t count;
+  int inner_axes;
+  uint32_t outer_stride[slot::kCount];  // The outermost axis needs no division.
+  Axis axis[kMaxAxes - 1];
+};
+
+// Ports are a plan's slots without the gaps: inputs, biases, outputs, sums.
+struct MapArguments {
+  bool release_early;
+  bool swapped;  // Of interleaved operands, the first input is the odd one.
+  Precision precision;
+  Options<float> options32;
+  Port port[slot::kCount];
+  Indexer indexer;
+  Options<double> options64;
+};
+
+// The indexer leaves out the summed dimension, along which a thread walks in packs.
+struct SumArguments {
+  MapArguments map;
+  int64_t length;
+  int64_t slice_length;
+  int64_t step[slot::kCount];  // For a sum, from one slice to the next.
+  uint32_t element_stride[slot::kCount];
+  int lanes;  // Threads of a block that share a sum.
+  bool along_rows;
+};
+
+}  // namespace fusewise::cuda

@@ -1,0 +1,61 @@
+#include "cuda/launch.h"
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/tuning.h"
+
+namespace fusewise::cuda {
+namespace {
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  static_cast<void>(cudaGetLastError());  // Or the next unrelated call would report it again.
+  std::string message = std::string("fusewise: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Reinstall fusewise with this GPU visible, or named in TORCH_CUDA_ARCH_LIST.";
+  }
+  throw std::runtime_error(message);
+}
+
+// Asks about the code, not the card: a new card may run PTX made for an old one, without the wait.
+bool kernels_wait(const void* kernel) {
+  enum Answer : uint8_t { Unknown, No, Yes };
+  constexpr int kMostDevices = 128;  // torch's device index is a signed byte.
+  static std::atomic<Answer> answers[kMostDevices];
+  int device = 0;
+  check(cudaGetDevice(&device));
+  Answer answer = answers[device].load(std::memory_order_relaxed);
+  if (answer == Unknown) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    answer = attributes.ptxVersion >= 90 ? Yes : No;
+    answers[device].store(answer, std::memory_order_relaxed);
+  }
+  return answer == Yes;
+}
+
+}  // namespace
+
+bool Grid::releases_early() const { return blocks_x * blocks_y <= tuning::kEarlyReleaseBlocks; }
+
+void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(unsigned(grid.blocks_x), unsigned(grid.blocks_y));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &overlap;
+  config.numAttrs = kernels_wait(kernel) ? 1 : 0;
+  void* parameters[] = {const_cast<void*>(parameter)};
+  check(cudaLaunchKernelExC(&config, kernel, parameters));
+}
+
+}  // namespace fusewise::cuda

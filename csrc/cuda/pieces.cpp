@@ -1,0 +1,81 @@
+#include "cuda/pieces.h"
+
+#include <algorithm>
+
+namespace fusewise::cuda {
+
+Cut needed_cut(const Plan& plan) {
+  int axes = 0;
+  int shortest = -1;
+  int widest = -1;
+  int64_t widest_reach = -1;
+  int64_t count = 1;
+  int64_t reach[slot::kCount] = {};
+  for (int d = 0; d < plan.rank; ++d) {
+    const Dim& dim = plan.dim[d];
+    if (d == plan.sum_dim || dim.size == 1) continue;
+    ++axes;
+    count *= dim.size;
+    int64_t longest_stride = 1;
+    for (int s = 0; s < slot::kCount; ++s) {
+      reach[s] += (dim.size - 1) * dim.stride[s];
+      longest_stride = std::max(longest_stride, dim.stride[s]);
+    }
+    if (d > 0 && (shortest < 0 || dim.size <= plan.dim[shortest].size)) shortest = d;
+    if ((dim.size - 1) * longest_stride > widest_reach) {
+      widest = d;
+      widest_reach = (dim.size - 1) * longest_stride;
+    }
+  }
+  if (axes > kMaxAxes) return {shortest, plan.dim[shortest].size / 2};
+  if (count <= INT32_MAX && *std::max_element(reach, reach + slot::kCount) <= UINT32_MAX) return {};
+  // Both halves stay aligned.
+  constexpr int64_t kAlignment = 1024;
+  const int64_t half = plan.dim[widest].size / 2;
+  return {widest, half > kAlignment ? half / kAlignment * kAlignment : half};
+}
+
+void fill_indexer(Indexer& indexer, const Plan& plan, std::span<const int> slots, int width) {
+  indexer.count = 1;
+  indexer.inner_axes = 0;
+  uint32_t outer_size = 1;
+  std::fill_n(indexer.outer_stride, slots.size(), 0);
+  for (int d = 0; d < plan.rank; ++d) {
+    const int pack = d == 0 ? width : 1;
+    const auto size = uint32_t(plan.dim[d].size / pack);
+    if (d == plan.sum_dim || size == 1) continue;
+    if (outer_size > 1) {
+      Indexer::Axis& axis = indexer.axis[indexer.inner_axes++];
+      axis.size = Divisor::of(outer_size);
+      std::copy_n(indexer.outer_stride, slots.size(), axis.stride);
+    }
+    for (size_t p = 0; p < slots.size(); ++p) {
+      indexer.outer_stride[p] = uint32_t(plan.dim[d].stride[slots[p]] * pack);
+    }
+    outer_size = size;
+    indexer.count *= size;
+  }
+}
+
+bool is_packable(const Plan& plan, int slot, int width, int step) {
+  const int64_t size = size_of(plan.operand[slot].dtype);
+  if (plan.dim[0].stride[slot] * step != size * width) return false;
+  auto bits = int64_t(reinterpret_cast<uintptr_t>(plan.operand[slot].data));
+  for (int d = 1; d < plan.rank; ++d) bits |= plan.dim[d].stride[slot];
+  return (bits & (std::min<int64_t>(16, size * width) - 1)) == 0;
+}
+
+Port port_of(const Plan& plan, int slot, int width) {
+  const Operand& operand = plan.operand[slot];
+  Port port{{operand.data}, operand.dtype, Form::Absent};
+  if (operand.data) {
+    port.form = width > 1 && plan.dim[0].stride[slot] == 0 ? Form::Splat : Form::Dense;
+  } else if (plan.precision == Precision::Double) {
+    port.constant64 = operand.constant;
+  } else {
+    port.constant32 = float(operand.constant);
+  }
+  return port;
+}
+
+}  // namespace fusewise::cuda

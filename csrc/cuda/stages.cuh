@@ -1,0 +1,122 @@
+// The stages that a thread takes its packs through: load, add the biases, apply a formula, store.
+#pragma once
+
+#include "cuda/primitives.cuh"
+
+#include "cuda/tile.cuh"
+#include "math/approximate.h"
+#include "math/exact.h"
+
+namespace fusewise::cuda {
+
+// `address(port, u)` is where pack u of a port starts.
+template <class Map, int kVariant, int kPacks>
+struct Stages {
+  static constexpr Storage kStorage = kVariants[kVariant].storage;
+  static constexpr int kWidth = kVariants[kVariant].width;
+  static constexpr bool kPaired = kVariants[kVariant].paired;
+  static constexpr int kCount = kPacks * kWidth;
+  static constexpr int kBiasPort = Map::kInputs;
+  static constexpr int kOutputPort = kBiasPort + Map::kBiased;
+  static constexpr int kSumPort = kOutputPort + Map::kOutputs;
+  // A bias may be float32 beside 16-bit data.
+  static constexpr Storage kBiasStorage = kStorage == Storage::Any64 ? kStorage : Storage::Any32;
+
+  using S = Scalar<kStorage>;
+  using Inputs = S[Map::kInputs][kCount];
+  using Outputs = S[Map::kOutputs][kCount];
+
+  template <class Address>
+  static FUSEWISE_INLINE void evaluate(const MapArguments& args, Address address, Outputs& out) {
+    Inputs in;
+    load(args, address, in);
+    if constexpr (kStorage == Storage::Any64) {
+      apply<math::Exact<double, math::Libm>>(args.options64, in, out);
+    } else if constexpr (!Map::kHasShort) {
+      apply<math::Approximate<float, math::Full>>(args.options32, in, out);
+    } else if (kStorage != Storage::Any32 || args.precision == Precision::Short) {
+      apply<math::Approximate<float, math::Short>>(args.options32, in, out);
+    } else {
+      apply<math::Approximate<float, math::Full>>(args.options32, in, out);
+    }
+  }
+
+  template <class Address, class Wanted>
+  static FUSEWISE_INLINE void store(const MapArguments& args, Address address, Wanted wanted,
+                                    const Outputs& out) {
+    if constexpr (kPaired && Map::kBackward) {
+      S pairs[2 * kCount];
+      FUSEWISE_UNROLL(i, kCount) {
+        pairs[2 * i] = args.swapped ? out[1][i] : out[0][i];
+        pairs[2 * i + 1] = args.swapped ? out[0][i] : out[1][i];
+      }
+      store_port<2 * kWidth>(args, kOutputPort, address, wanted, pairs);
+    } else {
+      FUSEWISE_UNROLL(m, Map::kOutputs) {
+        store_port<kWidth>(args, kOutputPort + m, address, wanted, out[m]);
+      }
+    }
+  }
+
+ private:
+  template <class Address>
+  static FUSEWISE_INLINE void load(const MapArguments& args, Address address, Inputs& in) {
+    constexpr int kFirstSingle = kPaired ? 2 : 0;
+    Tile<kStorage, 2 * kWidth, kPacks> pair;
+    Tile<kStorage, kWidth, kPacks> single[Map::kInputs];
+    if constexpr (kPaired) pair.fetch(args.port[0], [&](int u) { return address(0, u); });
+    FUSEWISE_UNROLL(n, Map::kInputs) {
+      if (n >= kFirstSingle) single[n].fetch(args.port[n], [&](int u) { return address(n, u); });
+    }
+    if constexpr (kPaired) {
+      S pairs[2 * kCount];
+      decode_biased<2 * kWidth>(args, 0, address, pair, pairs);
+      FUSEWISE_UNROLL(i, kCount) {
+        in[0][i] = args.swapped ? pairs[2 * i + 1] : pairs[2 * i];
+        in[1][i] = args.swapped ? pairs[2 * i] : pairs[2 * i + 1];
+      }
+    }
+    FUSEWISE_UNROLL(n, Map::kInputs) {
+      if (n >= kFirstSingle) decode_biased<kWidth>(args, n, address, single[n], in[n]);
+    }
+  }
+
+  template <int kElements, class Address>
+  static FUSEWISE_INLINE void decode_biased(const MapArguments& args, int input, Address address,
+                                            const Tile<kStorage, kElements, kPacks>& tile,
+                                            S* values) {
+    const Port& bias_port = args.port[kBiasPort + input];
+    if (input >= Map::kBiased || bias_port.form == Form::Absent) {
+      tile.decode(args.port[input], values);
+      return;
+    }
+    // The bias comes from cache while the input is still on its way.
+    S bias[kPacks * kElements];
+    Tile<kBiasStorage, kElements, kPacks> bias_tile;
+    bias_tile.fetch(bias_port, [&](int u) { return address(kBiasPort + input, u); });
+    bias_tile.decode(bias_port, bias);
+    tile.decode(args.port[input], values);
+    FUSEWISE_UNROLL(i, kPacks * kElements) values[i] += bias[i];
+  }
+
+  template <class M>
+  static FUSEWISE_INLINE void apply(const Options<S>& options, const Inputs& in, Outputs& out) {
+    FUSEWISE_UNROLL(i, kCount) {
+      S x[Map::kInputs];
+      S y[Map::kOutputs];
+      FUSEWISE_UNROLL(n, Map::kInputs) x[n] = in[n][i];
+      Map::template apply<M>(x, y, options);
+      FUSEWISE_UNROLL(m, Map::kOutputs) out[m][i] = y[m];
+    }
+  }
+
+  template <int kElements, class Address, class Wanted>
+  static FUSEWISE_INLINE void store_port(const MapArguments& args, int port, Address address,
+                                         Wanted wanted, const S* values) {
+    if (Map::kSums && args.port[port].form == Form::Absent) return;
+    Tile<kStorage, kElements, kPacks>::store(
+        args.port[port].dtype, [&](int u) { return address(port, u); }, wanted, values);
+  }
+};
+
+}  // namespace fusewise::cuda

@@ -1,0 +1,222 @@
+// Moves a thread's share of one operand between memory and registers.
+//
+//   Tile<Storage::BFloat16, 8, 2> tile;  // two packs of eight elements
+//   tile.fetch(port, address);           // for every operand first, so that the loads overlap
+//   tile.decode(port, values);
+//
+// `address(u)` is where pack u starts. The branches on a port are the same for every thread.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/arguments.h"
+#include "cuda/variant.h"
+#include "math/inline.h"
+
+namespace fusewise::cuda {
+
+template <Storage kStorage>
+using Scalar = std::conditional_t<kStorage == Storage::Any64, double, float>;
+
+// Unrolled, with the index as a constant, so that arrays stay in registers.
+#define FUSEWISE_UNROLL(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+template <int kBytes>
+FUSEWISE_INLINE void load_words(const char* from, uint32_t* words) {
+  if constexpr (kBytes == 1) {
+    words[0] = *reinterpret_cast<const uint8_t*>(from);
+  } else if constexpr (kBytes == 2) {
+    words[0] = *reinterpret_cast<const uint16_t*>(from);
+  } else if constexpr (kBytes == 4) {
+    words[0] = *reinterpret_cast<const uint32_t*>(from);
+  } else if constexpr (kBytes == 8) {
+    const uint2 loaded = *reinterpret_cast<const uint2*>(from);
+    words[0] = loaded.x, words[1] = loaded.y;
+  } else {
+    FUSEWISE_UNROLL(i, kBytes / 16) {
+      const uint4 loaded = reinterpret_cast<const uint4*>(from)[i];
+      words[4 * i] = loaded.x, words[4 * i + 1] = loaded.y;
+      words[4 * i + 2] = loaded.z, words[4 * i + 3] = loaded.w;
+    }
+  }
+}
+
+// Wide stores are written out, because the compiler may split an assignment.
+template <int kBytes>
+FUSEWISE_INLINE void store_words(char* to, const uint32_t* words) {
+  if constexpr (kBytes == 1) {
+    *reinterpret_cast<uint8_t*>(to) = uint8_t(words[0]);
+  } else if constexpr (kBytes == 2) {
+    *reinterpret_cast<uint16_t*>(to) = uint16_t(words[0]);
+  } else if constexpr (kBytes == 4) {
+    *reinterpret_cast<uint32_t*>(to) = words[0];
+  } else if constexpr (kBytes == 8) {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(words[0]), "r"(words[1]));
+  } else {
+    FUSEWISE_UNROLL(i, kBytes / 16) {
+      const uint32_t* four = words + 4 * i;
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + 16 * i), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]));
+    }
+  }
+}
+
+template <DType kType>
+constexpr int kBytesOf = size_of(kType);
+
+template <DType kType>
+FUSEWISE_INLINE auto element(const uint32_t* words, int i) {
+  if constexpr (kType == DType::Float64) {
+    return __hiloint2double(int(words[2 * i + 1]), int(words[2 * i]));
+  } else if constexpr (kType == DType::Float32) {
+    return __uint_as_float(words[i]);
+  } else if constexpr (kType == DType::BFloat16) {
+    return __uint_as_float(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xffff0000U);
+  } else {
+    return __half2float(__ushort_as_half(uint16_t(words[i / 2] >> (i % 2 * 16))));
+  }
+}
+
+template <DType kType, int kCount, class S>
+FUSEWISE_INLINE void store_pack(char* to, const S* values) {
+  constexpr int kBytes = kCount * kBytesOf<kType>;
+  uint32_t words[(kBytes + 3) / 4];
+  if constexpr (kType == DType::Float64) {
+    FUSEWISE_UNROLL(i, kCount) {
+      words[2 * i] = __double2loint(values[i]), words[2 * i + 1] = __double2hiint(values[i]);
+    }
+  } else if constexpr (kType == DType::Float32) {
+    FUSEWISE_UNROLL(i, kCount) words[i] = __float_as_uint(float(values[i]));
+  } else {
+    FUSEWISE_UNROLL(i, (kCount + 1) / 2) {
+      const float low = float(values[2 * i]);
+      const float high = kCount == 1 ? 0.0F : float(values[kCount == 1 ? 0 : 2 * i + 1]);
+      if constexpr (kType == DType::BFloat16) {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+        memcpy(&words[i], &pair, 4);
+      } else {
+        const __half2 pair = __floats2half2_rn(low, high);
+        memcpy(&words[i], &pair, 4);
+      }
+    }
+  }
+  store_words<kBytes>(to, words);
+}
+
+template <DType kType>
+using Typed = std::integral_constant<DType, kType>;
+
+// Calls body(Typed<dtype>{}), choosing among the dtypes that the storage allows.
+template <Storage kStorage, class Body>
+FUSEWISE_INLINE void with_dtype(DType dtype, Body body) {
+  if constexpr (kStorage == Storage::BFloat16) {
+    body(Typed<DType::BFloat16>{});
+  } else if constexpr (kStorage == Storage::Float16) {
+    body(Typed<DType::Float16>{});
+  } else if (dtype == DType::Float32) {
+    body(Typed<DType::Float32>{});
+  } else if (dtype == DType::BFloat16) {
+    body(Typed<DType::BFloat16>{});
+  } else if (kStorage != Storage::Any64 || dtype == DType::Float16) {
+    body(Typed<DType::Float16>{});
+  } else if constexpr (kStorage == Storage::Any64) {
+    body(Typed<DType::Float64>{});
+  }
+}
+
+template <Storage kStorage, int kWidth, int kPacks>
+class Tile {
+ public:
+  using S = Scalar<kStorage>;
+
+  template <class Address>
+  FUSEWISE_INLINE void fetch(const Port& port, Address address) {
+    if (is_dense(port)) {
+      fetch_elements<kWidth>(port.dtype, address);
+    } else if (kWidth > 1 && port.form == Form::Splat) {
+      fetch_elements<1>(port.dtype, address);
+    }
+  }
+
+  FUSEWISE_INLINE void decode(const Port& port, S* values) const {
+    if (is_dense(port)) {
+      decode_elements<1>(port.dtype, values);
+    } else if (kWidth > 1 && port.form == Form::Splat) {
+      decode_elements<0>(port.dtype, values);
+    } else {
+      FUSEWISE_UNROLL(i, kPacks * kWidth) {
+        values[i] = kStorage == Storage::Any64 ? S(port.constant64) : S(port.constant32);
+      }
+    }
+  }
+
+  // `wanted(u)` says whether pack u lies inside the tensor.
+  template <class Address, class Wanted>
+  static FUSEWISE_INLINE void store(DType dtype, Address address, Wanted wanted, const S* values) {
+    with_dtype<kStorage>(dtype, [&](auto type) {
+      FUSEWISE_UNROLL(u, kPacks) {
+        if (wanted(u)) store_pack<decltype(type)::value, kWidth>(address(u), values + u * kWidth);
+      }
+    });
+  }
+
+ private:
+  static constexpr bool kFixed = kStorage == Storage::BFloat16 || kStorage == Storage::Float16;
+  static constexpr int kWidest = kFixed ? 2 : sizeof(S);
+
+  static FUSEWISE_INLINE bool is_dense(const Port& port) {
+    return __builtin_expect(port.form == Form::Dense, 1);
+  }
+
+  template <int kCount, class Address>
+  FUSEWISE_INLINE void fetch_elements(DType dtype, Address address) {
+    // Both 16-bit types load alike.
+    const DType sized = dtype == DType::Float16 ? DType::BFloat16 : dtype;
+    with_dtype<kStorage>(sized, [&](auto type) {
+      FUSEWISE_UNROLL(u, kPacks) {
+        load_words<kCount * kBytesOf<decltype(type)::value>>(address(u), words_[u]);
+      }
+    });
+  }
+
+  template <int kStep>
+  FUSEWISE_INLINE void decode_elements(DType dtype, S* values) const {
+    with_dtype<kStorage>(dtype, [&](auto type) {
+      FUSEWISE_UNROLL(u, kPacks) {
+        FUSEWISE_UNROLL(i, kWidth) {
+          values[u * kWidth + i] = element<decltype(type)::value>(words_[u], i * kStep);
+        }
+      }
+    });
+  }
+
+  uint32_t words_[kPacks][(kWidth * kWidest + 3) / 4];
+};
+
+// offset[u][port] for the flat indices index[u], which this consumes.
+template <int kPorts, int kPacks>
+FUSEWISE_INLINE void locate(const Indexer& indexer, uint32_t (&index)[kPacks],
+                            uint32_t (&offset)[kPacks][kPorts]) {
+  FUSEWISE_UNROLL(u, kPacks) { FUSEWISE_UNROLL(p, kPorts) offset[u][p] = 0; }
+  const auto peel = [&](const Indexer::Axis& axis) {
+    FUSEWISE_UNROLL(u, kPacks) {
+      const uint32_t outer = (__umulhi(index[u], axis.size.multiplier) + index[u]) >> axis.size.shift;
+      const uint32_t inner = index[u] - outer * axis.size.value;
+      FUSEWISE_UNROLL(p, kPorts) offset[u][p] += inner * axis.stride[p];
+      index[u] = outer;
+    }
+  };
+  // Rows are the common case, and a fixed axis reads its numbers straight from the parameters.
+  if (indexer.inner_axes > 0) {
+    peel(indexer.axis[0]);
+#pragma unroll 1
+    for (int a = 1; a < indexer.inner_axes; ++a) peel(indexer.axis[a]);
+  }
+  FUSEWISE_UNROLL(u, kPacks) {
+    FUSEWISE_UNROLL(p, kPorts) offset[u][p] += index[u] * indexer.outer_stride[p];
+  }
+}
+
+}  // namespace fusewise::cuda

@@ -1,0 +1,41 @@
+// The boundary between the ops and a device's kernels.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "engine/plan.h"
+
+namespace fusewise {
+
+// A cudaStream_t, on the current device. The CPU ignores it.
+using Stream = void*;
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  // Runs a plan that has at least one element.
+  virtual void map(const Plan& plan, Stream stream) const = 0;
+
+  // Sets plan.sum_dim, to one of the dimensions with a bit in `candidates`, and plan.slices.
+  virtual void choose_slices(Plan& plan, uint64_t candidates) const = 0;
+
+  // Whether a sum of one slice can be stored as it is, in any dtype.
+  [[nodiscard]] virtual bool stores_whole_sums() const = 0;
+
+  virtual void total(std::span<const Total> totals, Precision precision, Stream stream) const = 0;
+};
+
+// The longest of the candidate dimensions, or the innermost if that has `enough` elements.
+inline int pick_sum_dim(const Plan& plan, uint64_t candidates, int64_t enough) {
+  if ((candidates & 1) != 0 && plan.dim[0].size >= enough) return 0;
+  int longest = -1;
+  for (int d = 0; d < plan.rank; ++d) {
+    if ((candidates >> d & 1) == 0) continue;
+    if (longest < 0 || plan.dim[d].size > plan.dim[longest].size) longest = d;
+  }
+  return longest;
+}
+
+}  // namespace fusewise

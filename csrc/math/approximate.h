@@ -1,0 +1,178 @@
+// The float32 maths library, for CUDA threads and CPU vectors.
+//
+// On top of common.h it needs these of V, which are where the hardware differs:
+//
+//   fast_exp2(x, precision)        2^x; may flush subnormal results
+//   fast_reciprocal(x, precision)  1 / x for x >= 1, and 0 at infinity
+//   square_root(x, precision), copysign(x, sign)
+//   at_most_number(x, c)           min(x, c), and c where x is NaN
+//   to_bits(x), from_bits(i), to_float(i), shift_left<n>(i), shift_right<n>(i) (signed)
+//   patch_large(result, x, limit, F{})  result, but F::at(x) where |x| > limit
+//   kHasFma<V>                     whether fma rounds once
+#pragma once
+
+#include <cmath>
+#include <type_traits>
+
+#include "math/common.h"
+#include "math/polynomials.h"
+
+namespace fusewise::math {
+
+constexpr double kLog2E = 1.4426950408889634;
+constexpr double kLn2 = 0.6931471805599453;
+constexpr double kInfinity = __builtin_huge_val();
+// Adding it rounds |x| < 2^22 to an integer, which then stands in the low bits of the sum.
+constexpr double kRoundingShift = 12582912.0;
+
+template <class V>
+constexpr bool kHasFma = true;
+
+// 2^n for n in [-126, 127], 0 at -127 and infinity at 128, from n + kRoundingShift.
+template <class V>
+FUSEWISE_INLINE V power_of_two(V shifted) {
+  using Bits = decltype(to_bits(shifted));
+  return from_bits(shift_left<23>(to_bits(shifted)) + Bits(0x3f800000));
+}
+
+template <class V, class Precision>
+FUSEWISE_INLINE V exp2_of_fraction(V fraction, Precision precision) {
+  return fma(exp2_polynomial(fraction, precision), fraction, V(1));
+}
+
+// Out of line: reducing a large argument takes hundreds of instructions.
+template <class V, int kQuarterTurns>
+struct LibmSine {
+  static FUSEWISE_OUTLINE float at(float x) { return kQuarterTurns == 0 ? sinf(x) : cosf(x); }
+};
+
+template <class V, class Precision>
+struct Approximate {
+  static constexpr bool kShort = std::is_same_v<Precision, Short>;
+
+  static FUSEWISE_INLINE V sqrt(V x) { return square_root(x, Precision{}); }
+
+  // The rounding of x log2(e) grows with |x|, as it would for an input that is off by an ulp.
+  static FUSEWISE_INLINE V conditioned_exp(V x) { return fast_exp2(x * V(kLog2E), Precision{}); }
+
+  static FUSEWISE_INLINE V exp(V x) {
+    if constexpr (kShort) {
+      return conditioned_exp(x);
+    } else {
+      // e^x may be finite where 2^n is not, so scale by 2^(n - 1).
+      const auto [shifted, rest] = split_exp(clamp(x, V(-87.5), V(89)));
+      return fma(rest, V(2), V(2)) * power_of_two(shifted - V(1));
+    }
+  }
+
+  static FUSEWISE_INLINE V expm1_nonpositive(V x) {
+    const auto [shifted, rest] = split_exp(at_least(x, V(-87)));
+    const V scale = power_of_two(shifted);
+    return fma(rest, scale, scale - V(1));
+  }
+
+  static FUSEWISE_INLINE V log(V x) {
+    using Bits = decltype(to_bits(x));
+    const auto subnormal = x < V(0x1p-126);
+    const Bits bits = to_bits(select(subnormal, x * V(0x1p23), x));
+    // x = 2^exponent (1 + f) with f in [-1/3, 1/3): the constant is the pattern of 2/3.
+    const Bits exponent = shift_right<23>(bits - Bits(0x3f2aaaab));
+    const V f = from_bits(bits - shift_left<23>(exponent)) - V(1);
+    const V doublings = to_float(exponent) - select(subnormal, V(23), V(0));
+    const V result = fma(doublings, V(kLn2), fma(log_polynomial(f, Precision{}), f * f, f));
+    const V outside = select(x == V(0), V(-kInfinity), V(__builtin_nan("")));
+    return select(x > V(0), select(x == V(kInfinity), x, result), outside);
+  }
+
+  static FUSEWISE_INLINE V softplus(V x) {
+    const V e = fast_exp2(abs(x) * V(-kLog2E), Precision{});
+    return fma(fma(log1p_polynomial(e, Precision{}), e, V(1)), e, at_least(x, V(0)));
+  }
+
+  // Of scale * x; the product costs nothing here.
+  static FUSEWISE_INLINE Logistic<V> logistic(V x, V scale) {
+    const V e = fast_exp2(x * (scale * V(-kLog2E)), Precision{});
+    const V p = reciprocal(V(1) + e);
+    return {p, at_most_number(e * p, V(1))};
+  }
+
+  static FUSEWISE_INLINE V reciprocal(V x) { return fast_reciprocal(x, Precision{}); }
+
+  static FUSEWISE_INLINE V tanh(V x) {
+    const V s = x * x;
+    const V near_zero = x * fma(tanh_polynomial(s, Precision{}), s, V(1));
+    const V far = fma(logistic(abs(x), V(-2)).p, V(-2), V(1));
+    return select(s < V(0.5625), near_zero, copysign(far, x));
+  }
+
+  static FUSEWISE_INLINE V gaussian(V x) {
+    return fast_exp2(x * x * V(-kLog2E / 2), Precision{});
+  }
+
+  // From the tail, because 1 + erf cancels for negative x.
+  static FUSEWISE_INLINE V normal_cdf(V x) {
+    const V a = abs(x);
+    V tail;
+    if constexpr (kShort) {
+      // The polynomial keeps falling beyond its interval, so a needs no clamp.
+      tail = fast_exp2(fma(normal_tail_polynomial(a, Short{}), a, V(-1)), Short{});
+    } else {
+      const V t = reciprocal(fma(a, V(kMillsScale), V(1)));
+      const V u = V(1) - t;
+      tail = gaussian(x) * (t * fma(mills_polynomial(u, Full{}), u, V(0.5)));
+    }
+    return select(x < V(0), tail, V(1) - tail);
+  }
+
+  static FUSEWISE_INLINE V sin(V x) { return sine<0>(x); }
+  static FUSEWISE_INLINE V cos(V x) { return sine<1>(x); }
+
+ private:
+  // e^x = 2^n (1 + rest).
+  struct SplitExp {
+    V shifted;  // n + kRoundingShift
+    V rest;
+  };
+
+  static FUSEWISE_INLINE SplitExp split_exp(V x) {
+    constexpr double kLn2High = 0.693359375;  // Nine bits, so its product with n is exact.
+    const V shifted = fma(x, V(kLog2E), V(kRoundingShift));
+    const V n = shifted - V(kRoundingShift);
+    const V r = fma(n, V(kLn2High - kLn2), fma(n, V(-kLn2High), x));
+    return {shifted, fma(expm1_polynomial(r, Precision{}), r * r, r)};
+  }
+
+  // x - n pi/2 for |n| < 2^15. Every part of pi/2 is positive, which keeps the sign of x = -0.
+  static FUSEWISE_INLINE V minus_quarter_turns(V x, V n) {
+    if constexpr (kHasFma<V>) {
+      return minus_multiples(x, n, 0x1.921fb4p0F, 0x1.4442dp-24F, 0x1.84698ap-48F);
+    } else {
+      // Nine bits a part, so that the products are exact.
+      return minus_multiples(x, n, 0x1.92p0F, 0x1.fbp-12F, 0x1.51p-22F, 0x1.0bp-34F,
+                             0x1.184698p-44F);
+    }
+  }
+
+  template <class... Parts>
+  static FUSEWISE_INLINE V minus_multiples(V x, V n, Parts... parts) {
+    ((x = fma(n, V(-parts), x)), ...);
+    return x;
+  }
+
+  // sin(x + kQuarterTurns pi/2).
+  template <int kQuarterTurns>
+  static FUSEWISE_INLINE V sine(V x) {
+    using Bits = decltype(to_bits(x));
+    const V shifted = fma(x, V(0.6366197723675814), V(kRoundingShift));
+    const V r = minus_quarter_turns(x, shifted - V(kRoundingShift));
+    const V s = r * r;
+    const V sin_r = r * fma(sin_polynomial(s, Precision{}), s, V(1));
+    const V cos_r = fma(cos_polynomial(s, Precision{}), s, V(1));
+    const Bits quadrant = to_bits(shifted) + Bits(kQuarterTurns);
+    const V magnitude = select((quadrant & Bits(1)) == Bits(0), sin_r, cos_r);
+    const V result = from_bits(to_bits(magnitude) ^ shift_left<30>(quadrant & Bits(2)));
+    return patch_large(result, x, 0x1p15F, LibmSine<V, kQuarterTurns>{});
+  }
+};
+
+}  // namespace fusewise::math
