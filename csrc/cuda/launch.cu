@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/engine.h"
 #include "cuda/tuning.h"
 
 namespace fusewise::cuda {
@@ -39,6 +40,16 @@ bool kernels_wait(const void* kernel) {
 }
 
 }  // namespace
+
+std::string toolkit_version() {
+  return std::to_string(__CUDACC_VER_MAJOR__) + "." + std::to_string(__CUDACC_VER_MINOR__);
+}
+
+std::vector<std::string> architectures() {
+  std::vector<std::string> names;
+  for (const int architecture : {__CUDA_ARCH_LIST__}) names.push_back("sm_" + std::to_string(architecture / 10));
+  return names;
+}
 
 bool Grid::releases_early() const { return blocks_x * blocks_y <= tuning::kEarlyReleaseBlocks; }
 

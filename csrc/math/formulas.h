@@ -1,12 +1,14 @@
 // The formulas that the map engines run. Each has
 //
 //   kArity                          inputs; the first kBiased of them may have a bias added
+//   kResults                        results, and so incoming gradients
 //   kApproximates                   whether it uses the maths library M
 //   kReads[i]                       a bit for each input that the gradient of input i needs
-//   forward<M>(x, options)          the result
+//   forward<M>(x, options, y)       the results
 //   backward<M>(x, g, options, dx)  the gradient of every input
 #pragma once
 
+#include "math/activations.h"
 #include "math/common.h"
 #include "math/options.h"
 
@@ -15,18 +17,19 @@ namespace fusewise::math {
 template <template <class, class> class Activation, bool kTakesBias>
 struct Unary {
   static constexpr int kArity = 1;
+  static constexpr int kResults = 1;
   static constexpr int kBiased = kTakesBias ? 1 : 0;
   static constexpr bool kApproximates = true;
   static constexpr bool kIgnoresInput = requires { Activation<void, float>::kGradientIgnoresInput; };
   static constexpr unsigned kReads[] = {kIgnoresInput ? 0U : 1U};
 
   template <class M, class V, class S>
-  static FUSEWISE_INLINE V forward(const V* x, const Options<S>& options) {
-    return Activation<M, V>::value(x[0], V(options.parameter));
+  static FUSEWISE_INLINE void forward(const V* x, const Options<S>& options, V* y) {
+    y[0] = Activation<M, V>::value(x[0], V(options.parameter));
   }
   template <class M, class V, class S>
-  static FUSEWISE_INLINE void backward(const V* x, V g, const Options<S>& options, V* dx) {
-    dx[0] = Activation<M, V>::gradient(x[0], V(options.parameter), g);
+  static FUSEWISE_INLINE void backward(const V* x, const V* g, const Options<S>& options, V* dx) {
+    dx[0] = Activation<M, V>::gradient(x[0], V(options.parameter), g[0]);
   }
 };
 
@@ -34,6 +37,7 @@ struct Unary {
 template <template <class, class> class Activation>
 struct Gated {
   static constexpr int kArity = 2;
+  static constexpr int kResults = 1;
   static constexpr int kBiased = 2;
   static constexpr bool kApproximates = true;
   static constexpr unsigned kReads[] = {0b11, 0b11};
@@ -58,16 +62,16 @@ struct Gated {
   }
 
   template <class M, class V, class S>
-  static FUSEWISE_INLINE V forward(const V* x, const Options<S>& options) {
+  static FUSEWISE_INLINE void forward(const V* x, const Options<S>& options, V* y) {
     const Factors<V> f = factors<M>(x, options);
-    return f.gate * f.linear;
+    y[0] = f.gate * f.linear;
   }
 
   template <class M, class V, class S>
-  static FUSEWISE_INLINE void backward(const V* x, V g, const Options<S>& options, V* dx) {
+  static FUSEWISE_INLINE void backward(const V* x, const V* g, const Options<S>& options, V* dx) {
     const Factors<V> f = factors<M>(x, options);
-    dx[0] = Activation<M, V>::gradient(f.argument, V(options.parameter), g * f.linear);
-    dx[1] = g * f.gate;
+    dx[0] = Activation<M, V>::gradient(f.argument, V(options.parameter), g[0] * f.linear);
+    dx[1] = g[0] * f.gate;
     if (options.limit_at != Limit::None) {
       const V limit(options.limit);
       const V clamped = options.limit_at == Limit::Before ? f.argument : f.gate;
@@ -81,25 +85,46 @@ struct Gated {
 template <class Operation>
 struct Arithmetic : Operation {
   static constexpr int kArity = sizeof(Operation::kReads) / sizeof(unsigned);
+  static constexpr int kResults = 1;
   static constexpr int kBiased = 0;
   static constexpr bool kApproximates = false;
 
   template <class M, class V, class S>
-  static FUSEWISE_INLINE V forward(const V* x, const Options<S>& options) {
-    return Operation::value(x, V(options.parameter));
+  static FUSEWISE_INLINE void forward(const V* x, const Options<S>& options, V* y) {
+    y[0] = Operation::value(x, V(options.parameter));
   }
   template <class M, class V, class S>
-  static FUSEWISE_INLINE void backward(const V* x, V g, const Options<S>& options, V* dx) {
-    Operation::gradients(x, V(options.parameter), g, dx);
+  static FUSEWISE_INLINE void backward(const V* x, const V* g, const Options<S>& options, V* dx) {
+    Operation::gradients(x, V(options.parameter), g[0], dx);
   }
 };
 
-// A formula as a map from inputs to outputs. Backward's last input is the incoming gradient.
+// A router's probability sigmoid(x), and its score: that plus a bias.
+struct BiasedSigmoid {
+  static constexpr int kArity = 2;
+  static constexpr int kResults = 2;
+  static constexpr int kBiased = 0;
+  static constexpr bool kApproximates = true;
+  static constexpr unsigned kReads[] = {0b01, 0};
+
+  template <class M, class V, class S>
+  static FUSEWISE_INLINE void forward(const V* x, const Options<S>&, V* y) {
+    y[0] = Sigmoid<M, V>::value(x[0], V(0));
+    y[1] = y[0] + x[1];
+  }
+  template <class M, class V, class S>
+  static FUSEWISE_INLINE void backward(const V* x, const V* g, const Options<S>&, V* dx) {
+    dx[0] = Sigmoid<M, V>::gradient(x[0], V(0), g[0] + g[1]);
+    dx[1] = g[1];
+  }
+};
+
+// A formula as a map from inputs to outputs. Backward's last inputs are the incoming gradients.
 template <class F, Direction kDirection>
 struct Map {
   static constexpr bool kBackward = kDirection == Direction::Backward;
-  static constexpr int kInputs = F::kArity + (kBackward ? 1 : 0);
-  static constexpr int kOutputs = kBackward ? F::kArity : 1;
+  static constexpr int kInputs = F::kArity + (kBackward ? F::kResults : 0);
+  static constexpr int kOutputs = kBackward ? F::kArity : F::kResults;
   static constexpr int kBiased = F::kBiased;
   // Whether Precision::Short is another computation. A derivative's zeros need the full one.
   static constexpr bool kHasShort = F::kApproximates && !kBackward;
@@ -111,9 +136,9 @@ struct Map {
   template <class M, class V, class S>
   static FUSEWISE_INLINE void apply(const V* in, V* out, const Options<S>& options) {
     if constexpr (kBackward) {
-      F::template backward<M>(in, in[F::kArity], options, out);
+      F::template backward<M>(in, in + F::kArity, options, out);
     } else {
-      out[0] = F::template forward<M>(in, options);
+      F::template forward<M>(in, options, out);
     }
   }
 };

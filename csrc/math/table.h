@@ -10,7 +10,7 @@
 // Name; functor; uses; the keyword that sets its parameter, if any; the parameter's value or default.
 // kOp makes the op `name(x)`. kAct makes `act="name"` of the gated, bias and quantising ops.
 // clang-format off
-#define FUSEWISE_ACTIVATIONS(ROW)                               \
+#define FUSEWISE_ACTIVATIONS(ROW)                                    \
   ROW(abs,         Abs,         kOp,        "",               0)     \
   ROW(sign,        Sign,        kOp,        "",               0)     \
   ROW(neg,         Neg,         kOp,        "",               0)     \
@@ -39,14 +39,16 @@
   ROW(gelu,        Gelu,        kAct,       "",               0)     \
   ROW(gelu_tanh,   GeluTanh,    kAct,       "",               0)
 
-#define FUSEWISE_ARITHMETIC(ROW) \
-  ROW(add,     Add)              \
-  ROW(sub,     Sub)              \
-  ROW(mul,     Mul)              \
-  ROW(div,     Div)              \
-  ROW(maximum, Extremum<true>)   \
-  ROW(minimum, Extremum<false>)  \
-  ROW(addcmul, Addcmul)
+// The formulas whose inputs broadcast against each other.
+#define FUSEWISE_ARITHMETIC(ROW)                           \
+  ROW(add,            Arithmetic<math::Add>)               \
+  ROW(sub,            Arithmetic<math::Sub>)               \
+  ROW(mul,            Arithmetic<math::Mul>)               \
+  ROW(div,            Arithmetic<math::Div>)               \
+  ROW(maximum,        Arithmetic<math::Extremum<true>>)    \
+  ROW(minimum,        Arithmetic<math::Extremum<false>>)   \
+  ROW(addcmul,        Arithmetic<math::Addcmul>)           \
+  ROW(biased_sigmoid, BiasedSigmoid)
 // clang-format on
 
 namespace fusewise {
@@ -59,14 +61,25 @@ enum class ActivationRow { FUSEWISE_ACTIVATIONS(FUSEWISE_ENUMERATOR) };
 enum class ArithmeticRow { FUSEWISE_ARITHMETIC(FUSEWISE_ENUMERATOR) };
 #undef FUSEWISE_ENUMERATOR
 
+struct ActivationEntry {
+  const char* name;
+  unsigned uses;
+  const char* keyword;
+  double parameter;
+};
+
+#define FUSEWISE_ENTRY(name, Functor, ...) {#name, __VA_ARGS__},
+constexpr ActivationEntry kActivations[] = {FUSEWISE_ACTIVATIONS(FUSEWISE_ENTRY)};
+#undef FUSEWISE_ENTRY
+
 // Calls Visitor::visit<Formula>(args...) for one row of a family. Rows that share a functor share
 // the instantiation.
 template <Family kFamily, class Visitor, class... Args>
 auto visit_formula(int row, Args&&... args) {
   if constexpr (kFamily == Family::Arithmetic) {
-#define FUSEWISE_CASE(name, Operation) \
+#define FUSEWISE_CASE(name, Formula) \
   if (row == int(ArithmeticRow::name)) { \
-    return Visitor::template visit<math::Arithmetic<math::Operation>>(args...); \
+    return Visitor::template visit<math::Formula>(args...); \
   }
     FUSEWISE_ARITHMETIC(FUSEWISE_CASE)
 #undef FUSEWISE_CASE

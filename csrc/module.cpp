@@ -1,0 +1,48 @@
+// Importing this module registers the ops. It holds only what is not an op.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/version.h>
+
+#include "cpu/isa.h"
+#include "math/table.h"
+
+#ifdef FUSEWISE_WITH_CUDA
+#include "cuda/engine.h"
+#endif
+
+namespace {
+
+namespace py = pybind11;
+
+py::dict build_info() {
+  py::dict info;
+  info["torch"] = TORCH_VERSION;
+  info["compiler"] = __VERSION__;
+#ifdef FUSEWISE_WITH_CUDA
+  info["cuda"] = fusewise::cuda::toolkit_version();
+  info["cuda_architectures"] = fusewise::cuda::architectures();
+#else
+  info["cuda"] = py::none();
+  info["cuda_architectures"] = py::list();
+#endif
+  info["cpu_isa"] = fusewise::cpu::isa_in_use();
+  info["cpu_isas"] = fusewise::cpu::available_isas();
+  return info;
+}
+
+// For each activation: its name, whether it is an op, and whether it is an `act`.
+py::list activations() {
+  py::list rows;
+  for (const auto& entry : fusewise::kActivations) {
+    rows.append(py::make_tuple(entry.name, (entry.uses & fusewise::kOp) != 0, (entry.uses & fusewise::kAct) != 0));
+  }
+  return rows;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  module.def("build_info", &build_info);
+  module.def("activations", &activations);
+  module.def("use_cpu_isa", &fusewise::cpu::use_isa);
+}

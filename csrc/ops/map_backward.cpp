@@ -1,0 +1,133 @@
+// The fused backward of the elementwise ops.
+#include "ops/backward_op.h"
+#include "ops/checks.h"
+#include "ops/map_op.h"
+#include "ops/sums.h"
+
+namespace fusewise::ops {
+namespace {
+
+// Fills the wanted gradients, with one kernel unless some are summed over different dimensions.
+class GradientPasses {
+ public:
+  GradientPasses(const MapCall& map, Args grads, const Order& order, const Tensors& gradients)
+      : map_(map), grads_(grads), order_(order), gradients_(gradients) {}
+
+  void run(const Target& target, InputMask left) const {
+    while (left != 0) {
+      InputMask taken = 0;
+      std::optional<c10::DimVector> kept;
+      for (int i = 0; i < int(gradients_.size()); ++i) {
+        if (!has_bit(left, i)) continue;
+        if (is_summed(i) && !kept) kept = kept_dims(i);
+        if (!is_summed(i) || kept_dims(i) == *kept) taken |= 1U << i;
+      }
+      run_pass(target, taken);
+      left &= ~taken;
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_summed(int i) const {
+    return i == map_.bias || gradients_[i].numel() < c10::multiply_integers(concrete(map_.shape));
+  }
+
+  [[nodiscard]] c10::DimVector kept_dims(int i) const {
+    c10::DimVector moves = map_.view(gradients_[i], i == map_.bias, 0).strides;
+    for (int64_t& stride : moves) stride = stride != 0 ? 1 : 0;
+    return moves;
+  }
+
+  void run_pass(const Target& target, InputMask wanted) const {
+    Plan plan;
+    plan.formula = map_.formula;
+    plan.direction = Direction::Backward;
+    plan.options = map_.settings.options;
+    Space space(plan, concrete(map_.shape), order_);
+    map_.place_inputs(space, FormulaFacts::of(map_.formula).read_for(map_.fed_by(wanted)));
+    for (int g = 0; g < int(grads_.size()); ++g) {
+      if (grads_[g].isNone()) continue;
+      space.place(slot::kInput + map_.arity() + g, View::of(grads_[g].toTensor(), map_.rank()));
+    }
+
+    c10::SmallVector<SumTarget, 3> sums;
+    for (int i = 0; i < int(gradients_.size()); ++i) {
+      if (!has_bit(wanted, i)) continue;
+      const int first = is_summed(i) ? slot::kSum : slot::kOutput;
+      const unsigned fed = map_.fed_by(1U << i);
+      for (int n = 0; n < map_.arity(); ++n) {
+        if (has_bit(fed, n)) space.place(first + n, map_.view(gradients_[i], i == map_.bias, n));
+      }
+      if (first == slot::kSum) sums.push_back({gradients_[i], fed << slot::kSum});
+    }
+    space.merge_dims();
+    for (int s = 0; s < slot::kCount; ++s) {
+      if (plan.has(s) && plan.operand[s].dtype == DType::Float64) plan.precision = Precision::Double;
+    }
+    sums.empty() ? target.engine().map(plan, target.stream()) : map_with_sums(target, plan, sums);
+  }
+
+  const MapCall& map_;
+  Args grads_;
+  const Order& order_;
+  const Tensors& gradients_;
+};
+
+class MapBackward final : public Op {
+ public:
+  explicit MapBackward(const MapOp& forward)
+      : Op(backward_signature(forward.signature(), forward.signature().results,
+                              forward.signature().parameters, forward.inputs())),
+        forward_(forward) {}
+
+  [[nodiscard]] Tensors run(const Call& call) const override {
+    const Target target(call);
+    const Call original = forward_call(call);
+    const MapCall map = forward_.parse(original);
+    for (int g = 0; g < int(grads(call).size()); ++g) {
+      if (const Tensor* grad = float_input(call, g)) check_shape(call, name_of(g), *grad, map.shape);
+    }
+    const Order order = map.order(&any_gradient(call, grads(call)));
+
+    Tensors gradients;
+    InputMask filled = 0;
+    for (int i = 0; i < forward_.inputs(); ++i) {
+      const Tensor* input = float_input(original, i);
+      if (!input || !has_bit(wanted(call), i)) {
+        gradients.push_back(target.nothing());
+        continue;
+      }
+      const c10::SymIntArrayRef shape = input->sym_sizes();
+      gradients.push_back(target.empty(shape, strides_like(input, shape, order), input->scalar_type()));
+      filled |= 1U << i;
+    }
+    if (!target.computes()) return gradients;
+    if (c10::multiply_integers(concrete(map.shape)) > 0) {
+      GradientPasses(map, grads(call), order, gradients).run(target, filled);
+    } else {
+      for (const Tensor& gradient : gradients) gradient.zero_();
+    }
+    return gradients;
+  }
+
+  [[nodiscard]] Tensors compose(const Call& call) const override {
+    const Call original = forward_call(call);
+    const Tensor& grad = any_gradient(call, grads(call));
+    return fill_unwanted(compose_gradients(forward_.parse(original), grads(call), wanted(call)), grad);
+  }
+
+ private:
+  [[nodiscard]] Args grads(const Call& call) const { return call.args.slice(0, forward_.signature().results); }
+  [[nodiscard]] Call forward_call(const Call& call) const {
+    return {forward_, call.args.slice(grads(call).size(), forward_.arguments())};
+  }
+  static InputMask wanted(const Call& call) { return InputMask(call.args.back().toInt()); }
+
+  const MapOp& forward_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_map_backward(const MapOp& forward) { return std::make_unique<MapBackward>(forward); }
+
+}  // namespace fusewise::ops

@@ -1,0 +1,79 @@
+#include "ops/space.h"
+
+namespace fusewise::ops {
+
+DType engine_dtype(ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat:
+      return DType::Float32;
+    case at::kHalf:
+      return DType::Float16;
+    case at::kBFloat16:
+      return DType::BFloat16;
+    case at::kDouble:
+      return DType::Float64;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "fusewise: an unchecked dtype, ", dtype);
+  }
+}
+
+View View::of(const Tensor& tensor, int64_t rank) {
+  auto* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+  View view{{data, engine_dtype(tensor.scalar_type())}, c10::DimVector(rank, 0)};
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] > 1) view.strides[rank - sizes.size() + d] = strides[d] * size_of(view.operand.dtype);
+  }
+  return view;
+}
+
+View View::along(const Tensor& vector, int64_t dim, int64_t rank) {
+  View view = of(vector, rank);
+  std::swap(view.strides[dim], view.strides.back());
+  return view;
+}
+
+View View::constant(double value, int64_t rank) {
+  return {{nullptr, DType::Float32, value}, c10::DimVector(rank, 0)};
+}
+
+View View::half(int which, int64_t dim, int64_t size, bool interleaved) const {
+  View view = *this;
+  view.operand.data += which * strides[dim] * (interleaved ? 1 : size);
+  if (interleaved) view.strides[dim] *= 2;
+  return view;
+}
+
+Space::Space(Plan& plan, c10::IntArrayRef shape, const Order& order, bool rows) : plan_(plan), rows_(rows) {
+  plan.rank = 0;
+  for (const int64_t d : order) {
+    if (shape[d] == 1 && !(rows && dims_.empty())) continue;
+    dims_.push_back(d);
+    plan.dim[plan.rank++] = {shape[d], {}};
+  }
+}
+
+void Space::place(int slot, const View& view) {
+  plan_.operand[slot] = view.operand;
+  for (int d = 0; d < plan_.rank; ++d) plan_.dim[d].stride[slot] = view.strides[dims_[d]];
+}
+
+void Space::merge_dims() {
+  if (plan_.rank == 0) plan_.dim[plan_.rank++] = {1, {}};
+  int last = 0;
+  for (int d = 1; d < plan_.rank; ++d) {
+    Dim& inner = plan_.dim[last];
+    const Dim& outer = plan_.dim[d];
+    bool joins = !rows_ || last > 0;
+    for (int s = 0; s < slot::kCount; ++s) joins &= outer.stride[s] == inner.size * inner.stride[s];
+    if (joins) {
+      inner.size *= outer.size;
+    } else {
+      plan_.dim[++last] = outer;
+    }
+  }
+  plan_.rank = last + 1;
+}
+
+}  // namespace fusewise::ops

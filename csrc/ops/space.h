@@ -1,0 +1,54 @@
+// Turns tensors into the pointers and strides of a plan.
+//
+//   Space space(plan, shape, order);
+//   space.place(slot::kInput, View::of(x, rank));
+//   space.merge_dims();
+#pragma once
+
+#include "engine/plan.h"
+#include "ops/layout.h"
+
+namespace fusewise::ops {
+
+DType engine_dtype(ScalarType dtype);
+
+// An operand, with a stride in bytes for each dimension of an iteration space.
+struct View {
+  Operand operand;
+  c10::DimVector strides;
+
+  // Broadcast to `rank` dimensions.
+  static View of(const Tensor& tensor, int64_t rank);
+  // A 1-D tensor that runs along `dim`.
+  static View along(const Tensor& vector, int64_t dim, int64_t rank);
+  static View constant(double value, int64_t rank);
+
+  // Half 0 or 1 along `dim`, which then has `size` elements.
+  [[nodiscard]] View half(int which, int64_t dim, int64_t size, bool interleaved) const;
+};
+
+// Before an engine writes to a tensor: a copy-on-write one gets its own memory.
+inline const Tensor& writable(const Tensor& tensor) {
+  static_cast<void>(tensor.mutable_data_ptr());
+  return tensor;
+}
+
+class Space {
+ public:
+  // With `rows`, the innermost dimension stays whole and apart, whatever its size.
+  Space(Plan& plan, c10::IntArrayRef shape, const Order& order, bool rows = false);
+
+  void place(int slot, const View& view);
+
+  // Joins neighbours that every operand walks as one.
+  void merge_dims();
+
+ private:
+  Plan& plan_;
+  bool rows_;
+  Order dims_;  // The tensors' dimension for each of the plan's.
+};
+
+inline c10::IntArrayRef concrete(const Shape& shape) { return c10::asIntArrayRefUnchecked(shape); }
+
+}  // namespace fusewise::ops

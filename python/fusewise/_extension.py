@@ -1,0 +1,42 @@
+"""Loads the compiled library, once it is known to match this torch."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_REBUILD = (
+    "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation SOURCE "
+    "(SOURCE is fusewise's folder, sdist or git URL)"
+)
+
+
+def _check_build() -> None:
+    record = Path(__file__).with_name("_built_with.json")
+    if not record.exists():
+        raise ImportError(f"fusewise in {record.parent} has not been built. Run: {_REBUILD}")
+    built_for = json.loads(record.read_text())["torch"]
+    if built_for != str(torch.__version__):
+        raise ImportError(
+            f"fusewise was built for torch {built_for}, but this is torch {torch.__version__}. "
+            f"Rebuild it: {_REBUILD}"
+        )
+
+
+_check_build()
+
+from . import _C  # noqa: E402
+
+if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
+    _C.use_cpu_isa(_isa)
+
+
+def build_info() -> dict[str, Any]:
+    """What this copy was built with, and the CPU instruction set in use.
+
+    The keys are `torch`, `compiler`, `cuda` (the toolkit's version, or None),
+    `cuda_architectures`, `cpu_isa` and `cpu_isas` (those that this processor runs).
+    """
+    return _C.build_info()

@@ -1,0 +1,42 @@
+"""Defers an integration until its user imports the module that it extends."""
+
+import importlib
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class _Watcher:
+    def __init__(self, watched: str, run: str) -> None:
+        self.watched = watched
+        self.run = run
+        self.searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self.watched or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_extend(module: ModuleType) -> None:
+            execute(module)
+            importlib.import_module(self.run)
+
+        spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
+        return spec
+
+
+def after_import(watched: str, *, run: str) -> None:
+    """Import the module `run` as soon as `watched` has been imported, which may be now."""
+    if watched in sys.modules:
+        importlib.import_module(run)
+    else:
+        sys.meta_path.insert(0, _Watcher(watched, run))

@@ -1,0 +1,63 @@
+"""The broadcasting ops."""
+
+import operator
+
+import torch
+from torch import Tensor
+
+from ._checks import checked
+from ._common import DType, Out, evaluate, wide
+
+__all__ = ["add", "addcmul", "biased_sigmoid", "div", "maximum", "minimum", "mul", "sub"]
+
+
+@checked
+def add(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """a + b. One of them may be a number."""
+    return evaluate(operator.add, (a, b), out_dtype, out)
+
+
+@checked
+def sub(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """a - b. One of them may be a number."""
+    return evaluate(operator.sub, (a, b), out_dtype, out)
+
+
+@checked
+def mul(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """a · b. One of them may be a number. With 16-bit inputs, a float32 result is exact."""
+    return evaluate(operator.mul, (a, b), out_dtype, out)
+
+
+@checked
+def div(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """a / b. One of them may be a number."""
+    return evaluate(torch.div, (a, b), out_dtype, out)
+
+
+@checked
+def maximum(a: Tensor, b: Tensor, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """The larger of a and b, or NaN if either is. At a tie each gets half the gradient."""
+    return evaluate(torch.maximum, (a, b), out_dtype, out)
+
+
+@checked
+def minimum(a: Tensor, b: Tensor, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """The smaller of a and b, or NaN if either is. At a tie each gets half the gradient."""
+    return evaluate(torch.minimum, (a, b), out_dtype, out)
+
+
+@checked
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1.0, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """input + value · tensor1 · tensor2."""
+    return evaluate(lambda x, a, b: x + value * a * b, (input, tensor1, tensor2), out_dtype, out)
+
+
+@checked
+def biased_sigmoid(x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """A router's (p, score): p = σ(x) and score = p + bias, with one bias for each column.
+
+    Both are float32, or float64 for a float64 x.
+    """
+    p = torch.sigmoid(wide(x))
+    return p, p + bias.to(p.dtype)

@@ -1,0 +1,60 @@
+"""A reference formula checks its arguments by calling its op on meta tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from .._overloads import plain_and_out
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def on_meta(value: Any, skip: int = 0) -> Any:
+    """For a tensor, a meta tensor of its dtype and shape, without the first `skip` dimensions."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return torch.empty(value.shape[skip:], dtype=value.dtype, device="meta")
+
+
+def _check_tensors(name: str, arguments: dict[str, Any]) -> None:
+    """What meta tensors cannot show."""
+    tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+    first = None
+    for key, tensor in tensors.items():
+        if tensor.layout != torch.strided:
+            raise RuntimeError(f"fusewise.{name}: {key} is {tensor.layout}, but must be dense")
+        if "out" in tensors and tensor.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError(
+                f"fusewise.{name}: {key} needs a gradient, but a call with out= has none; "
+                "leave out= away, or detach it"
+            )
+        if key != "out" and tensor.ndim == 0 and tensor.device.type == "cpu":
+            continue
+        first = first or key
+        if tensor.device != tensors[first].device:
+            raise RuntimeError(
+                f"fusewise.{name}: {key} is on {tensor.device}, "
+                f"but must be on {tensors[first].device} like {first}"
+            )
+
+
+def checked(formula: Callable[P, R]) -> Callable[P, R]:
+    name = formula.__name__
+    op, op_out = plain_and_out(name)
+    positional = formula.__code__.co_varnames
+
+    @functools.wraps(formula)
+    def call(*args: P.args, **keywords: P.kwargs) -> R:
+        if "out" in keywords and keywords["out"] is None:
+            del keywords["out"]
+        # A traced graph would keep the meta call.
+        if not torch.compiler.is_compiling():
+            _check_tensors(name, dict(zip(positional, args, strict=False)) | keywords)
+            checker = op_out if "out" in keywords and op_out else op
+            checker(*map(on_meta, args), **{k: on_meta(v) for k, v in keywords.items()})
+        return formula(*args, **keywords)
+
+    return call

@@ -1,0 +1,116 @@
+"""Builds the extension. The metadata is in pyproject.toml.
+
+FUSEWISE_CUDA=0|1     never or always build the CUDA kernels
+FUSEWISE_WERROR=1     make warnings errors
+TORCH_CUDA_ARCH_LIST  the GPUs to build for; by default those that are visible
+"""
+
+import importlib.util
+import json
+import os
+import site
+import sys
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+
+ROOT = Path(__file__).resolve().parent
+# With no GPU to ask. Newer cards compile the PTX once, when they first load it.
+DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
+
+
+def find_torch() -> bool:
+    """Make the user's torch importable, also from pip's isolated build environment."""
+    if importlib.util.find_spec("torch"):
+        return True
+    user_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    folders = [*site.getsitepackages(), *user_site]
+    if not any(Path(folder, "torch", "__init__.py").exists() for folder in folders):
+        return False
+    sys.path.extend(folders)
+    return True
+
+
+def wants_cuda() -> bool:
+    import torch
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    choice = os.environ.get("FUSEWISE_CUDA", "")
+    if choice not in ("", "0", "1"):
+        raise SystemExit(f"fusewise: FUSEWISE_CUDA is {choice!r}, but must be 0 or 1")
+    if choice == "0":
+        obstacle = "FUSEWISE_CUDA is 0"
+    elif torch.version.cuda is None:
+        obstacle = f"torch {torch.__version__} has no CUDA"
+    elif CUDA_HOME is None or not Path(CUDA_HOME, "bin", "nvcc").exists():
+        obstacle = "no CUDA toolkit was found (put nvcc on PATH, or set CUDA_HOME)"
+    else:
+        if not os.environ.get("TORCH_CUDA_ARCH_LIST") and torch.cuda.device_count() == 0:
+            os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
+        return True
+    if choice == "1":
+        raise SystemExit(f"fusewise: FUSEWISE_CUDA is 1, but {obstacle}")
+    print(f"fusewise: building for the CPU only, because {obstacle}", file=sys.stderr)
+    return False
+
+
+def sources(*patterns: str) -> list[str]:
+    paths = (path for pattern in patterns for path in (ROOT / "csrc").rglob(pattern))
+    return sorted(path.relative_to(ROOT).as_posix() for path in paths)
+
+
+def extension(cuda: bool) -> Extension:
+    from torch.utils import cpp_extension
+
+    # No implicit FMA on either device: every path through a formula must round alike.
+    cxx = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno"]
+    cxx += ["-fvisibility=hidden", "-Wall", "-Wextra"]
+    cxx += [f"-isystem{folder}" for folder in cpp_extension.include_paths()]
+    nvcc = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden,-Wall"]
+    nvcc += ["-Xfatbin=-compress-all"]
+    if os.environ.get("FUSEWISE_WERROR") == "1":
+        cxx.append("-Werror")
+        nvcc.append("--Werror=all-warnings")
+
+    make = cpp_extension.CUDAExtension if cuda else cpp_extension.CppExtension
+    made: Extension = make(
+        "fusewise._C",
+        [s for s in sources("*.cpp", "*.cu") if cuda or not s.startswith("csrc/cuda/")],
+        depends=sources("*.h", "*.cuh"),
+        include_dirs=[str(ROOT / "csrc")],
+        define_macros=[("FUSEWISE_WITH_CUDA", None)] if cuda else [],
+        extra_compile_args={"cxx": cxx, "nvcc": nvcc},
+    )
+    return made
+
+
+def build_arguments() -> dict[str, Any]:
+    import torch
+    from torch.utils.cpp_extension import BuildExtension
+
+    class Build(BuildExtension):
+        def finalize_options(self) -> None:
+            super().finalize_options()
+            # Kept between installs. ninja knows what is stale, also when torch or a flag changed.
+            key = f"{sys.implementation.cache_tag}-torch{torch.__version__}"
+            self.build_temp = str(ROOT / "build" / key)
+            self.force = True
+
+        def run(self) -> None:
+            super().run()
+            # The loader compares versions first: against another torch, loading may crash.
+            library = Path(self.get_ext_fullpath("fusewise._C"))
+            record = json.dumps({"torch": torch.__version__})
+            library.with_name("_built_with.json").write_text(record)
+
+    # A compiler takes up to 1 GB, and ninja would start two more of them than there are cores.
+    os.environ.setdefault("MAX_JOBS", str(min(os.cpu_count() or 1, 16)))
+    return {"ext_modules": [extension(wants_cuda())], "cmdclass": {"build_ext": Build}}
+
+
+if find_torch():
+    setup(**build_arguments())
+else:
+    # pip installs it into the build environment, and then runs this file again.
+    setup(setup_requires=["torch>=2.11", "numpy"])
