@@ -10,7 +10,36 @@ from torch import Tensor
 from ._checks import checked
 from ._common import DType, Out, along, clamp, evaluate, rectifier
 
-__all__ = ['abs', 'bias_act', 'bias_gelu', 'bias_swish', 'cos', 'elu', 'exp', 'gelu', 'hardsigmoid', 'hardswish', 'leaky_relu', 'log', 'mish', 'neg', 'quick_gelu', 'relu', 'relu2', 'relu6', 'sigmoid', 'sign', 'silu', 'sin', 'softplus', 'sqrt', 'square', 'step', 'swish', 'tanh']
+__all__ = [
+    "abs",
+    "bias_act",
+    "bias_gelu",
+    "bias_swish",
+    "cos",
+    "elu",
+    "exp",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "log",
+    "mish",
+    "neg",
+    "quick_gelu",
+    "relu",
+    "relu2",
+    "relu6",
+    "sigmoid",
+    "sign",
+    "silu",
+    "sin",
+    "softplus",
+    "sqrt",
+    "square",
+    "step",
+    "swish",
+    "tanh",
+]
 
 
 def _swish(x: Tensor, beta: float) -> Tensor:
@@ -139,9 +168,16 @@ def relu6(x: Tensor, *, out_dtype: DType = None, out: Out = None) -> Tensor:
 
 
 @checked
-def leaky_relu(x: Tensor, negative_slope: float = 0.01, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def leaky_relu(
+    x: Tensor, negative_slope: float = 0.01, *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """x where x > 0, else negative_slope · x."""
-    return evaluate(lambda v: F.leaky_relu(v, negative_slope) if negative_slope else v.relu(), (x,), out_dtype, out)
+    return evaluate(
+        lambda v: F.leaky_relu(v, negative_slope) if negative_slope else v.relu(),
+        (x,),
+        out_dtype,
+        out,
+    )
 
 
 @checked
@@ -193,7 +229,9 @@ def quick_gelu(x: Tensor, *, out_dtype: DType = None, out: Out = None) -> Tensor
 
 
 @checked
-def gelu(x: Tensor, approximate: str = "none", *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def gelu(
+    x: Tensor, approximate: str = "none", *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """x · Φ(x), or its tanh form with `approximate="tanh"`."""
     return evaluate(ACTS[GELU_ACTS[approximate]], (x,), out_dtype, out)
 
@@ -203,7 +241,16 @@ def _biased(act: str, beta: float, bias: Tensor, dim: int = -1) -> Callable[[Ten
 
 
 @checked
-def bias_act(x: Tensor, bias: Tensor, *, act: str = "gelu", beta: float = 1.0, dim: int = -1, out_dtype: DType = None, out: Out = None) -> Tensor:
+def bias_act(
+    x: Tensor,
+    bias: Tensor,
+    *,
+    act: str = "gelu",
+    beta: float = 1.0,
+    dim: int = -1,
+    out_dtype: DType = None,
+    out: Out = None,
+) -> Tensor:
     """act(x + bias), with a 1-D bias along `dim`. The bias never widens the result.
 
     `act` is "identity", "relu", "relu2", "sigmoid", "silu", "swish" (with `beta`), "gelu",
@@ -213,12 +260,16 @@ def bias_act(x: Tensor, bias: Tensor, *, act: str = "gelu", beta: float = 1.0, d
 
 
 @checked
-def bias_gelu(x: Tensor, bias: Tensor, *, approximate: str = "none", out_dtype: DType = None, out: Out = None) -> Tensor:
+def bias_gelu(
+    x: Tensor, bias: Tensor, *, approximate: str = "none", out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """gelu(x + bias), with one bias for each column."""
     return evaluate(_biased(GELU_ACTS[approximate], 1.0, bias), (x,), out_dtype, out)
 
 
 @checked
-def bias_swish(x: Tensor, bias: Tensor, *, beta: float = 1.0, out_dtype: DType = None, out: Out = None) -> Tensor:
+def bias_swish(
+    x: Tensor, bias: Tensor, *, beta: float = 1.0, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """swish(x + bias, beta), with one bias for each column."""
     return evaluate(_biased("swish", beta, bias), (x,), out_dtype, out)

@@ -12,25 +12,33 @@ __all__ = ["add", "addcmul", "biased_sigmoid", "div", "maximum", "minimum", "mul
 
 
 @checked
-def add(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def add(
+    a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """a + b. One of them may be a number."""
     return evaluate(operator.add, (a, b), out_dtype, out)
 
 
 @checked
-def sub(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def sub(
+    a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """a - b. One of them may be a number."""
     return evaluate(operator.sub, (a, b), out_dtype, out)
 
 
 @checked
-def mul(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def mul(
+    a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """a · b. One of them may be a number. With 16-bit inputs, a float32 result is exact."""
     return evaluate(operator.mul, (a, b), out_dtype, out)
 
 
 @checked
-def div(a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def div(
+    a: Tensor | float, b: Tensor | float, *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """a / b. One of them may be a number."""
     return evaluate(torch.div, (a, b), out_dtype, out)
 
@@ -48,7 +56,15 @@ def minimum(a: Tensor, b: Tensor, *, out_dtype: DType = None, out: Out = None) -
 
 
 @checked
-def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: float = 1.0, out_dtype: DType = None, out: Out = None) -> Tensor:
+def addcmul(
+    input: Tensor,
+    tensor1: Tensor,
+    tensor2: Tensor,
+    *,
+    value: float = 1.0,
+    out_dtype: DType = None,
+    out: Out = None,
+) -> Tensor:
     """input + value · tensor1 · tensor2."""
     return evaluate(lambda x, a, b: x + value * a * b, (input, tensor1, tensor2), out_dtype, out)
 

@@ -13,7 +13,20 @@ from ._common import DType, Out, along, at_most, clamp, evaluate
 __all__ = ["gated_act", "geglu", "reglu", "swiglu", "swiglu_oai"]
 
 
-def gate(x: Tensor, up: Tensor | None = None, *, bias: Tensor | None = None, act: str, beta: float = 1.0, interleaved: bool = False, swap: bool = False, dim: int = -1, limit: float | None = None, limit_after: bool = False, offset: float = 0.0) -> Tensor:
+def gate(
+    x: Tensor,
+    up: Tensor | None = None,
+    *,
+    bias: Tensor | None = None,
+    act: str,
+    beta: float = 1.0,
+    interleaved: bool = False,
+    swap: bool = False,
+    dim: int = -1,
+    limit: float | None = None,
+    limit_after: bool = False,
+    offset: float = 0.0,
+) -> Tensor:
     """`gated_act` of inputs that are already wide."""
     if bias is not None:
         x = x + along(bias, dim, x)
@@ -41,7 +54,22 @@ def _gated(x: Tensor, up: Tensor | None, out_dtype: DType, out: Out, **options: 
 
 
 @checked
-def gated_act(x: Tensor, up: Tensor | None = None, bias: Tensor | None = None, *, act: str = "silu", beta: float = 1.0, interleaved: bool = False, swap: bool = False, dim: int = -1, limit: float | None = None, limit_after: bool = False, offset: float = 0.0, out_dtype: DType = None, out: Out = None) -> Tensor:
+def gated_act(
+    x: Tensor,
+    up: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    act: str = "silu",
+    beta: float = 1.0,
+    interleaved: bool = False,
+    swap: bool = False,
+    dim: int = -1,
+    limit: float | None = None,
+    limit_after: bool = False,
+    offset: float = 0.0,
+    out_dtype: DType = None,
+    out: Out = None,
+) -> Tensor:
     """act(a) · (b + offset).
 
     With `up`, a is x and b is up. Without, x is packed along `dim`: a is its first half and b its
@@ -57,25 +85,46 @@ def gated_act(x: Tensor, up: Tensor | None = None, bias: Tensor | None = None, *
 
 
 @checked
-def swiglu(x: Tensor, up: Tensor | None = None, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def swiglu(
+    x: Tensor, up: Tensor | None = None, *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """silu(x) · up. Without `up`, the two are the halves of x's last dimension."""
     return _gated(x, up, out_dtype, out, act="silu")
 
 
 @checked
-def reglu(x: Tensor, up: Tensor | None = None, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+def reglu(
+    x: Tensor, up: Tensor | None = None, *, out_dtype: DType = None, out: Out = None
+) -> Tensor:
     """relu(x) · up. Without `up`, the two are the halves of x's last dimension."""
     return _gated(x, up, out_dtype, out, act="relu")
 
 
 @checked
-def geglu(x: Tensor, up: Tensor | None = None, *, approximate: str = "none", out_dtype: DType = None, out: Out = None) -> Tensor:
+def geglu(
+    x: Tensor,
+    up: Tensor | None = None,
+    *,
+    approximate: str = "none",
+    out_dtype: DType = None,
+    out: Out = None,
+) -> Tensor:
     """gelu(x) · up. Without `up`, the two are the halves of x's last dimension."""
     return _gated(x, up, out_dtype, out, act=GELU_ACTS[approximate])
 
 
 @checked
-def swiglu_oai(x: Tensor, up: Tensor | None = None, bias: Tensor | None = None, *, alpha: float = 1.702, limit: float | None = 7.0, interleaved: bool | None = None, out_dtype: DType = None, out: Out = None) -> Tensor:
+def swiglu_oai(
+    x: Tensor,
+    up: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    alpha: float = 1.702,
+    limit: float | None = 7.0,
+    interleaved: bool | None = None,
+    out_dtype: DType = None,
+    out: Out = None,
+) -> Tensor:
     """gpt-oss's gate: swish(min(a, limit), alpha) · (clamp(b, -limit, limit) + 1).
 
     A packed x is interleaved, as gpt-oss stores it, unless `interleaved=False`.

@@ -1,0 +1,71 @@
+"""Fixtures for the devices and instruction sets present, and the rules of the markers."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+import fusewise
+from backends import BACKENDS, DEVICES, HAS_CUDA, using
+
+HUGE_BYTES = 40 * 10**9
+
+# Workers that each start a thread for every core only slow one another down.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def _marked(names):
+    return [pytest.param(name, marks=[pytest.mark.cuda] * (name == "cuda")) for name in names]
+
+
+@pytest.fixture(params=_marked(DEVICES))
+def device(request):
+    """Every device present."""
+    return request.param
+
+
+@pytest.fixture(params=_marked(BACKENDS))
+def backend(request):
+    """Every device present, and the CPU once for each instruction set. The value is the device."""
+    with using(request.param) as device:
+        yield device
+
+
+@pytest.fixture
+def set_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def pytest_report_header():
+    return f"fusewise: {fusewise.build_info()}"
+
+
+def pytest_runtest_setup(item):
+    huge = item.get_closest_marker("huge")
+    if (huge or item.get_closest_marker("cuda")) and not HAS_CUDA:
+        pytest.skip("needs a GPU and a build with CUDA")
+    if huge and torch.cuda.get_device_properties(0).total_memory < HUGE_BYTES:
+        pytest.skip("needs 40 GB of GPU memory")
+
+
+@contextlib.contextmanager
+def _gpu_to_itself():
+    with FileLock(Path(tempfile.gettempdir()) / f"fusewise-huge-{os.getuid()}.lock"):
+        try:
+            yield
+        finally:
+            torch.cuda.empty_cache()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with _gpu_to_itself() if item.get_closest_marker("huge") else contextlib.nullcontext():
+        return (yield)

@@ -1,0 +1,272 @@
+"""The table of cases that drives the tests: every op, with each option that changes its path.
+
+    @each(CASES)
+    def test_something(case, device):
+        inputs = case.make(device, torch.bfloat16)
+        torch.testing.assert_close(case.fused(*inputs), case.eager(*inputs))
+
+Activations come from the extension's own table, so a new one is tested without an edit here.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import pytest
+import torch
+
+import fusewise
+import oracle
+from fusewise import _C
+
+HALVES = [torch.float16, torch.bfloat16]
+TUNED = [torch.float32, *HALVES]
+FLOATS = [*TUNED, torch.float64]
+
+UNARY_OPS = [name for name, is_op, _ in _C.activations() if is_op] + ["gelu"]
+ACTS = [name for name, _, is_act in _C.activations() if is_act]
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def dtype_name(dtype):
+    return str(dtype).removeprefix("torch.")
+
+
+class Draw:
+    """Seeded random tensors, with the same values on every device."""
+
+    def __init__(self, device="cpu", dtype=torch.float32, seed=0):
+        self.device, self.dtype = device, dtype
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def _normal(self, shape):
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        return 2 * torch.randn(tuple(shape), generator=self.generator, dtype=dtype)
+
+    def __call__(self, shape, dtype=None):
+        return self._normal(shape).to(dtype or self.dtype).to(self.device)
+
+    def positive(self, shape, dtype=None):
+        return (self._normal(shape).abs() + 0.25).to(dtype or self.dtype).to(self.device)
+
+    def integers(self, shape, bound):
+        values = torch.randint(-bound, bound, tuple(shape), generator=self.generator)
+        return values.to(self.device, torch.int32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case:
+    name: str  # Of the op.
+    family: str  # "unary", "bias", "gated", "arithmetic", "norm", "experts" or "quantised".
+    inputs: Callable  # (draw, shape of the first result) -> the positional arguments.
+    plain: Callable  # (*inputs, **settings) -> the results, from oracle.py.
+    options: dict = dataclasses.field(default_factory=dict)  # The op's keywords.
+    implied: dict = dataclasses.field(default_factory=dict)  # What its name and defaults stand for.
+    variant: str = ""
+    min_rank: int = 0
+    differentiable: bool = True
+    has_out: bool = True
+    has_out_dtype: bool = True
+    by_row: bool = False  # An element's result depends on the rest of its row.
+    result_dtypes: Callable = lambda dtype: (dtype,)  # From the dtype of the inputs.
+
+    @property
+    def id(self):
+        options = [f"{key}={dtype_name(value)}" for key, value in self.options.items()]
+        return "-".join(filter(None, [self.name, self.variant, *options]))
+
+    @property
+    def settings(self):
+        return self.implied | self.options
+
+    def make(self, device="cpu", dtype=torch.float32, shape=(3, 5, 24), *, seed=0, grad=False):
+        """Positional arguments: fresh tensors, and in some cases None or a number."""
+        inputs = self.inputs(Draw(device, dtype, seed), tuple(shape))
+        for x in float_tensors(inputs):
+            x.requires_grad_(grad)
+        return inputs
+
+    def fused(self, *inputs, **keywords):
+        """Through the Python function."""
+        return getattr(fusewise, self.name)(*inputs, **self.options | keywords)
+
+    def op(self, *inputs, **keywords):
+        """Through torch.ops."""
+        return getattr(torch.ops.fusewise, self.name)(*inputs, **self.options | keywords)
+
+    def reference(self, *inputs, **keywords):
+        return getattr(fusewise.reference, self.name)(*inputs, **self.options | keywords)
+
+    def formula(self, *inputs):
+        """In the dtype of the inputs."""
+        return self.plain(*inputs, **self.settings)
+
+    def eager(self, *inputs):
+        """The formula in float32 or wider, rounded once to the op's result dtypes."""
+        dtype = float_tensors(inputs)[0].dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        results = as_tuple(self.formula(*[x.to(wide) if is_float(x) else x for x in inputs]))
+        rounded = tuple(r.to(t) for r, t in zip(results, self.result_dtypes(dtype), strict=True))
+        return rounded if len(rounded) > 1 else rounded[0]
+
+
+def is_float(x):
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def float_tensors(values):
+    return [x for x in values if is_float(x)]
+
+
+def each(cases):
+    """Parametrises a test's `case`."""
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
+
+
+def each_dtype(dtypes=TUNED, name="dtype"):
+    return pytest.mark.parametrize(name, dtypes, ids=dtype_name)
+
+
+def _wide(dtype):
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _gelu_act(options):
+    return "gelu_tanh" if options.get("approximate") == "tanh" else "gelu"
+
+
+def unary(name, **options):
+    def inputs(draw, shape):
+        return (draw.positive(shape) if name in ("sqrt", "log") else draw(shape),)
+
+    def plain(x, **settings):
+        return oracle.activation(name, **settings)(x)
+
+    return Case(name, "unary", inputs, plain, options)
+
+
+def biased(name, **options):
+    dim = options.get("dim", -1)
+
+    def inputs(draw, shape):
+        return draw(shape), draw([shape[dim]])
+
+    implied = {"act": "swish" if name == "bias_swish" else _gelu_act(options)}
+    return Case(name, "bias", inputs, oracle.bias_act, options, implied, min_rank=_rank_for(dim))
+
+
+def _rank_for(dim):
+    return dim + 1 if dim >= 0 else -dim
+
+
+def gate_inputs(form, dim, draw, shape):
+    """`form` is "packed", "bias" (packed too), "up", or "broadcast" (up is one row)."""
+    if form in ("up", "broadcast"):
+        return draw(shape), draw(shape if form == "up" else shape[-1:])
+    packed = list(shape)
+    packed[dim] *= 2
+    return (draw(packed), None, draw([packed[dim]])) if form == "bias" else (draw(packed),)
+
+
+def gated(name, form="packed", **options):
+    packed = form in ("packed", "bias")
+    oai = {"beta": options.get("alpha", 1.702), "limit": 7.0, "offset": 1.0, "interleaved": packed}
+    implied = {
+        "gated_act": {"act": "silu"},
+        "swiglu": {"act": "silu"},
+        "reglu": {"act": "relu"},
+        "geglu": {"act": _gelu_act(options)},
+        "swiglu_oai": {"act": "swish", **oai},
+    }[name]
+    dim = options.get("dim", -1)
+    inputs = functools.partial(gate_inputs, form, dim)
+    rank = _rank_for(dim) if packed else 0
+    return Case(name, "gated", inputs, oracle.gated_act, options, implied, form, rank)
+
+
+def arithmetic(name, form="", **options):
+    """`form` says what the last operand is, or with "number_first" the first."""
+
+    def inputs(draw, shape):
+        last = {"broadcast": shape[-1:], "per_row": (*shape[:-1], 1)[: len(shape)], "0d": ()}
+        operands = [draw(shape) for _ in range(2 if name == "addcmul" else 1)]
+        operands.append((draw.positive if name == "div" else draw)(last.get(form, shape)))
+        if form.startswith("number"):
+            operands[0 if form == "number_first" else 1] = 2.5
+        return tuple(operands)
+
+    plain = oracle.addcmul if name == "addcmul" else getattr(torch, name)
+    return Case(name, "arithmetic", inputs, plain, options, variant=form)
+
+
+UNARY = [
+    *[unary(name) for name in UNARY_OPS],
+    unary("gelu", approximate="tanh"),
+    unary("leaky_relu", negative_slope=0.3),
+    unary("elu", alpha=0.6),
+    unary("swish", beta=0.7),
+]
+
+BIASED = [
+    *[biased("bias_act", act=act) for act in ACTS],
+    biased("bias_act", act="swish", beta=1.5, dim=1),
+    biased("bias_gelu"),
+    biased("bias_gelu", approximate="tanh"),
+    biased("bias_swish", beta=0.7),
+]
+
+GATED = [
+    *[gated("gated_act", act=act) for act in ACTS],
+    gated("gated_act", "bias", act="swish", beta=1.5, swap=True, dim=1),
+    gated("gated_act", "bias", act="gelu", interleaved=True, swap=True),
+    gated("gated_act", "up", limit=1.5, offset=0.5, swap=True),
+    gated("gated_act", "broadcast", act="gelu_tanh", limit=1.5, limit_after=True),
+    gated("swiglu"),
+    gated("swiglu", "up"),
+    gated("reglu", "up"),
+    gated("geglu"),
+    gated("geglu", "up", approximate="tanh"),
+    gated("swiglu_oai", "bias"),
+    gated("swiglu_oai", interleaved=False, alpha=1.2, limit=2.0),
+    gated("swiglu_oai", "up"),
+]
+
+ARITHMETIC = [
+    *[
+        arithmetic(name, form)
+        for name in ("add", "sub", "mul", "div", "maximum", "minimum")
+        for form in ("", "broadcast")
+    ],
+    *[
+        arithmetic(name, form)
+        for name in ("add", "sub", "mul", "div")
+        for form in ("number", "number_first")
+    ],
+    arithmetic("mul", "per_row"),
+    arithmetic("div", "0d"),
+    arithmetic("addcmul"),
+    arithmetic("addcmul", "broadcast", value=-0.3),
+]
+
+EXPERTS = [
+    Case(
+        "biased_sigmoid",
+        "experts",
+        lambda draw, shape: (draw(shape), draw(shape[-1:])),
+        oracle.biased_sigmoid,
+        min_rank=1,
+        has_out=False,
+        has_out_dtype=False,
+        result_dtypes=lambda dtype: (_wide(dtype),) * 2,
+    ),
+]
+
+ELEMENTWISE = [*UNARY, *BIASED, *GATED, *ARITHMETIC]
+CASES = [*ELEMENTWISE, *EXPERTS]
+DIFFERENTIABLE = [case for case in CASES if case.differentiable]
+WITH_OUT = [case for case in CASES if case.has_out]
+# For costly tests: the first case of each op.
+ONE_PER_OP = list({case.name: case for case in reversed(CASES)}.values())[::-1]
