@@ -3,28 +3,64 @@
 import functools
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
 from . import reference
 from ._overloads import Function, plain_and_out
 from ._switch import is_unfused, switch
+from .reference._common import promoted
 
 
-def _function(name: str) -> Function:
+def _with_one_out(name: str) -> Function:
     formula = getattr(reference, name)
-    op, op_out = plain_and_out(name)
+    traced, traced_out = plain_and_out(name)
+    direct, direct_out = plain_and_out(name, traceable=False)
 
     def call(*args: Any, out: Any = None, **keywords: Any) -> Any:
         if switch.blocks and is_unfused():
             return formula(*args, out=out, **keywords)
         if out is None:
-            return op(*args, **keywords)
-        if op_out is None:
-            raise TypeError(f"fusewise.{name} has no argument out")
-        op_out(*args, out=out, **keywords)
+            return (traced if is_dynamo_compiling() else direct)(*args, **keywords)
+        (traced_out if is_dynamo_compiling() else direct_out)(*args, out=out, **keywords)
         return out
 
+    return call
+
+
+def _with_residual_out(name: str) -> Function:
+    formula = getattr(reference, name)
+    traced, traced_out = plain_and_out(name)
+    direct, direct_out = plain_and_out(name, traceable=False)
+
+    def call(*args: Any, out: Any = None, residual_out: Any = None, **keywords: Any) -> Any:
+        if switch.blocks and is_unfused():
+            return formula(*args, out=out, residual_out=residual_out, **keywords)
+        if out is None and residual_out is None:
+            return (traced if is_dynamo_compiling() else direct)(*args, **keywords)
+        if out is None:
+            raise RuntimeError(f"fusewise.{name}: residual_out is given, but needs out as well")
+        if residual_out is None:
+            residual_out = torch.empty_like(out, dtype=_residual_dtype(*args, **keywords))
+        write = traced_out if is_dynamo_compiling() else direct_out
+        write(*args, out=out, residual_out=residual_out, **keywords)
+        return out, residual_out
+
+    return call
+
+
+def _residual_dtype(
+    x: Tensor, residual: Tensor, weight: Any = None, residual2: Any = None, **_: Any
+) -> torch.dtype:
+    return promoted(x, residual, residual2)
+
+
+def _function(name: str) -> Function:
+    call = (_with_residual_out if name == "add_rms_norm" else _with_one_out)(name)
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.
     call.__code__ = call.__code__.replace(co_name=name)
-    functools.update_wrapper(call, formula)
+    functools.update_wrapper(call, getattr(reference, name))
     call.__module__ = "fusewise"
     return call
 

@@ -21,8 +21,15 @@ def public_overloads() -> Iterator[OpOverload]:
         yield from overloads(name)
 
 
+def backward_overloads() -> Iterator[OpOverload]:
+    for name in reference.__all__:
+        if hasattr(torch.ops.fusewise, backward := f"_{name}_backward"):
+            yield from overloads(backward)
+
+
 def name_of(op: OpOverload) -> str:
-    return op._schema.name.removeprefix("fusewise::")
+    """The name of the op, or for a backward op that of the op it belongs to."""
+    return op._schema.name.removeprefix("fusewise::").removeprefix("_").removesuffix("_backward")
 
 
 def formula_of(op: OpOverload) -> Callable[..., Any]:
@@ -31,8 +38,11 @@ def formula_of(op: OpOverload) -> Callable[..., Any]:
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument by name. The dispatcher leaves out those that have their default."""
-    return {
-        argument.name: args[i] if i < len(args) else kwargs.get(argument.name, argument.default_value)
-        for i, argument in enumerate(op._schema.arguments)
-    }
+    """The arguments that were given, by name."""
+    names = (argument.name for argument in op._schema.arguments)
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+
+def with_defaults(op: OpOverload, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument, in order. The dispatcher leaves out those that have their default."""
+    return {a.name: arguments.get(a.name, a.default_value) for a in op._schema.arguments}
