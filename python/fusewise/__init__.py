@@ -2,9 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from . import _fallback, _functions, _vmap, reference
+from . import _fallback, _functions, _vmap, nn, reference
 from ._extension import build_info
+from ._gated_linear import gated_linear
 from ._import_hook import after_import
+from ._patching import PatchReport, patch, unpatch
 from ._switch import unfused
 from .export import decompositions
 
@@ -14,7 +16,17 @@ if TYPE_CHECKING:
 else:
     globals().update(_functions.FUNCTIONS)
 
-__all__ = ["build_info", "decompositions", "reference", "unfused"]
+__all__ = [
+    "PatchReport",
+    "build_info",
+    "decompositions",
+    "gated_linear",
+    "nn",
+    "patch",
+    "reference",
+    "unfused",
+    "unpatch",
+]
 __all__ += reference.__all__
 
 _fallback.register()

@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-_KEY = "fusewise.unfused"
 _ALWAYS = os.environ.get("FUSEWISE_UNFUSED", "0") not in ("", "0")
+
+# Backward, where a checkpoint recomputes, may run on a thread that has only torch's own thread
+# state from its caller. So an unfused thread also excludes a dispatch key that no tensor has.
+_MARK = torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
 
 
 class _Switch:
@@ -24,15 +28,13 @@ _thread = threading.local()
 def is_unfused() -> bool:
     if _ALWAYS or getattr(_thread, "unfused", False):
         return True
-    # Backward, where a checkpoint recomputes, may run on a thread that has only torch's own
-    # thread state from its caller.
-    return not torch.compiler.is_compiling() and torch._C._is_key_in_tls(_KEY)
+    return not is_dynamo_compiling() and torch._C._dispatch_tls_is_dispatch_key_excluded(_MARK)
 
 
 @contextmanager
 def unfused() -> Iterator[None]:
     """Inside this block, this thread's `fusewise.NAME` calls run `fusewise.reference.NAME`."""
-    if getattr(_thread, "unfused", False):
+    if switch.blocks and is_unfused():
         yield
         return
     _set(True)
@@ -44,12 +46,9 @@ def unfused() -> Iterator[None]:
 
 def _set(on: bool) -> None:
     _thread.unfused = on
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         switch.blocks += 1 if on else -1
         return
     with _lock:
         switch.blocks += 1 if on else -1
-    if on:
-        torch._C._stash_obj_in_tls(_KEY, True)
-    else:
-        torch._C._remove_obj_from_tls(_KEY)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_MARK, on)

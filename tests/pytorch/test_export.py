@@ -1,0 +1,112 @@
+"""torch.export, the decomposition into ATen ops, and the older tracers."""
+
+import io
+
+import pytest
+import torch
+from harness import F64, assert_close, assert_same, each_family, flat, is_tensor, naming, outs_for
+
+import fusewise
+from op_table import CASES, ONE_PER_OP, WITH_OUT, as_tuple, each
+
+
+class Family(torch.nn.Module):
+    """Runs each case on its tensors."""
+
+    def __init__(self, cases):
+        super().__init__()
+        self.cases = cases
+        self.others = [[None if is_tensor(x) else (x,) for x in case.make()] for case in cases]
+
+    def forward(self, tensors, outs):
+        results = []
+        for case, others, given, out in zip(self.cases, self.others, tensors, outs, strict=True):
+            given = iter(given)
+            inputs = [next(given) if other is None else other[0] for other in others]
+            results.append(as_tuple(case.fused(*inputs, **out)))
+        return results
+
+    def arguments(self, device, batch, with_out=False):
+        inputs = [case.make(device, F64, (batch, 5, 24)) for case in self.cases]
+        outs = [
+            outs_for(case.fused(*given)) if with_out else {}
+            for case, given in zip(self.cases, inputs, strict=True)
+        ]
+        return [[x for x in given if is_tensor(x)] for given in inputs], outs
+
+    def exported(self, device, *, strict=False, with_out=False):
+        arguments = self.arguments(device, 3, with_out)
+        batch = torch.export.Dim("batch")
+        shapes = torch.utils._pytree.tree_map(
+            lambda x: {0: batch} if x.ndim > 1 and len(x) == 3 else None, arguments
+        )
+        return torch.export.export(self, arguments, dynamic_shapes=shapes, strict=strict)
+
+    def assert_runs(self, program, device, with_out=False):
+        tensors, outs = self.arguments(device, 7, with_out)
+        results = program.module()(tensors, outs)
+        for case, actual, out in zip(self.cases, results, outs, strict=True):
+            with naming(case.id):
+                expected = case.eager(*case.make(device, F64, (7, 5, 24)))
+                assert_close(actual, expected)
+                if with_out:
+                    assert_close(tuple(out.values()), expected)
+
+
+def namespaces(program):
+    targets = [node.target for node in program.graph.nodes]
+    return [op.namespace for op in targets if isinstance(op, torch._ops.OperatorBase)]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@each_family(CASES)
+def test_export_with_a_dynamic_batch(cases, strict, device):
+    family = Family(cases)
+    program = family.exported(device, strict=strict)
+    assert namespaces(program) == ["fusewise"] * len(cases)
+    family.assert_runs(program, device)
+
+
+@each_family(CASES)
+def test_a_saved_program_loads_and_decomposes_into_aten_ops(cases, device):
+    family = Family(cases)
+    file = io.BytesIO()
+    torch.export.save(family.exported(device), file)
+    file.seek(0)
+    program = torch.export.load(file).run_decompositions(fusewise.decompositions())
+    assert set(namespaces(program)) == {"aten"}
+    family.assert_runs(program, device)
+
+
+@each_family([case for case in ONE_PER_OP if case in WITH_OUT])
+def test_calls_with_out_export_and_decompose(cases, device):
+    family = Family(cases)
+    program = family.exported(device, with_out=True)
+    family.assert_runs(program, device, with_out=True)
+    program = program.run_decompositions(fusewise.decompositions())
+    assert set(namespaces(program)) == {"aten"}
+    family.assert_runs(program, device, with_out=True)
+
+
+def test_decompositions_join_those_for_core_aten():
+    family = Family(ONE_PER_OP)
+    table = torch.export.default_decompositions()
+    table.update(fusewise.decompositions())
+    program = family.exported("cpu").run_decompositions(table)
+    assert "fusewise" not in namespaces(program)
+    family.assert_runs(program, "cpu")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@pytest.mark.parametrize("tracer", ["fx", "jit"])
+@each(CASES)
+def test_older_tracers_record_the_op(case, tracer):
+    family = Family([case])
+    ((tensors,), _), ((others,), _) = family.arguments("cpu", 3), family.arguments("cpu", 7)
+
+    def run(given):
+        return flat(family.forward([[given[i] for i in range(len(tensors))]], [{}]))
+
+    traced = torch.fx.symbolic_trace(run) if tracer == "fx" else torch.jit.trace(run, [tensors])
+    assert "fusewise" in traced.code
+    assert_same(traced(others), run(others))

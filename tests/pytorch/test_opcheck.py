@@ -1,0 +1,64 @@
+"""torch.library.opcheck on every overload, the private backward ops included."""
+
+import pytest
+import torch
+from harness import on_tensors, outcome, outs_for
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusewise._registry import backward_overloads, public_overloads
+from op_table import CASES, each
+
+# The two checks that trace with AOTAutograd take most of the time.
+WITHOUT_TRACING = ("test_schema", "test_autograd_registration", "test_faketensor")
+
+
+class Calls(TorchDispatchMode):
+    """Collects the calls of fusewise's ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "fusewise":
+            self.calls.append((op, args, kwargs))
+        return op(*args, **kwargs or {})
+
+
+def calls_of(case, device="cpu"):
+    """The forward, backward and `out` calls that a case makes."""
+    with Calls() as mode:
+        outcome(case.fused, case.make(device, grad=case.differentiable))
+    if case.has_out:
+        outs = outs_for(case.fused(*case.make(device)))
+        with mode:
+            case.fused(*case.make(device), **outs)
+    return mode.calls
+
+
+def check(op, args, kwargs, **options):
+    if op.name().endswith("_backward") or "_backward." in op.name():
+        args = on_tensors(torch.detach, args)
+    results = torch.library.opcheck(op, args, kwargs, **options)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@each(CASES)
+def test_schema_autograd_and_fake_tensors(case, device):
+    for call in calls_of(case, device):
+        check(*call, test_utils=WITHOUT_TRACING)
+
+
+@pytest.fixture(scope="module")
+def case_of_overload():
+    return {op: case for case in reversed(CASES) for op, *_ in calls_of(case)}
+
+
+@pytest.mark.parametrize("op", [*public_overloads(), *backward_overloads()], ids=str)
+def test_aot_dispatch_with_dynamic_shapes(op, case_of_overload, device):
+    if op not in case_of_overload:
+        # Their gradient is the incoming one, unless out_dtype differs.
+        assert op.name().startswith(("fusewise::_add_backward.", "fusewise::_sub_backward."))
+        return
+    call = next(call for call in calls_of(case_of_overload[op], device) if call[0] is op)
+    check(*call, test_utils="test_aot_dispatch_dynamic")
