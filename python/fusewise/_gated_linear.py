@@ -1,0 +1,145 @@
+"""A gated unit and the linear layer after it, without keeping their product for backward."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import fusewise
+
+from . import _extension  # noqa: F401
+from ._switch import is_unfused, switch
+
+_gate_backward = torch.ops.fusewise._gated_act_backward.default
+# In the order in which the backward op takes them.
+_GATE_DEFAULTS = {
+    argument.name: argument.default_value
+    for argument in torch.ops.fusewise.gated_act.default._schema.arguments
+    if argument.kwarg_only
+}
+
+
+def gated_linear(
+    x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None = None, **gate_options: Any
+) -> Tensor:
+    """`F.linear(gated_act(x, up, **gate_options), weight, bias)`, in less memory.
+
+    Backward recomputes the gate's result from x and up instead of saving it. With `up=None`, x is
+    packed. `bias` is the linear layer's, and autocast acts as on `F.linear`.
+    """
+    for name in gate_options:
+        if name not in _GATE_DEFAULTS:
+            raise TypeError(
+                f"fusewise.gated_linear: {name} is no gate option; "
+                f"the options are {', '.join(_GATE_DEFAULTS)}"
+            )
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        name, value = ("weight", weight) if isinstance(x, Tensor) else ("x", x)
+        raise TypeError(
+            f"fusewise.gated_linear: {name} is a {type(value).__name__}, but must be a tensor"
+        )
+    if not (torch.is_grad_enabled() and _recomputes(x, up, weight, bias)):
+        return _composed(x, up, weight, bias, gate_options)
+    if torch.compiler.is_compiling():
+        # The compiler would merge a Function's recomputation with the first one, and save that.
+        return checkpoint(_composed, x, up, weight, bias, gate_options, use_reentrant=False)
+    return GatedLinear.apply(x, up, weight, bias, gate_options)
+
+
+def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
+    # Otherwise autograd keeps either the gate's inputs or its result, and never both.
+    keeps_both = weight.requires_grad and (x.requires_grad or getattr(up, "requires_grad", False))
+    return (
+        keeps_both
+        and weight.ndim == 2
+        and (bias is None or bias.ndim == 1)
+        and not (switch.blocks and is_unfused())
+        and not torch.compiler.is_exporting()
+        # The two ops have rules for torch.func and forward mode, which the Function lacks.
+        and not torch._C._are_functorch_transforms_active()
+        and forward_ad._current_level < 0
+    )
+
+
+def _composed(
+    x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: dict[str, Any]
+) -> Tensor:
+    product = fusewise.gated_act(x, up, **options)
+    try:
+        return F.linear(product, weight, bias)
+    except RuntimeError:
+        _explain_misfit(product, weight, bias)
+        raise
+
+
+def _explain_misfit(product: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    """Raises for an argument that F.linear refuses, whose own errors name none."""
+
+    def require(holds: bool, name: str, came: object, accepted: str) -> None:
+        if not holds:
+            raise RuntimeError(f"fusewise.gated_linear: {name} is {came}, but must be {accepted}")
+
+    require(product.ndim > 0, "x", "0-d", "at least 1-d")
+    width, device = product.shape[-1], product.device
+    fits = weight.ndim in (1, 2) and weight.shape[-1] == width
+    require(fits, "weight", list(weight.shape), f"[outputs, {width}] to fit the gate's result")
+    if bias is not None:
+        rows = weight.shape[:-1]
+        require(bias.shape == rows, "bias", list(bias.shape), f"{list(rows)} to fit weight")
+    autocasts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
+        device.type
+    )
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is None:
+            continue
+        require(tensor.device == device, name, f"on {tensor.device}", f"on {device} like x")
+        fits = autocasts or tensor.dtype == product.dtype
+        require(fits, name, tensor.dtype, f"{product.dtype} like the gate's result")
+
+
+class GatedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        up: Tensor | None,
+        weight: Tensor,
+        bias: Tensor | None,
+        options: dict[str, Any],
+    ) -> Tensor:
+        ctx.save_for_backward(x, up, weight)
+        ctx.options = options
+        # F.linear may return a view, and a Function's view cannot be changed in place.
+        return _composed(x, up, weight, bias, options).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Made of differentiable ops, so that it has a backward of its own.
+
+        `grad` has the dtype in which forward multiplied, with or without autocast. Autograd casts
+        each result to its input's dtype.
+        """
+        x, up, weight = ctx.saved_tensors
+        wants_x, wants_up, _, wants_bias, _ = ctx.needs_input_grad
+        outputs, width = weight.shape
+        rows = grad.shape[:-1].numel()
+        flat = grad.reshape(rows, outputs)
+
+        # The product is freed before its gradient, of the same size, is made.
+        product = fusewise.gated_act(x, up, **ctx.options).to(grad.dtype).reshape(rows, width)
+        grad_weight = flat.T @ product
+        del product
+        grad_product = (flat @ weight.to(grad.dtype)).view(*grad.shape[:-1], width)
+        options = (_GATE_DEFAULTS | ctx.options).values()
+        wanted = wants_x | wants_up << 1
+        grad_x, grad_up, _ = _gate_backward(grad_product, x, up, None, *options, wanted)
+        return (
+            grad_x if wants_x else None,
+            grad_up if wants_up else None,
+            grad_weight,
+            flat.sum(0) if wants_bias else None,
+            None,
+        )

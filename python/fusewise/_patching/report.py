@@ -1,0 +1,41 @@
+"""What `patch` did."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    kind: str
+    """The name of the module's class."""
+    detail: str
+    """What a replaced module runs now, or why a module was left."""
+
+
+class PatchReport:
+    """`replaced` and `left` map the names of modules to entries. It prints a summary."""
+
+    def __init__(self) -> None:
+        self.replaced: dict[str, Entry] = {}
+        self.left: dict[str, Entry] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PatchReport) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return "\n".join(_section("Replaced", self.replaced) + _section("Left", self.left))
+
+
+def _section(title: str, entries: dict[str, Entry]) -> list[str]:
+    """One line for the modules that differ only in their layer's number."""
+    groups: dict[tuple[str, Entry], str] = {}
+    counts: Counter[tuple[str, Entry]] = Counter()
+    for name, entry in entries.items():
+        key = re.sub(r"\b\d+\b", "*", name), entry
+        counts[key] += 1
+        groups[key] = name if counts[key] == 1 else key[0]
+    lines = [f"{title} {len(entries)} module{'' if len(entries) == 1 else 's'}"]
+    for key, name in groups.items():
+        kind, detail = key[1]
+        lines.append(f"{counts[key]:5} x {name or 'the model'} ({kind}): {detail}")
+    return lines

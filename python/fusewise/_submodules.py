@@ -1,0 +1,49 @@
+"""When a fused op may stand in for a call of a submodule.
+
+Asked at every call, because hooks and adapters come and go during a model's life.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+
+import fusewise
+
+from ._gated_linear import gated_linear
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling the module runs more than its class's forward."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Not wrapped, hooked or quantised, which some libraries do with a tensor subclass."""
+    return (
+        type(module) is nn.Linear
+        and type(module.weight) in (nn.Parameter, Tensor)
+        and not is_watched(module)
+    )
+
+
+def does_nothing(module: nn.Module) -> bool:
+    if type(module) is nn.Dropout:
+        return not (module.training and module.p > 0) and not is_watched(module)
+    return type(module) is nn.Identity and not is_watched(module)
+
+
+def gate_and_project(x: Tensor, up: Tensor | None, projection: Any, **gate_options: Any) -> Tensor:
+    if is_plain_linear(projection):
+        return gated_linear(x, up, projection.weight, projection.bias, **gate_options)
+    return projection(fusewise.gated_act(x, up, **gate_options))

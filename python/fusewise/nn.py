@@ -1,0 +1,331 @@
+"""Modules for the activations, the gated units, RMSNorm and a gated MLP."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+import fusewise
+
+from ._submodules import gate_and_project
+
+__all__ = [
+    "ELU",
+    "GELU",
+    "GatedAct",
+    "GatedMLP",
+    "GeGLU",
+    "Hardsigmoid",
+    "Hardswish",
+    "LeakyReLU",
+    "Mish",
+    "QuickGELU",
+    "RMSNorm",
+    "ReGLU",
+    "ReLU",
+    "ReLU2",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softplus",
+    "Step",
+    "SwiGLU",
+    "SwiGLUOAI",
+    "Swish",
+    "Tanh",
+]
+
+
+class _WithOptions(nn.Module):
+    """Keeps the keywords of an op as attributes."""
+
+    _option_names: tuple[str, ...] = ()
+
+    def _keep(self, **options: Any) -> None:
+        self._option_names = tuple(options)
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._option_names}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+
+
+class _Activation(_WithOptions):
+    _op: ClassVar[str]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return getattr(fusewise, self._op)(x, **self._options())
+
+
+class _GatedUnit(_WithOptions):
+    _op: ClassVar[str]
+
+    def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        return getattr(fusewise, self._op)(x, up, **self._options())
+
+
+class ReLU(_Activation):
+    """`fusewise.relu` as a module."""
+
+    _op = "relu"
+
+
+class ReLU2(_Activation):
+    """`fusewise.relu2` as a module."""
+
+    _op = "relu2"
+
+
+class ReLU6(_Activation):
+    """`fusewise.relu6` as a module."""
+
+    _op = "relu6"
+
+
+class Sigmoid(_Activation):
+    """`fusewise.sigmoid` as a module."""
+
+    _op = "sigmoid"
+
+
+class Tanh(_Activation):
+    """`fusewise.tanh` as a module."""
+
+    _op = "tanh"
+
+
+class Hardsigmoid(_Activation):
+    """`fusewise.hardsigmoid` as a module."""
+
+    _op = "hardsigmoid"
+
+
+class Hardswish(_Activation):
+    """`fusewise.hardswish` as a module."""
+
+    _op = "hardswish"
+
+
+class SiLU(_Activation):
+    """`fusewise.silu` as a module."""
+
+    _op = "silu"
+
+
+class QuickGELU(_Activation):
+    """`fusewise.quick_gelu` as a module."""
+
+    _op = "quick_gelu"
+
+
+class Mish(_Activation):
+    """`fusewise.mish` as a module."""
+
+    _op = "mish"
+
+
+class Softplus(_Activation):
+    """`fusewise.softplus` as a module."""
+
+    _op = "softplus"
+
+
+class Step(_Activation):
+    """`fusewise.step` as a module."""
+
+    _op = "step"
+
+
+class LeakyReLU(_Activation):
+    """`fusewise.leaky_relu` as a module."""
+
+    _op = "leaky_relu"
+
+    def __init__(self, negative_slope: float = 0.01) -> None:
+        super().__init__()
+        self._keep(negative_slope=negative_slope)
+
+
+class ELU(_Activation):
+    """`fusewise.elu` as a module."""
+
+    _op = "elu"
+
+    def __init__(self, alpha: float = 1.0) -> None:
+        super().__init__()
+        self._keep(alpha=alpha)
+
+
+class GELU(_Activation):
+    """`fusewise.gelu` as a module."""
+
+    _op = "gelu"
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self._keep(approximate=approximate)
+
+
+class Swish(_Activation):
+    """`fusewise.swish` as a module."""
+
+    _op = "swish"
+
+    def __init__(self, beta: float = 1.0) -> None:
+        super().__init__()
+        self._keep(beta=beta)
+
+
+class SwiGLU(_GatedUnit):
+    """`fusewise.swiglu` as a module."""
+
+    _op = "swiglu"
+
+
+class ReGLU(_GatedUnit):
+    """`fusewise.reglu` as a module."""
+
+    _op = "reglu"
+
+
+class GeGLU(_GatedUnit):
+    """`fusewise.geglu` as a module."""
+
+    _op = "geglu"
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self._keep(approximate=approximate)
+
+
+class SwiGLUOAI(_GatedUnit):
+    """`fusewise.swiglu_oai` as a module."""
+
+    _op = "swiglu_oai"
+
+    def __init__(
+        self, *, alpha: float = 1.702, limit: float | None = 7.0, interleaved: bool | None = None
+    ) -> None:
+        super().__init__()
+        self._keep(alpha=alpha, limit=limit, interleaved=interleaved)
+
+
+class GatedAct(_GatedUnit):
+    """`fusewise.gated_act` as a module."""
+
+    _op = "gated_act"
+
+    def __init__(
+        self,
+        act: str = "silu",
+        *,
+        beta: float = 1.0,
+        interleaved: bool = False,
+        swap: bool = False,
+        dim: int = -1,
+        limit: float | None = None,
+        limit_after: bool = False,
+        offset: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self._keep(
+            act=act,
+            beta=beta,
+            interleaved=interleaved,
+            swap=swap,
+            dim=dim,
+            limit=limit,
+            limit_after=limit_after,
+            offset=offset,
+        )
+
+
+class RMSNorm(_WithOptions):
+    """`fusewise.rms_norm` over a last dimension of `size`, with a learned weight.
+
+    The weight starts at 1 - weight_offset, so that a new module only normalises.
+    """
+
+    weight: nn.Parameter | None
+    weight_offset: float
+
+    def __init__(
+        self,
+        size: int,
+        eps: float = 1e-6,
+        elementwise_affine: bool = True,
+        *,
+        weight_offset: float = 0.0,
+        round_before_weight: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.size = size
+        self._keep(eps=eps, weight_offset=weight_offset, round_before_weight=round_before_weight)
+        self.register_parameter("weight", None)
+        if elementwise_affine:
+            self.weight = nn.Parameter(torch.empty(size, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        """The norm of x; or, with `residual`, `fusewise.add_rms_norm`'s pair of norm and sum."""
+        if residual is None:
+            return fusewise.rms_norm(x, self.weight, **self._options())
+        return fusewise.add_rms_norm(x, residual, self.weight, **self._options())
+
+    def extra_repr(self) -> str:
+        return f"{self.size}, {super().extra_repr()}"
+
+
+class GatedMLP(_WithOptions):
+    """down_proj(gated_act(gate_proj(x), up_proj(x), **gate_options)), through `gated_linear`.
+
+    The parameters have Llama's names; with `packed`, one `gate_up_proj` makes both inputs of the
+    gate, as in Phi-3. A `down_proj` that is wrapped or has hooks is called as a module.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        bias: bool = False,
+        packed: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **gate_options: Any,
+    ) -> None:
+        super().__init__()
+        _check_gate(packed, gate_options)
+        self.packed = packed
+        self._keep(**gate_options)
+        if packed:
+            self.gate_up_proj = nn.Linear(hidden_size, 2 * intermediate_size, bias, device, dtype)
+        else:
+            self.gate_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+            self.up_proj = nn.Linear(hidden_size, intermediate_size, bias, device, dtype)
+        self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.packed:
+            return gate_and_project(self.gate_up_proj(x), None, self.down_proj, **self._options())
+        return gate_and_project(
+            self.gate_proj(x), self.up_proj(x), self.down_proj, **self._options()
+        )
+
+
+def _check_gate(packed: bool, options: dict[str, Any]) -> None:
+    """Makes a wrong option fail where it was written, and not at the first call."""
+    if options.get("dim", -1) != -1:
+        raise ValueError(f"fusewise.nn.GatedMLP: dim is {options['dim']}, but must be -1")
+    x = torch.empty(1, 2, device="meta")
+    weight = torch.empty(1, 1 if packed else 2, device="meta", dtype=options.get("out_dtype"))
+    fusewise.gated_linear(x, None if packed else x, weight, **options)
