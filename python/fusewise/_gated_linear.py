@@ -57,11 +57,16 @@ def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | Non
         and weight.ndim == 2
         and (bias is None or bias.ndim == 1)
         and not (switch.blocks and is_unfused())
-        and not torch.compiler.is_exporting()
+        and not _is_exporting()
         # The two ops have rules for torch.func and forward mode, which the Function lacks.
         and not torch._C._are_functorch_transforms_active()
         and forward_ad._current_level < 0
     )
+
+
+def _is_exporting() -> bool:
+    # In torch 2.11, is_exporting() is true under torch.compile too; the flag behind it is right.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def _composed(
