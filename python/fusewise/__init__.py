@@ -8,7 +8,7 @@ from ._gated_linear import gated_linear
 from ._import_hook import after_import
 from ._patching import PatchReport, patch, unpatch
 from ._switch import unfused
-from .export import decompositions
+from .export import decompose
 
 # A function has the signature and the documentation of its reference formula.
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ else:
 __all__ = [
     "PatchReport",
     "build_info",
-    "decompositions",
+    "decompose",
     "gated_linear",
     "nn",
     "patch",

@@ -36,3 +36,7 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
 def register() -> None:
     for op in public_overloads():
         library.impl(op, _kernel(op), "CompositeExplicitAutograd")
+        if op._schema.is_mutable:
+            # These devices functionalise below autograd, and cannot do that to a custom op.
+            for key in ("AutogradLazy", "AutogradXLA"):
+                library.impl(op, _kernel(op), key)

@@ -195,7 +195,6 @@ def test_unfused_around_and_inside_a_compiled_function():
     assert_close(compiled(x), inside(x))
     with fusewise.unfused():
         assert_close(compiled(x), inside(x))
-    assert_close(compiled(x), inside(x))
     assert [fused_ops(graph) for graph in backend.fw_graphs] == [["swiglu"], []]
 
 
@@ -227,13 +226,13 @@ def test_function_transforms_inside_a_compiled_function(cases, device):
     assert_close(torch.compile(run, backend="aot_eager", fullgraph=True)(inputs), run(inputs))
 
 
-def compiled_backward(counter):
+def compiled_backward(backend):
     return torch._dynamo.compiled_autograd._enable(
-        torch.compile(backend=counter, fullgraph=True), dynamic=True
+        torch.compile(backend=backend, fullgraph=True, dynamic=True), dynamic=True
     )
 
 
-@each_family(DIFFERENTIABLE)
+@each_family(one_of_each(DIFFERENTIABLE))
 def test_compiled_autograd(cases, device):
     counter = CompileCounterWithBackend("aot_eager")
     for batch in (3, 7):

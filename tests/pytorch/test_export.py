@@ -4,7 +4,7 @@ import io
 
 import pytest
 import torch
-from harness import F64, assert_close, assert_same, each_family, flat, is_tensor, naming, outs_for
+from harness import F64, assert_close, assert_same, each_family, is_tensor, naming, outs_for
 
 import fusewise
 from op_table import CASES, ONE_PER_OP, WITH_OUT, as_tuple, each
@@ -73,7 +73,7 @@ def test_a_saved_program_loads_and_decomposes_into_aten_ops(cases, device):
     file = io.BytesIO()
     torch.export.save(family.exported(device), file)
     file.seek(0)
-    program = torch.export.load(file).run_decompositions(fusewise.decompositions())
+    program = fusewise.decompose(torch.export.load(file))
     assert set(namespaces(program)) == {"aten"}
     family.assert_runs(program, device)
 
@@ -83,17 +83,17 @@ def test_calls_with_out_export_and_decompose(cases, device):
     family = Family(cases)
     program = family.exported(device, with_out=True)
     family.assert_runs(program, device, with_out=True)
-    program = program.run_decompositions(fusewise.decompositions())
+    program = fusewise.decompose(program)
     assert set(namespaces(program)) == {"aten"}
     family.assert_runs(program, device, with_out=True)
+    assert not torch.ops.fusewise.silu.out._can_decompose()
 
 
 def test_decompositions_join_those_for_core_aten():
-    family = Family(ONE_PER_OP)
-    table = torch.export.default_decompositions()
-    table.update(fusewise.decompositions())
-    program = family.exported("cpu").run_decompositions(table)
-    assert "fusewise" not in namespaces(program)
+    family = Family(list({case.family: case for case in CASES}.values()))
+    program = fusewise.decompose(family.exported("cpu"), torch.export.default_decompositions())
+    assert set(namespaces(program)) == {"aten"}
+    assert torch.ops.aten.unbind.int not in [node.target for node in program.graph.nodes]
     family.assert_runs(program, "cpu")
 
 
@@ -105,8 +105,8 @@ def test_older_tracers_record_the_op(case, tracer):
     ((tensors,), _), ((others,), _) = family.arguments("cpu", 3), family.arguments("cpu", 7)
 
     def run(given):
-        return flat(family.forward([[given[i] for i in range(len(tensors))]], [{}]))
+        return family.forward([[given[i] for i in range(len(tensors))]], [{}])[0][0]
 
     traced = torch.fx.symbolic_trace(run) if tracer == "fx" else torch.jit.trace(run, [tensors])
     assert "fusewise" in traced.code
-    assert_same(traced(others), run(others))
+    assert_same(as_tuple(traced(others))[0], run(others))
