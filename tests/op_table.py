@@ -22,6 +22,7 @@ from fusewise import _C
 HALVES = [torch.float16, torch.bfloat16]
 TUNED = [torch.float32, *HALVES]
 FLOATS = [*TUNED, torch.float64]
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 UNARY_OPS = [name for name, is_op, _ in _C.activations() if is_op] + ["gelu"]
 ACTS = [name for name, _, is_act in _C.activations() if is_act]
@@ -130,6 +131,11 @@ def each_dtype(dtypes=TUNED, name="dtype"):
     return pytest.mark.parametrize(name, dtypes, ids=dtype_name)
 
 
+both_implementations = pytest.mark.parametrize(
+    "module", [fusewise, fusewise.reference], ids=["fused", "reference"]
+)
+
+
 def _wide(dtype):
     return torch.promote_types(dtype, torch.float32)
 
@@ -202,6 +208,100 @@ def arithmetic(name, form="", **options):
     return Case(name, "arithmetic", inputs, plain, options, variant=form)
 
 
+def norm(name, form="", **options):
+    def inputs(draw, shape):
+        dtype = _wide(draw.dtype) if form == "float32_weight" else None
+        x, weight = draw(shape), None if form == "no_weight" else draw(shape[-1:], dtype)
+        if name == "rms_norm":
+            return x, weight
+        residual = draw(shape[-1:] if form == "broadcast" else shape)
+        return (x, residual, weight, draw(shape)) if form == "three" else (x, residual, weight)
+
+    count = 1 if name == "rms_norm" else 2
+    flags = {"min_rank": 1, "by_row": True, "result_dtypes": lambda dtype: (dtype,) * count}
+    return Case(name, "norm", inputs, getattr(oracle, name), options, variant=form, **flags)
+
+
+def experts(name, inputs, **fields):
+    flags = {"min_rank": 1, "has_out": False, "has_out_dtype": False}
+    return Case(name, "experts", inputs, getattr(oracle, name), **flags, **fields)
+
+
+def multi_add(form, count=3):
+    def inputs(draw, shape):
+        x = draw((*shape[:-1], count, shape[-1]))
+        dtype = _wide(draw.dtype) if form == "float32_weights" else None
+        return (x, draw(x.shape[:-1], dtype)) if form else (x,)
+
+    return experts("multi_add", inputs, variant=form)
+
+
+def normalize_sum(**options):
+    def inputs(draw, shape):
+        return (draw(shape) if options.get("sigmoid") else draw.positive(shape),)
+
+    return experts("normalize_sum", inputs, options=options, by_row=True)
+
+
+def router(form, **options):
+    """`shape` is that of the logits, with the nearest number of experts that the options allow."""
+    groups = options.get("groups", 1)
+    smallest_group = -(-options["k"] // options.get("top_groups", 1))
+
+    def inputs(draw, shape):
+        count = groups * max(min(shape[-1], 1024) // groups, smallest_group)
+        logits = draw((*shape[:-1], count))
+        return (logits, draw([count], _wide(draw.dtype)) / 8) if form else (logits,)
+
+    fields = {"by_row": True, "result_dtypes": lambda dtype: (_wide(dtype), torch.int64)}
+    return experts("sigmoid_topk", inputs, options=options, variant=form, **fields)
+
+
+def quantised(name, form="", **options):
+    """`form` names the inputs beside x, with "int32" for an int32 x and its dequant_scale."""
+    given = set(form.split("-"))
+
+    def inputs(draw, shape):
+        *rows, width = shape
+        columns = 2 * width if options.get("gated") and "up" not in given else width
+        x = draw.integers((*rows, columns), 2**16) if "int32" in given else draw((*rows, columns))
+        makers = {
+            "up": lambda: draw(shape),
+            "bias": lambda: draw([columns]),
+            "int32": lambda: draw.positive([columns], torch.float32) / 2**15,
+            "row_scale": lambda: draw.positive((*rows, 1), torch.float32),
+            "shift": lambda: draw([width]),
+            "smooth": lambda: draw([width]),
+            "scale": lambda: torch.full([1], 0.07, device=draw.device),
+        }
+        rest = [make() if key in given else None for key, make in makers.items()]
+        while rest and rest[-1] is None:
+            rest.pop()
+        return x, *rest
+
+    def result_dtypes(dtype):
+        if name == "act_quant":
+            return options.get("out_dtype", E4M3), torch.float32
+        return (options.get("out_dtype", dtype),)
+
+    dynamic = name == "act_quant"
+    return Case(
+        name,
+        "quantised",
+        inputs,
+        getattr(oracle, name),
+        options,
+        implied={"out_dtype": E4M3} if dynamic else {},
+        variant=form,
+        min_rank=1,
+        differentiable=False,
+        has_out=not dynamic,
+        has_out_dtype=False,
+        by_row=dynamic,
+        result_dtypes=result_dtypes,
+    )
+
+
 UNARY = [
     *[unary(name) for name in UNARY_OPS],
     unary("gelu", approximate="tanh"),
@@ -251,21 +351,76 @@ ARITHMETIC = [
     arithmetic("addcmul", "broadcast", value=-0.3),
 ]
 
+NORMS = [
+    norm("rms_norm"),
+    norm("rms_norm", "no_weight", eps=0.5),
+    norm("rms_norm", "float32_weight", weight_offset=1.0),
+    norm("rms_norm", round_before_weight=True),
+    norm("add_rms_norm"),
+    norm("add_rms_norm", "no_weight"),
+    norm("add_rms_norm", "three", weight_offset=1.0, round_before_weight=True),
+    norm("add_rms_norm", "broadcast"),
+]
+
 EXPERTS = [
-    Case(
+    experts(
         "biased_sigmoid",
-        "experts",
         lambda draw, shape: (draw(shape), draw(shape[-1:])),
-        oracle.biased_sigmoid,
-        min_rank=1,
-        has_out=False,
-        has_out_dtype=False,
         result_dtypes=lambda dtype: (_wide(dtype),) * 2,
+    ),
+    multi_add("weights"),
+    multi_add("float32_weights", 8),
+    multi_add(""),
+    normalize_sum(),
+    normalize_sum(sigmoid=True, eps=0.25, scale=2.5),
+    router("bias", k=3, groups=4, top_groups=2, scale=2.5),
+    router("", k=2, normalize=False),
+]
+
+QUANTISED = [
+    quantised("scaled_act", "bias-shift-smooth-scale", act="gelu", out_dtype=torch.int8),
+    quantised("scaled_act", "up-scale", act="silu", out_dtype=E4M3),
+    quantised("scaled_act", "scale", act="relu2", gated=True, swap=True, out_dtype=E5M2),
+    quantised(
+        "scaled_act",
+        "bias-smooth",
+        act="swish",
+        beta=1.702,
+        gated=True,
+        interleaved=True,
+        limit=2.0,
+        offset=1.0,
+    ),
+    quantised("scaled_act", "int32-row_scale-bias", out_dtype=torch.bfloat16),
+    quantised(
+        "scaled_act",
+        "int32-bias-scale",
+        act="silu",
+        gated=True,
+        out_dtype=torch.int8,
+        rounding="away",
+        qmin=-128,
+        qmax=90,
+    ),
+    quantised("act_quant", "", act="silu", gated=True),
+    quantised("act_quant", "up", act="gelu_tanh", group_size=128, pow2_scale=True),
+    quantised("act_quant", "", out_dtype=E5M2, group_size=32),
+    quantised("act_quant", "int32-row_scale-bias", act="relu", out_dtype=torch.int8),
+    quantised(
+        "act_quant",
+        "bias",
+        act="silu",
+        gated=True,
+        interleaved=True,
+        limit=1.5,
+        limit_after=True,
+        out_dtype=torch.int8,
+        group_size=64,
     ),
 ]
 
 ELEMENTWISE = [*UNARY, *BIASED, *GATED, *ARITHMETIC]
-CASES = [*ELEMENTWISE, *EXPERTS]
+CASES = [*ELEMENTWISE, EXPERTS[0]]
 DIFFERENTIABLE = [case for case in CASES if case.differentiable]
 WITH_OUT = [case for case in CASES if case.has_out]
 # For costly tests: the first case of each op.

@@ -124,3 +124,106 @@ def addcmul(x, a, b, value=1.0):
 def biased_sigmoid(x, bias):
     p = sigmoid(x)
     return p, p + bias
+
+
+def inverse_rms(x, eps=1e-6, **_):
+    return torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+
+
+def rms_norm(x, weight=None, *, weight_offset=0.0, **options):
+    """`round_before_weight` is a rounding error like any other."""
+    normalised = x * inverse_rms(x, **options)
+    return normalised if weight is None else normalised * (weight + weight_offset)
+
+
+def add_rms_norm(x, residual, weight=None, residual2=None, **options):
+    h = x + residual if residual2 is None else x + residual + residual2
+    return rms_norm(h, weight, **options), h
+
+
+def multi_add(x, weights=None):
+    return (x if weights is None else x * weights[..., None]).sum(-2)
+
+
+def normalize_sum(x, eps=1e-20, scale=1.0, **options):
+    p = sigmoid(x) if options.get("sigmoid") else x
+    return scale * p / (p.sum(-1, keepdim=True) + eps)
+
+
+def _ranks(scores):
+    """For each score, how many come before it: larger ones, and equal ones to its left."""
+    order = torch.argsort(-scores, dim=-1, stable=True)
+    return torch.argsort(order, dim=-1)
+
+
+def choose_experts(scores, k, groups=1, top_groups=1, **_):
+    """The indices, and the scores of the groups."""
+    size = scores.shape[-1] // groups
+    grouped = scores.unflatten(-1, (groups, size))
+    of_group = torch.where(_ranks(grouped) < 2, grouped, 0).sum(-1)
+    dropped = (_ranks(of_group) >= top_groups).repeat_interleave(size, dim=-1)
+    return torch.argsort(_ranks(scores) + dropped * scores.shape[-1], dim=-1)[..., :k], of_group
+
+
+def expert_weights(logits, indices, normalize=True, scale=1.0, **_):
+    p = sigmoid(logits).gather(-1, indices)
+    return normalize_sum(p, scale=scale) if normalize else p * scale
+
+
+def sigmoid_topk(logits, bias=None, **options):
+    indices, _ = choose_experts(add_bias(sigmoid(logits), bias).detach(), **options)
+    return expert_weights(logits, indices, **options), indices
+
+
+LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344}
+
+
+def quantise(z, out_dtype, rounding="even", qmin=None, qmax=None, **_):
+    """The nearest value that `out_dtype` holds, in z's own dtype."""
+    largest = LARGEST[out_dtype]
+    z = z.clamp(-largest if qmin is None else qmin, largest if qmax is None else qmax)
+    if out_dtype == torch.int8:
+        tie = (z - z.trunc()).abs() == 0.5
+        return torch.where(tie & (rounding == "away"), z + z.sign() / 2, z.round()).nan_to_num(0)
+    info = torch.finfo(out_dtype)
+    spacing = info.eps * torch.exp2(torch.log2(z.abs().clamp(min=info.tiny)).floor())
+    return (z / spacing).round() * spacing
+
+
+def dequantise(x, dequant_scale=None, row_scale=None):
+    x = x if dequant_scale is None else x.to(dequant_scale.dtype) * dequant_scale
+    return x if row_scale is None else x * row_scale
+
+
+def before_quantising(x, up=None, bias=None, dequant_scale=None, row_scale=None, **options):
+    x = dequantise(x, dequant_scale, row_scale)
+    if up is not None or options.get("gated"):
+        return gated_act(x, up, bias, **options)
+    return bias_act(x, bias, **options)
+
+
+def scaled_act(*inputs, **options):
+    shift, smooth, scale = (*inputs, *[None] * 8)[5:8]
+    z = add_bias(before_quantising(*inputs[:5], **options), shift)
+    z = z if smooth is None else z * smooth
+    return z if scale is None else quantise(z / scale.reshape(()), **options)
+
+
+def group_maxima(magnitudes, group_size=None, **_):
+    runs = magnitudes.split(group_size or max(magnitudes.shape[-1], 1), dim=-1)
+    return torch.stack([F.pad(run, (0, 1)).amax(-1) for run in runs], dim=-1)
+
+
+def scale_for(amax, out_dtype, min_amax=1e-10, pow2_scale=False, **_):
+    scale = amax.clamp(min=min_amax) / LARGEST[out_dtype]
+    return torch.exp2(torch.log2(scale.double()).ceil()).to(scale.dtype) if pow2_scale else scale
+
+
+def by_column(scales, width, group_size=None, **_):
+    return scales.repeat_interleave(group_size, dim=-1)[..., :width] if group_size else scales
+
+
+def act_quant(*inputs, **options):
+    z = before_quantising(*inputs, **options)
+    scales = scale_for(group_maxima(z.abs(), **options), **options)
+    return quantise(z / by_column(scales, z.shape[-1], **options), **options), scales

@@ -11,6 +11,8 @@ from .._overloads import plain_and_out
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_OUTS = ("out", "residual_out")
+
 
 def on_meta(value: Any, skip: int = 0) -> Any:
     """For a tensor, a meta tensor of its dtype and shape, without the first `skip` dimensions."""
@@ -31,7 +33,7 @@ def _check_tensors(name: str, arguments: dict[str, Any]) -> None:
                 f"fusewise.{name}: {key} needs a gradient, but a call with out= has none; "
                 "leave out= away, or detach it"
             )
-        if key != "out" and tensor.ndim == 0 and tensor.device.type == "cpu":
+        if key not in _OUTS and tensor.ndim == 0 and tensor.device.type == "cpu":
             continue
         first = first or key
         if tensor.device != tensors[first].device:
@@ -44,17 +46,26 @@ def _check_tensors(name: str, arguments: dict[str, Any]) -> None:
 def checked(formula: Callable[P, R]) -> Callable[P, R]:
     name = formula.__name__
     op, op_out = plain_and_out(name)
-    positional = formula.__code__.co_varnames
+    parameters = formula.__code__.co_varnames
+
+    def check_on_meta(*args: Any, **keywords: Any) -> None:
+        outs = {key: keywords.pop(key) for key in _OUTS if key in keywords}
+        results = op(*args, **keywords)
+        if outs:
+            missing = {"residual_out": results[1]} if "residual_out" in parameters else {}
+            op_out(*args, **keywords, **missing | outs)
 
     @functools.wraps(formula)
     def call(*args: P.args, **keywords: P.kwargs) -> R:
-        if "out" in keywords and keywords["out"] is None:
-            del keywords["out"]
+        for key in _OUTS:
+            if key in keywords and keywords[key] is None:
+                del keywords[key]
+        if "residual_out" in keywords and "out" not in keywords:
+            raise RuntimeError(f"fusewise.{name}: residual_out is given, but needs out as well")
         # A traced graph would keep the meta call.
         if not torch.compiler.is_compiling():
-            _check_tensors(name, dict(zip(positional, args, strict=False)) | keywords)
-            checker = op_out if "out" in keywords and op_out else op
-            checker(*map(on_meta, args), **{k: on_meta(v) for k, v in keywords.items()})
+            _check_tensors(name, dict(zip(parameters, args, strict=False)) | keywords)
+            check_on_meta(*map(on_meta, args), **{k: on_meta(v) for k, v in keywords.items()})
         return formula(*args, **keywords)
 
     return call

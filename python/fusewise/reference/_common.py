@@ -15,7 +15,7 @@ def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def promoted(*operands: Tensor | float) -> torch.dtype:
+def promoted(*operands: Tensor | float | None) -> torch.dtype:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     deciding = [x for x in tensors if x.ndim > 0] or tensors
     return functools.reduce(torch.promote_types, [x.dtype for x in deciding])

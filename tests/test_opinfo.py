@@ -1,0 +1,85 @@
+"""PyTorch's own sample and reference inputs, through each op that has a namesake in torch."""
+
+import math
+
+import pytest
+import torch
+
+import fusewise
+from expectations import check
+from op_table import FLOATS, arithmetic, each_dtype, float_tensors, is_float, unary
+
+pytest.importorskip("expecttest")
+
+IN_TORCH = ["abs", "sign", "neg", "square", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid"]
+IN_FUNCTIONAL = [
+    "relu",
+    "relu6",
+    "hardsigmoid",
+    "hardswish",
+    "silu",
+    "mish",
+    "softplus",
+    "leaky_relu",
+    "elu",
+    "gelu",
+]
+ARITHMETIC = ["add", "sub", "mul", "div", "maximum", "minimum", "addcmul"]
+OUR_KEYWORDS = {
+    "leaky_relu": "negative_slope",
+    "elu": "alpha",
+    "gelu": "approximate",
+    "addcmul": "value",
+}
+# Here torch gives NaN at an infinity, and fusewise the limit.
+WITH_LIMITS = {"silu", "mish", "gelu", "hardswish"}
+
+
+@pytest.fixture(scope="module")
+def op_infos():
+    # Importing torch's test tools freezes the flags of torch.backends for the whole process.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+
+    infos = [info for info in op_db if info.variant_test_name in ("", "no_rounding_mode")]
+    return {info.name: info for info in infos}
+
+
+def samples(info, name, device, dtype):
+    """The inputs and the keywords, less those keywords that fusewise lacks, such as add's alpha."""
+    # Reference inputs begin with the sample inputs, and each is seeded by torch.
+    for sample in info.reference_inputs(device, dtype):
+        inputs = [sample.input, *sample.args] if name in ARITHMETIC else [sample.input]
+        keywords = {key: v for key, v in sample.kwargs.items() if key == OUR_KEYWORDS.get(name)}
+        real = all(is_float(x) or isinstance(x, float | int) for x in inputs)
+        if real and float_tensors(inputs):
+            yield inputs, keywords
+
+
+def tame(x):
+    """Far from where a float32 step of a composite op could overflow or lose its precision."""
+    magnitude = torch.as_tensor(x).double().abs()
+    return bool(((magnitude == 0) | ((magnitude > 1e-9) & (magnitude < 1e9))).all())
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("name", IN_TORCH + IN_FUNCTIONAL + ARITHMETIC)
+def test_namesake(name, dtype, device, op_infos):
+    info = op_infos[f"nn.functional.{name}" if name in IN_FUNCTIONAL else name]
+    count = 0
+    for inputs, keywords in samples(info, name, device, dtype):
+        count += 1
+        ours = getattr(fusewise, name)(*inputs, **keywords)
+        assert ours.dtype == info.op(*inputs, **keywords).dtype
+        wide = torch.promote_types(ours.dtype, torch.float32)
+        theirs = info.op(*[x.to(wide) if is_float(x) else x for x in inputs], **keywords)
+        if name in WITH_LIMITS:
+            x = inputs[0].to(wide)
+            # torch's gelu also overflows on its way to a result near the largest float.
+            theirs = torch.where(x > 1e30, x, torch.where(x == -math.inf, 0, theirs))
+        torch.testing.assert_close(ours, theirs.to(ours.dtype), equal_nan=True)
+
+        if ours.numel() < 10**4 and all(map(tame, [*inputs, ours])):
+            case = (arithmetic if name in ARITHMETIC else unary)(name, **keywords)
+            check(case, [x.detach().requires_grad_() if is_float(x) else x for x in inputs])
+    assert count > 0
