@@ -16,6 +16,7 @@ import fusewise
 
 def join_group(folder, rank, ranks, device):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     backend = "nccl" if device == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=ranks)
     return init_device_mesh(device, (ranks,))

@@ -106,7 +106,7 @@ class DeepseekRouter(Rule):
     def furnish(self, miniature: Any, samples: Samples) -> Tensor:
         miniature.hidden_dim = HIDDEN
         miniature.weight = samples.normal(miniature.num_experts, HIDDEN) / HIDDEN**0.5
-        miniature.e_score_correction_bias = samples.normal(miniature.num_experts) / 4
+        miniature.e_score_correction_bias = samples.normal(miniature.num_experts).float() / 4
         return samples.normal(TOKENS, HIDDEN)
 
     def exercise(self, call: Callable[..., Any], x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Checks a rule against the module that it is about to replace.
 
-The probe runs on a miniature: the module's class, options and activation, with small random float32
+The probe runs on a miniature: the module's class, options and activation, with small random float64
 weights on the CPU. The real weights may be sharded, quantised, offloaded, on the meta device or
 still zero, and the real submodules have hooks that must not see the probe.
 """
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from .classes import WRAPPED_FORWARD
 from .rule import Rule, Samples
 
-# Relative to the largest value in a row. Exact and tanh gelu are ten times further apart.
+# Relative to the largest value in a row. It allows for originals that compute in float32, and
+# tells exact gelu from its tanh form.
 _TOLERANCE = 2e-5
 
 

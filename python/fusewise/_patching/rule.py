@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 # The sizes of a probe's miniature module.
-TOKENS, HIDDEN, INNER = 12, 8, 6
+TOKENS, HIDDEN, INNER = 12, 16, 24
 
 
 def path_of(cls: type) -> str:
@@ -29,11 +29,11 @@ class Samples:
         self._generator = torch.Generator().manual_seed(0)
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32)
+        return torch.randn(shape, generator=self._generator, dtype=torch.float64)
 
     def tokens(self, width: int = HIDDEN) -> Tensor:
         """Rows from small enough to show an eps to large enough to reach a clamp."""
-        sizes = torch.logspace(-3.5, 2, TOKENS, dtype=torch.float32)
+        sizes = torch.logspace(-3.5, 2, TOKENS, dtype=torch.float64)
         return self.normal(TOKENS, width) * sizes[:, None]
 
     def linear(self, inputs: int, outputs: int) -> nn.Linear:
