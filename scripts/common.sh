@@ -1,0 +1,47 @@
+# Sourced by the other scripts. It changes to the project's root.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+has_torch() {
+  "$1" -c 'import sys, torch; sys.exit(torch.__version__ < "2.11.0.dev0")' 2>/dev/null
+}
+
+# Sets PYTHON: the caller's (python3 by default) if it has a recent torch, and otherwise .venv's.
+choose_python() {
+  PYTHON=${PYTHON:-python3}
+  if ! has_torch "$PYTHON"; then
+    if ! has_torch .venv/bin/python; then
+      echo "$PYTHON has no torch 2.11 or newer, so it is installed into $PWD/.venv"
+      "$PYTHON" -m venv .venv
+      .venv/bin/python -m pip install --quiet 'torch>=2.11' numpy
+    fi
+    PYTHON=$PWD/.venv/bin/python
+  fi
+  # The build looks for ninja there, and lint.sh for its tools.
+  PATH=$("$PYTHON" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$PATH
+  export PYTHON PATH
+}
+
+# pip install, with torch held at its version: timm's torchvision would otherwise replace it.
+pip_install() {
+  local version
+  version=$("$PYTHON" -c 'import importlib.metadata as m; print(m.version("torch"))')
+  "$PYTHON" -m pip install --quiet "torch==$version" "$@"
+}
+
+# Builds fusewise in place, and installs it with the extras named, as in: install_fusewise test
+install_fusewise() {
+  choose_python
+  pip_install 'setuptools>=77' ninja numpy
+  echo "Building fusewise for $PYTHON. The first build takes several minutes."
+  pip_install --no-build-isolation --editable ".${1:+[$1]}"
+}
+
+fail_if_any() {
+  (($# == 0)) || { printf 'Failed: %s\n' "$@" >&2; exit 1; }
+}
+
+ALL_CORES=(--numprocesses auto --maxprocesses 8)
+# pytest's arguments for the tests that drive the kernels, with the option --sample.
+KERNEL_TESTS=(-p scripts.sample_tests --ignore benchmarks --ignore tests/models --ignore tests/pytorch
+  --quiet "${ALL_CORES[@]}")

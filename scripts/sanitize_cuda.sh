@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Runs a sample of the GPU tests under compute-sanitizer, on the build that is installed.
+#
+#   scripts/sanitize_cuda.sh [memcheck] [racecheck] [initcheck] [pytest arguments]
+#
+# The default is all three tools, on 6 cases of each test function. `--sample 0` runs every case.
+source "$(dirname "$0")/common.sh"
+
+tools=()
+while [[ ${1:-} =~ ^(memcheck|racecheck|initcheck|synccheck)$ ]]; do
+  tools+=("$1")
+  shift
+done
+((${#tools[@]})) || tools=(memcheck racecheck initcheck)
+
+command -v compute-sanitizer >/dev/null || { echo "compute-sanitizer is not on PATH" >&2; exit 2; }
+choose_python
+
+# The caching allocator would hide overruns and stale reads inside its large blocks.
+# CUDA graphs cannot be captured without it.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+
+failed=()
+for tool in "${tools[@]}"; do
+  echo "== $tool"
+  # Checking torch's own kernels is slow, but initcheck has to see what they write.
+  only_ours=(--kernel-name kns=fusewise)
+  [[ $tool != initcheck ]] || only_ours=()
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 --target-processes all \
+    "${only_ours[@]}" "$PYTHON" -m pytest "${KERNEL_TESTS[@]}" --sample 6 \
+    -m 'cuda and not huge and not compiles' -k 'not graph' "$@" || failed+=("$tool")
+done
+fail_if_any "${failed[@]}"
