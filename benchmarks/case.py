@@ -25,7 +25,7 @@ class Case:
         generator = torch.Generator(device).manual_seed(0)
         self.specs = self.workload.inputs(*row.size)
         dtype = getattr(torch, row.dtype)
-        self.inputs = [spec and spec.make(dtype, generator, row.offset) for spec in self.specs]
+        self.inputs = [s.make(dtype, generator, row.offset) if s else None for s in self.specs]
 
         # The outputs' sizes and layouts come from eager, so that a peer runs even if our op fails.
         outputs = as_tuple(self.workload.eager(*self.inputs))

@@ -1,0 +1,1 @@
+"""Turns the JSON in benchmarks/results into the figures of the README and the docs."""

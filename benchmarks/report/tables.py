@@ -1,0 +1,230 @@
+"""The report's Markdown."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..log import figure, verdict
+from .results import Result, Results, hardware, outcome, ran, speedup
+
+TITLES = {
+    "headline": "GPU, large tensors, main workloads",
+    "large": "GPU, large tensors, other workloads",
+    "awkward": "GPU, awkward shapes",
+    "token": "GPU, one token in a CUDA graph",
+    "call": "GPU, a call from Python",
+    "scaling": "GPU, ten times the rows",
+    "cpu": "CPU",
+    "avx2": "CPU, held to AVX2",
+}
+COLUMNS = {
+    "fusewise": "fusewise",
+    "torch.ops": "`torch.ops`",
+    "10x rows": "10× the rows",
+    "one op": "one eager op",
+    "floor": "floor",
+    "eager": "eager",
+    "compile": "compile",
+    "liger": "Liger",
+}
+NOT_MEASURED = "Not measured yet."
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def _paragraphs(parts: Iterable[str]) -> str:
+    return "\n\n".join(parts) or NOT_MEASURED
+
+
+def _grouped(rows: Iterable[Result], key: Callable[[Result], Hashable]) -> dict[Any, list[Result]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def _direction(row: Result) -> str:
+    return "forward + backward" if row["backward"] else "forward"
+
+
+def _shape(row: Result) -> str:
+    return row["shape"].replace("x", "×")
+
+
+def _check(check: Mapping[str, Any]) -> str:
+    what = check["what"].replace("x ", "× ", 1)
+    bound = f"{'≥' if check['at_least'] else '≤'} {check['bound']:.3g}"
+    return f"{check['value']:.3f}{what} (target {bound})"
+
+
+def _target(row: Result) -> str:
+    if not ran(row):
+        return "**failed**"
+    missed = [_check(check) for check in row["checks"] if not check["met"]]
+    return "**miss**: " + "; ".join(missed) if missed else "met" if row["checks"] else ""
+
+
+def _times(rows: Sequence[Result]) -> str:
+    names = [name for name in COLUMNS if any(name in row["us"] for row in rows)]
+
+    def cell(row: Result, name: str) -> str:
+        return (
+            "failed"
+            if name in row["errors"]
+            else figure(row["us"][name])
+            if name in row["us"]
+            else ""
+        )
+
+    extra: dict[str, Callable[[Result], str]] = {}
+    if any(map(speedup, rows)):
+        extra["against the fastest peer"] = lambda row: (
+            f"{speedup(row):.2f}×, {outcome(row)}" if speedup(row) else ""
+        )
+    if all("scratch_percent" in row for row in rows):
+        extra["scratch"] = lambda row: f"{row['scratch_percent']:.1f}% of the inputs"
+    extra["target"] = _target
+
+    def line(row: Result) -> list[str]:
+        times = [cell(row, name) for name in names]
+        return [row["name"], _shape(row), *times, *(text(row) for text in extra.values())]
+
+    return _table(["workload", "shape", *map(COLUMNS.__getitem__, names), *extra], map(line, rows))
+
+
+def _sources(rows: Sequence[Result]) -> str:
+    runs = dict.fromkeys(f"{hardware(row['machine'])}: `{row['command']}`." for row in rows)
+    return " ".join(runs)
+
+
+def _suite(rows: Sequence[Result]) -> str:
+    if not rows:
+        return NOT_MEASURED
+    groups = _grouped(rows, lambda row: f"{row['dtype']}, {_direction(row)}")
+    tables = [f"### {title}\n\n{_times(group)}" for title, group in groups.items()]
+    return _paragraphs([f"Times in µs. {_sources(rows)}", *tables])
+
+
+def every_row(results: Results) -> str:
+    return _paragraphs(
+        f"## {title}\n\n{_suite(results.of(name))}" for name, title in TITLES.items()
+    )
+
+
+def headline(results: Results) -> str:
+    return _suite(results.of("headline", dtype="bfloat16"))
+
+
+def summary(results: Results) -> str:
+    def line(suite: str) -> list[object]:
+        rows = results.of(suite)
+        verdicts, outcomes = Counter(map(verdict, rows)), Counter(map(outcome, rows))
+        against = [outcomes[name] if any(outcomes) else "" for name in ("win", "tie", "loss")]
+        return [
+            TITLES[suite],
+            len(rows),
+            verdicts["met"],
+            verdicts["MISS"] + verdicts["ERROR"],
+            *against,
+        ]
+
+    header = ["suite", "rows", "target met", "missed", "wins", "ties", "losses"]
+    return _table(header, map(line, TITLES))
+
+
+def misses(results: Results) -> str:
+    """For each suite and workload, the row that is furthest from its target."""
+
+    def shortfall(row: Result) -> float:
+        def ratio(check: Mapping[str, Any]) -> float:
+            return (
+                check["bound"] / check["value"]
+                if check["at_least"]
+                else check["value"] / max(check["bound"], 1e-9)
+            )
+
+        return max(map(ratio, row["checks"])) if ran(row) else float("inf")
+
+    def line(rows: list[Result]) -> list[str] | None:
+        missed = [row for row in rows if verdict(row) in ("MISS", "ERROR")]
+        if not missed:
+            return None
+        worst = max(missed, key=shortfall)
+        where = f"{_shape(worst)}, {worst['dtype']}, {_direction(worst)}"
+        result = _target(worst).removeprefix("**miss**: ")
+        return [worst["suite"], worst["name"], f"{len(missed)} of {len(rows)}", where, result]
+
+    timed = [row for suite in TITLES for row in results.of(suite)]
+    groups = _grouped(timed, lambda row: (row["suite"], row["name"]))
+    lines = list(filter(None, map(line, groups.values())))
+    if not lines:
+        return "No measured row misses its target." if timed else NOT_MEASURED
+    return _table(["suite", "workload", "rows missed", "worst row", "its result"], lines)
+
+
+def models(results: Results) -> str:
+    def line(row: Result) -> list[str]:
+        values = row["values"]
+        cells = [figure(values[n]) if n in values else "" for n in ("fusewise", "eager", "liger")]
+        shares = [
+            f"{values['fusewise'] / values[n]:.2f}× {COLUMNS[n]}"
+            for n in ("eager", "liger")
+            if n in values
+        ]
+        return [f"{row['label']} ({row['unit']})", *cells, ", ".join(shares), _target(row)]
+
+    def machine(row: Result) -> str:
+        on_cpu = {"gpu": None, "liger": None} if "CPU" in row["label"] else {}
+        return hardware(row["machine"] | on_cpu)
+
+    header = ["workload", "fusewise", "eager", "Liger", "fusewise takes", "target"]
+    return _paragraphs(
+        f"{name}: `python -m benchmarks.models`.\n\n{_table(header, map(line, rows))}"
+        for name, rows in _grouped(results.models, machine).items()
+    )
+
+
+def footprint(results: Results) -> str:
+    lines = [
+        [
+            row["label"],
+            figure(check["value"]) + check["what"],
+            f"≤ {check['bound']}",
+            "met" if check["met"] else "**miss**",
+        ]
+        for row in results.of("import")
+        for check in row["checks"]
+    ]
+    return _table(["", "measured", "target", ""], lines) if lines else NOT_MEASURED
+
+
+def _range(rows: Sequence[Result], peer: str) -> str:
+    gains = [row["us"][peer] / row["us"]["fusewise"] for row in rows if peer in row["us"]]
+    return f"{min(gains):.2f}× to {max(gains):.1f}×" if gains else "not measured"
+
+
+def highlights(results: Results) -> str:
+    """For the README: every row of a suite counts, the slow ones too."""
+    suites = [suite for suite in ("headline", "large", "token", "call", "cpu") if results.of(suite)]
+    if not suites:
+        return NOT_MEASURED
+
+    def line(suite: str) -> list[str]:
+        every = results.of(suite)
+        rows = list(filter(ran, every))
+        met = sum(verdict(row) == "met" for row in every)
+        return [
+            TITLES[suite],
+            _range(rows, "eager"),
+            _range(rows, "compile"),
+            f"{met} of {len(every)}",
+        ]
+
+    header = ["", "speed against eager", "against `torch.compile`", "rows that meet their target"]
+    machines = dict.fromkeys(hardware(row["machine"]) for s in suites for row in results.of(s))
+    return _paragraphs(
+        [_table(header, map(line, suites)), f"Measured on {'; and on '.join(machines)}."]
+    )
