@@ -7,7 +7,7 @@ from typing import Any
 from torch._ops import OpOverload
 
 from . import reference
-from ._registry import library, name_of, public_overloads
+from ._registry import backward_overloads, library, name_of, public_overloads
 
 _warned: set[str] = set()
 
@@ -33,10 +33,22 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
     return run
 
 
+def _refusal(op: OpOverload, backend: str) -> Callable[..., Any]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise NotImplementedError(
+            f"fusewise.{name_of(op)}: on the {backend.lower()} device, use torch.no_grad() in "
+            "place of torch.inference_mode(), and fusewise.unfused() around compiled functions"
+        )
+
+    return refuse
+
+
 def register() -> None:
     for op in public_overloads():
         library.impl(op, _kernel(op), "CompositeExplicitAutograd")
-        if op._schema.is_mutable:
-            # These devices functionalise below autograd, and cannot do that to a custom op.
-            for key in ("AutogradLazy", "AutogradXLA"):
-                library.impl(op, _kernel(op), key)
+    # Below autograd these devices have no views, so a formula can run only above it.
+    for backend in ("Lazy", "XLA"):
+        for op in public_overloads():
+            library.impl(op, _kernel(op), f"Autograd{backend}")
+        for op in (*public_overloads(), *backward_overloads()):
+            library.impl(op, _refusal(op, backend), backend)

@@ -23,7 +23,10 @@ def _with_one_out(name: str) -> Function:
             return formula(*args, out=out, **keywords)
         if out is None:
             return (traced if is_dynamo_compiling() else direct)(*args, **keywords)
-        (traced_out if is_dynamo_compiling() else direct_out)(*args, out=out, **keywords)
+        if is_dynamo_compiling():
+            _trace_write(traced_out, out, args, keywords)
+        else:
+            direct_out(*args, out=out, **keywords)
         return out
 
     return call
@@ -43,11 +46,26 @@ def _with_residual_out(name: str) -> Function:
             raise RuntimeError(f"fusewise.{name}: residual_out is given, but needs out as well")
         if residual_out is None:
             residual_out = torch.empty_like(out, dtype=_residual_dtype(*args, **keywords))
-        write = traced_out if is_dynamo_compiling() else direct_out
-        write(*args, out=out, residual_out=residual_out, **keywords)
+        if is_dynamo_compiling():
+            _trace_write(traced_out, out, args, {"residual_out": residual_out, **keywords})
+        else:
+            direct_out(*args, out=out, residual_out=residual_out, **keywords)
         return out, residual_out
 
     return call
+
+
+def _trace_write(
+    op: Function, out: Tensor, args: tuple[Any, ...], keywords: dict[str, Any]
+) -> None:
+    """Dynamo breaks the graph at any op whose `out` is not contiguous."""
+    if out.is_contiguous():
+        op(*args, out=out, **keywords)
+        return
+    # Only a copy would show the op that `out` needs a gradient.
+    dense = out.contiguous() if out.requires_grad else out.new_empty(out.shape)
+    op(*args, out=dense, **keywords)
+    out.copy_(dense)
 
 
 def _residual_dtype(

@@ -29,7 +29,7 @@ class Geometry:
     operands: dict[str, Axes]
     """The tensors that hold the data, with the axis of each of their dimensions."""
     parameters: dict[str, Axes]
-    """The vectors, and a scale, which lies along no axis."""
+    """The vectors, and single scales, which lie along no axis."""
     broadcasts: bool
     """Whether an operand may leave out leading axes."""
     result: Axes
@@ -50,7 +50,11 @@ def geometry(op: str, arguments: dict[str, Any]) -> Geometry:
         operands={
             name: space[:n] if name in _PER_ROW else space[rank - n :] for name, n in data.items()
         },
-        parameters={name: (dim,) if name in _VECTORS else () for name in ranks.keys() - data},
+        parameters={
+            name: (dim,) if name in _VECTORS and n == 1 else ()
+            for name, n in ranks.items()
+            if name not in data
+        },
         broadcasts=not _PER_ROW & data.keys(),
         result=space[:-2] + space[-1:] if op == "multi_add" else space,
         units=_units(op, arguments, rank, dim),

@@ -15,6 +15,7 @@ from ._registry import bind, formula_of, library, name_of, public_overloads, wit
 from .reference._checks import on_meta
 
 _THIS_LEVEL = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
+_FOR_INFERENCE = ("scaled_act", "act_quant")
 
 
 # torch.library.register_vmap would not let a rule run the reference formula on the batch.
@@ -35,6 +36,8 @@ def _rule(op: OpOverload, *args: Any, **keywords: Any) -> Any:
             results = op(**_with_batch_first(shape, sample, batches))
         results = tree_map(lambda result: functorch._add_batch_dim(result, 0, level), results)
     else:
+        if name_of(op) in _FOR_INFERENCE:
+            sample = tree_map(_refusing_gradients, sample)
         results = formula_of(op)(**sample)
     return (results[0], _by_column(results[1], expected[1].stride(1))) if by_column else results
 
@@ -72,6 +75,13 @@ def _with_batch_first(
     if arguments.get("dim", -1) >= 0:
         arguments["dim"] += 1
     return arguments
+
+
+def _refusing_gradients(value: Any) -> Any:
+    """A formula cannot see that a batched tensor needs a gradient. This copy's backward raises."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    return torch.ops.fusewise.scaled_act.default(torch.atleast_1d(value)).reshape(value.shape)
 
 
 def _by_column(scales: Tensor, stride: int) -> Tensor:

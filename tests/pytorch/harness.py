@@ -6,6 +6,10 @@ with a plain fused call, bit for bit.
 
 import contextlib
 import itertools
+import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import torch
@@ -106,3 +110,16 @@ def outs_for(results):
     """Fresh `out` keywords for results like these."""
     names = ("out", "residual_out")
     return dict(zip(names, map(torch.zeros_like, as_tuple(results)), strict=False))
+
+
+def in_new_process(code):
+    """The words that the code prints."""
+    process = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert process.returncode == 0, process.stderr
+    return process.stdout.split()

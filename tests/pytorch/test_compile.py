@@ -23,6 +23,8 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBac
 import fusewise
 from op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, WITH_OUT, as_tuple, each, float_tensors
 
+BATCHES = [(3, "default"), (7, "fail_on_recompile")]
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
@@ -61,11 +63,10 @@ def fused_ops(graph):
 @pytest.mark.compiles
 @each_family(CASES)
 def test_inductor_trains_every_batch_size_with_one_graph(cases, device):
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(together(cases), backend=counter, fullgraph=True, dynamic=True)
-    for batch in (3, 7):
-        assert_trains_like_eager(compiled, cases, make_all(cases, device, batch=batch))
-    assert counter.frame_count == 1
+    compiled = torch.compile(together(cases), fullgraph=True, dynamic=True)
+    for batch, stance in BATCHES:
+        with torch.compiler.set_stance(stance):
+            assert_trains_like_eager(compiled, cases, make_all(cases, device, batch=batch))
 
 
 @pytest.mark.compiles
@@ -112,24 +113,23 @@ def test_inductor_writes_to_out(cases, device):
     def write(inputs, outs):
         return [case.fused(*x, **out) for case, x, out in zip(cases, inputs, outs, strict=True)]
 
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(write, backend=counter, fullgraph=True, dynamic=True)
-    for batch in (3, 7):
+    compiled = torch.compile(write, fullgraph=True, dynamic=True)
+    for batch, stance in BATCHES:
         inputs = make_all(cases, device, batch=batch, grad=False)
         outs = [outs_for(results) for results in together(cases)(inputs)]
-        returned = compiled(inputs, outs)
+        with torch.compiler.set_stance(stance):
+            returned = compiled(inputs, outs)
         for case, given, out, results in zip(cases, inputs, outs, returned, strict=True):
             with naming(case.id):
                 assert all(r is o for r, o in zip(as_tuple(results), out.values(), strict=True))
                 assert_close(results, case.eager(*given))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.compiles
 def test_inductor_writes_in_place_and_to_views(device):
     def write(x, packed, wide):
         fusewise.silu(x, out=x)
-        fusewise.swiglu(packed, out=packed[:, :8])
+        fusewise.swiglu(packed[:, :8], packed[:, 8:], out=packed[:, :8])
         fusewise.mul(x, 2.0, out=wide[:, 1::2])
 
     def run(function):

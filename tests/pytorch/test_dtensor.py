@@ -177,7 +177,7 @@ def errors(mesh):
     x = spread(torch.ones(4, 8), mesh, Shard(0))
     with pytest.raises(RuntimeError, match="bias has shape"):
         fusewise.bias_gelu(x, spread(torch.ones(4), mesh, Replicate()))
-    with pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
         fusewise.bias_gelu(x, torch.ones(8))
     with pytest.raises(RuntimeError, match="out is a plain tensor, but must be a DTensor like x"):
         fusewise.silu(x, out=torch.ones(4, 8))

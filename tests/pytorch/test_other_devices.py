@@ -1,0 +1,61 @@
+"""A device without kernels in this build runs the formulas."""
+
+import pytest
+import torch
+from harness import F64, assert_close, in_new_process, outcome, outs_for
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from op_table import CASES, each
+
+
+class AsOnAnotherDevice(TorchDispatchMode):
+    """Sends CPU tensors to the kernels that a device such as MPS gets."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace != "fusewise":
+            return op(*args, **kwargs or {})
+        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.MPS)
+        return op.redispatch(keys, *args, **kwargs or {})
+
+
+@pytest.mark.filterwarnings("ignore:This build of fusewise has no cpu kernels")
+@each(CASES)
+def test_forward_backward_and_out(case):
+    inputs = case.make(dtype=F64, grad=case.differentiable)
+    with AsOnAnotherDevice():
+        found = outcome(case.fused, inputs)
+    assert_close(found, outcome(case.eager, inputs))
+    if case.has_out:
+        outs = outs_for(case.eager(*inputs))
+        with AsOnAnotherDevice(), torch.no_grad():
+            case.fused(*inputs, **outs)
+        assert_close(tuple(outs.values()), case.eager(*inputs))
+
+
+def test_the_lazy_device_with_one_warning():
+    """It needs a process of its own, since it cannot be shut down."""
+    pytest.importorskip("torch._lazy.ts_backend")
+    code = """
+    import warnings
+    import pytest
+    import torch._lazy.ts_backend
+    import fusewise
+    from harness import F64, assert_close, naming, on_tensors, outcome, outs_for
+    from op_table import CASES
+
+    torch._lazy.ts_backend.init()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for case in {case.family: case for case in CASES if case.differentiable}.values():
+            with naming(case.id):
+                inputs = case.make(dtype=F64, grad=True)
+                moved = on_tensors(lambda x: x.to("lazy"), inputs)
+                found = on_tensors(torch.Tensor.cpu, outcome(case.fused, moved))
+                assert_close(found, outcome(case.eager, inputs))
+        x = torch.ones(4).to("lazy")
+        assert_close(fusewise.silu(x, out=x).cpu(), fusewise.silu(torch.ones(4)))
+    print(sum("fusewise has no lazy kernels" in str(warning.message) for warning in caught))
+    with torch.inference_mode(), pytest.raises(NotImplementedError, match="no_grad"):
+        fusewise.silu(x)
+    """
+    assert in_new_process(code) == ["1"]
