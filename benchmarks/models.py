@@ -22,6 +22,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP, GptOssRMSNor
 import fusewise
 
 from . import liger
+from .measure import Settings, describe_machine, summary_of
 from .targets import Check
 from .timing import wall_times
 
@@ -102,7 +103,7 @@ def _contenders(model: nn.Module, run: Run) -> tuple[dict[str, nn.Module], dict[
         try:
             models["liger"] = version(_with_liger)
         except Exception as error:
-            errors["liger"] = f"{type(error).__name__}: {error}"
+            errors["liger"] = summary_of(error)
     return models | {"fusewise": version(lambda twin: print(fusewise.patch(twin)))}, errors
 
 
@@ -254,11 +255,9 @@ def main(argv: list[str] | None = None) -> None:
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     benchmark = Benchmark(device, arguments.tiny, arguments.rounds)
-    machine = {
+    settings = Settings("cpu", (), arguments.rounds, arguments.threads, arguments.tiny)
+    machine = describe_machine(settings) | {
         "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
-        "cpu_isa": fusewise.build_info()["cpu_isa"],
-        "threads": arguments.threads,
-        "torch": torch.__version__,
         "transformers": transformers.__version__,
         "liger": liger.version(),
     }

@@ -23,7 +23,8 @@ def is_fused(module: nn.Module) -> bool:
 
 
 def fuse(module: nn.Module) -> None:
-    _switch(module, _fused_class(type(module)))
+    cls: type = type(module)
+    _switch(module, _fused_class(cls))
 
 
 def restore(module: nn.Module) -> None:

@@ -3,7 +3,7 @@
 from . import activations, experts, mlps, norms
 from .rule import Rule, path_of
 
-RULES = (
+RULES: tuple[Rule, ...] = (
     activations.Activation(),
     mlps.LlamaMLP(),
     mlps.Phi3MLP(),
