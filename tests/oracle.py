@@ -211,7 +211,8 @@ def scaled_act(*inputs, **options):
 
 def group_maxima(magnitudes, group_size=None, **_):
     runs = magnitudes.split(group_size or max(magnitudes.shape[-1], 1), dim=-1)
-    return torch.stack([F.pad(run, (0, 1)).amax(-1) for run in runs], dim=-1)
+    maxima = torch.stack([F.pad(run, (0, 1)).amax(-1) for run in runs], dim=-1)
+    return maxima[..., : magnitudes.shape[-1]] if group_size else maxima
 
 
 def scale_for(amax, out_dtype, min_amax=1e-10, pow2_scale=False, **_):
