@@ -2,33 +2,32 @@
 
 from typing import TYPE_CHECKING
 
-from . import _fallback, _functions, _vmap, nn, reference
-from ._extension import build_info
-from ._gated_linear import gated_linear
-from ._import_hook import after_import
-from ._patching import PatchReport, patch, unpatch
-from ._switch import unfused
-from .export import decompose
+from . import _fallback, _functions, _vmap
+from . import nn as nn
+from . import reference as reference
+from ._extension import build_info as build_info
+from ._gated_linear import gated_linear as gated_linear
+from ._import_hook import after_import as _after_import
+from ._patching import PatchReport as PatchReport
+from ._patching import patch as patch
+from ._patching import unpatch as unpatch
+from ._switch import unfused as unfused
+from .export import decompose as decompose
 
-# A function has the signature and the documentation of its reference formula.
+# A function has the signature and the documentation of its reference formula. A type checker
+# cannot work out a computed `__all__`, and would hide what it does not find there.
 if TYPE_CHECKING:
-    from .reference import *
+    from .reference._activations import *
+    from .reference._arithmetic import *
+    from .reference._experts import *
+    from .reference._gated import *
+    from .reference._norms import *
+    from .reference._quantised import *
 else:
     globals().update(_functions.FUNCTIONS)
-
-__all__ = [
-    "PatchReport",
-    "build_info",
-    "decompose",
-    "gated_linear",
-    "nn",
-    "patch",
-    "reference",
-    "unfused",
-    "unpatch",
-]
-__all__ += reference.__all__
+    __all__ = ["build_info", "decompose", "gated_linear", "nn", "reference", "unfused"]
+    __all__ += ["PatchReport", "patch", "unpatch", *reference.__all__]
 
 _fallback.register()
 _vmap.register()
-after_import("torch.distributed.tensor", run="fusewise._dtensor")
+_after_import("torch.distributed.tensor", run="fusewise._dtensor")

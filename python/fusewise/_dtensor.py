@@ -130,11 +130,11 @@ def _write_out(op: OpOverload, args: tuple[Any, ...], keywords: dict[str, Any]) 
 def _redistributed(tensor: DTensor, placements: tuple[Placement, ...]) -> torch.Tensor:
     if tensor.placements == placements:
         return tensor._local_tensor
-    return tensor.detach().redistribute(placements=placements)._local_tensor
+    return tensor.redistribute(placements=placements)._local_tensor
 
 
 def _register() -> None:
-    dispatcher = DTensor._op_dispatcher
+    dispatcher: Any = DTensor._op_dispatcher
     for op in (*public_overloads(), *backward_overloads()):
         if op._schema.is_mutable:
             dispatcher._custom_op_handlers[op] = _write_out

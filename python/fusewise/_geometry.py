@@ -62,7 +62,8 @@ def geometry(op: str, arguments: dict[str, Any]) -> Geometry:
 
 
 def _units(op: str, arguments: dict[str, Any], rank: int, dim: int) -> dict[int, int | None]:
-    axis, unit = dim, 1
+    axis = dim
+    unit: int | None = 1
     if op in _REDUCED_AXIS:
         axis, unit = rank + _REDUCED_AXIS[op], arguments.get("group_size")
     packed = "up" in arguments and arguments["up"] is None and arguments.get("gated", True)

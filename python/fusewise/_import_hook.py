@@ -3,9 +3,19 @@
 import importlib
 import importlib.util
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+
+def _extend(watched: str, run: str) -> None:
+    # A torch that has moved a private name must not make its own module fail to import.
+    try:
+        importlib.import_module(run)
+    except (ImportError, AttributeError) as error:
+        message = f"fusewise cannot support {watched} in this version of torch: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 class _Watcher:
@@ -28,7 +38,7 @@ class _Watcher:
 
         def execute_and_extend(module: ModuleType) -> None:
             execute(module)
-            importlib.import_module(self.run)
+            _extend(self.watched, self.run)
 
         spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]
         return spec
@@ -37,6 +47,6 @@ class _Watcher:
 def after_import(watched: str, *, run: str) -> None:
     """Import the module `run` as soon as `watched` has been imported, which may be now."""
     if watched in sys.modules:
-        importlib.import_module(run)
+        _extend(watched, run)
     else:
         sys.meta_path.insert(0, _Watcher(watched, run))

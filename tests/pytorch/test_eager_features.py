@@ -22,7 +22,16 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import checkpoint as checkpointing
 
 import fusewise
-from op_table import CASES, DIFFERENTIABLE, WITH_OUT, as_tuple, each, float_tensors, is_float
+from op_table import (
+    CASES,
+    DIFFERENTIABLE,
+    ONE_PER_OP,
+    WITH_OUT,
+    as_tuple,
+    each,
+    float_tensors,
+    is_float,
+)
 
 
 def trainable(case, device, dtype=F64, **keywords):
@@ -323,3 +332,28 @@ def test_a_checkpoint_recomputes_unfused_inside_the_block(kind, device):
     with fusewise.unfused():
         checkpointed(kind, fusewise.swiglu)(x).sum().backward()
     assert_same(x.grad, torch.autograd.grad(fusewise.reference.swiglu(x).sum(), x))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse)")
+@pytest.mark.parametrize("layout", ["sparse", "nested", "jagged"])
+@each(ONE_PER_OP)
+def test_tensors_that_are_not_dense_are_refused(case, layout):
+    convert = {
+        "sparse": torch.Tensor.to_sparse,
+        "nested": lambda x: torch.nested.as_nested_tensor(list(x)),
+        "jagged": lambda x: torch.nested.as_nested_tensor(list(x), layout=torch.jagged),
+    }[layout]
+    first, *rest = case.make()
+    first = convert(first)
+    with pytest.raises(RuntimeError, match=rf"fusewise(\.|::){case.name}"):
+        case.fused(first, *rest)
+
+
+@each(CASES)
+def test_functionalize(case, device):
+    inputs = case.make(device, F64)
+    assert_close(torch.func.functionalize(case.fused)(*inputs), case.eager(*inputs))
+    if case.has_out:
+        outs = outs_for(case.fused(*inputs))
+        with pytest.raises(RuntimeError, match=f"fusewise::{case.name}.*functionaliz"):
+            torch.func.functionalize(lambda outs: case.fused(*inputs, **outs))(outs)

@@ -1,6 +1,12 @@
 """What importing does and does not do."""
 
+import importlib
+import sys
+
+import pytest
 from harness import in_new_process
+
+from fusewise._import_hook import after_import
 
 HAS_RULES = """
     from torch.distributed.tensor import DTensor
@@ -27,3 +33,13 @@ def test_importing_and_calling_load_no_compiler_and_make_no_cuda_context():
 
 def test_dtensor_may_be_imported_first():
     assert in_new_process("    import torch.distributed.tensor, fusewise" + HAS_RULES) == ["True"]
+
+
+def test_an_integration_that_cannot_load_warns_and_breaks_no_import(tmp_path, monkeypatch):
+    (tmp_path / "watched_module.py").write_text("loaded = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    after_import("watched_module", run="fusewise._missing")
+    with pytest.warns(RuntimeWarning, match="cannot support watched_module"):
+        assert importlib.import_module("watched_module").loaded
+    del sys.modules["watched_module"]
