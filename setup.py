@@ -2,6 +2,7 @@
 
 FUSEWISE_CUDA=0|1     never or always build the CUDA kernels
 FUSEWISE_WERROR=1     make warnings errors
+FUSEWISE_SANITIZE=1   build the CPU kernels with AddressSanitizer and UBSan
 TORCH_CUDA_ARCH_LIST  the GPUs to build for; by default those that are visible
 """
 
@@ -72,6 +73,10 @@ def extension(cuda: bool) -> Extension:
     if os.environ.get("FUSEWISE_WERROR") == "1":
         cxx.append("-Werror")
         nvcc.append("--Werror=all-warnings")
+    link = []
+    if os.environ.get("FUSEWISE_SANITIZE") == "1":
+        link = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
+        cxx += [*link, "-O1", "-g1"]
 
     make = cpp_extension.CUDAExtension if cuda else cpp_extension.CppExtension
     made: Extension = make(
@@ -81,6 +86,7 @@ def extension(cuda: bool) -> Extension:
         include_dirs=[str(ROOT / "csrc")],
         define_macros=[("FUSEWISE_WITH_CUDA", None)] if cuda else [],
         extra_compile_args={"cxx": cxx, "nvcc": nvcc},
+        extra_link_args=link,
     )
     return made
 

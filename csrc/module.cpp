@@ -34,7 +34,8 @@ py::dict build_info() {
 py::list activations() {
   py::list rows;
   for (const auto& entry : fusewise::kActivations) {
-    rows.append(py::make_tuple(entry.name, (entry.uses & fusewise::kOp) != 0, (entry.uses & fusewise::kAct) != 0));
+    rows.append(py::make_tuple(entry.name, (entry.uses & fusewise::kOp) != 0,
+                               (entry.uses & fusewise::kAct) != 0));
   }
   return rows;
 }

@@ -95,6 +95,14 @@ FITS = [
         {"Full": 6},
     ),
     Fit(
+        "normal_centre",
+        "Phi(x) = 1/2 + x P(s), s = x^2",
+        (0, 1.25**2),
+        lambda s: special.erf(np.sqrt(s / 2)) / 2 / np.sqrt(s),
+        lambda s: np.sqrt(s) / special.ndtr(-np.sqrt(s)),
+        {"Full": 5},
+    ),
+    Fit(
         "normal_tail",
         "log2 Phi(-a) = -1 + a P(a)",
         (0, 12),

@@ -32,7 +32,8 @@ FUSEWISE_INLINE Vec load_bfloat16(const char* from) {
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
   const Bits halves = shift_right<16>(round_to_bfloat16(x));
   const __m256i by_half = _mm256_packs_epi32(__m256i(halves.low), __m256i(halves.high));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(by_half, 0b11011000));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permute4x64_epi64(by_half, 0b11011000));
 }
 
 FUSEWISE_INLINE Vec load_float16(const char* from) {
@@ -43,6 +44,15 @@ FUSEWISE_INLINE void store_float16(char* to, Vec x) {
   auto* halves = reinterpret_cast<__m128i*>(to);
   _mm_storeu_si128(halves, _mm256_cvtps_ph(x.low, _MM_FROUND_TO_NEAREST_INT));
   _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(x.high, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits) {
+  const Bits bytes = bits & Bits(0xff);
+  const __m256i halves = _mm256_permute4x64_epi64(
+      _mm256_packs_epi32(__m256i(bytes.low), __m256i(bytes.high)), 0b11011000);
+  _mm_storeu_si128(
+      reinterpret_cast<__m128i*>(to),
+      _mm_packus_epi16(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 
 FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes) {

@@ -17,7 +17,9 @@ FUSEWISE_INLINE Floats native_fma(Floats a, Floats b, Floats c) { return _mm512_
 FUSEWISE_INLINE Floats native_max(Floats a, Floats b) { return _mm512_maskz_max_ps(kAll, a, b); }
 FUSEWISE_INLINE Floats native_min(Floats a, Floats b) { return _mm512_maskz_min_ps(kAll, a, b); }
 FUSEWISE_INLINE Floats native_sqrt(Floats x) { return _mm512_maskz_sqrt_ps(kAll, x); }
-FUSEWISE_INLINE Floats native_floor(Floats x) { return _mm512_maskz_roundscale_ps(kAll, x, kRoundDown); }
+FUSEWISE_INLINE Floats native_floor(Floats x) {
+  return _mm512_maskz_roundscale_ps(kAll, x, kRoundDown);
+}
 
 FUSEWISE_INLINE bool any_above(Vec x, float limit) {
   const Floats bound = Vec(limit).low;
@@ -35,7 +37,8 @@ FUSEWISE_INLINE Vec fast_exp2(Vec x, Precision precision) {
   const Vec fraction{_mm512_maskz_reduce_ps(kAll, x.low, kRoundDown),
                      _mm512_maskz_reduce_ps(kAll, x.high, kRoundDown)};
   const Vec power = math::exp2_of_fraction(fraction, precision);
-  return {_mm512_maskz_scalef_ps(kAll, power.low, x.low), _mm512_maskz_scalef_ps(kAll, power.high, x.high)};
+  return {_mm512_maskz_scalef_ps(kAll, power.low, x.low),
+          _mm512_maskz_scalef_ps(kAll, power.high, x.high)};
 }
 
 constexpr Words kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -44,7 +47,8 @@ FUSEWISE_INLINE Vec load_bfloat16(const char* from) {
   constexpr __mmask32 kUpperHalves = 0xaaaaaaaa;
   const __m512i packed = _mm512_loadu_si512(from);
   return {Floats(_mm512_maskz_permutexvar_epi16(kUpperHalves, __m512i(kLaneNumbers << 16), packed)),
-          Floats(_mm512_maskz_permutexvar_epi16(kUpperHalves, __m512i((kLaneNumbers + 16) << 16), packed))};
+          Floats(_mm512_maskz_permutexvar_epi16(kUpperHalves, __m512i((kLaneNumbers + 16) << 16),
+                                                packed))};
 }
 
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
@@ -59,7 +63,8 @@ FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
   } else {
     const Bits rounded = round_to_bfloat16(x);
     const Words upper_halves = (kLaneNumbers * 4 + 1) | (kLaneNumbers * 4 + 3) << 16;
-    packed = _mm512_permutex2var_epi16(__m512i(rounded.low), __m512i(upper_halves), __m512i(rounded.high));
+    packed = _mm512_permutex2var_epi16(__m512i(rounded.low), __m512i(upper_halves),
+                                       __m512i(rounded.high));
   }
   _mm512_storeu_si512(to, packed);
 }
@@ -74,6 +79,12 @@ FUSEWISE_INLINE void store_float16(char* to, Vec x) {
   auto* halves = reinterpret_cast<__m256i*>(to);
   _mm256_storeu_si256(halves, _mm512_maskz_cvtps_ph(kAll, x.low, _MM_FROUND_TO_NEAREST_INT));
   _mm256_storeu_si256(halves + 1, _mm512_maskz_cvtps_ph(kAll, x.high, _MM_FROUND_TO_NEAREST_INT));
+}
+
+FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits) {
+  auto* halves = reinterpret_cast<__m128i*>(to);
+  _mm_storeu_si128(halves, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(bits.low)));
+  _mm_storeu_si128(halves + 1, _mm512_maskz_cvtepi32_epi8(kAll, __m512i(bits.high)));
 }
 
 FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes) {

@@ -85,12 +85,24 @@ FUSEWISE_INLINE void store_float16(char* to, Vec x) {
   store_halves(to, select(x == x, half, Bits(0x7e00)) | sign);
 }
 
+FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits) {
+  using Bytes = uint8_t __attribute__((vector_size(4)));
+  const Bytes bytes[2] = {__builtin_convertvector(bits.low, Bytes),
+                          __builtin_convertvector(bits.high, Bytes)};
+  std::memcpy(to, bytes, sizeof(bytes));
+}
+
 FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes) {
   std::memcpy(to, from, bytes);
 }
 
 }  // namespace fusewise::cpu::baseline
 
-#include "cpu/kernels.h"
+// Before the formulas that use it, since a double has no argument-dependent lookup.
+namespace fusewise::math {
+inline double round_to(double x, DType dtype) {
+  return dtype == DType::Float64 ? x : round_to(cpu::baseline::Vec(x), dtype).low[0];
+}
+}  // namespace fusewise::math
 
 #include "cpu/double_kernels.h"

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "engine/plan.h"
+#include "engine/row_plans.h"
 
 namespace fusewise::cpu {
 
@@ -23,10 +23,15 @@ struct Block {
 };
 
 using MapKernel = void (*)(const Block&);
+using RowKernel = void (*)(const Block&, const RowOptions<double>&);
 
 // The kernels of one instruction set.
 struct Kernels {
   MapKernel (*map)(FormulaId, Direction, Precision);
+  RowKernel (*rows)(RowFormula);
+  void (*weighted_sum)(const Block&, const WeightedSumPlan&);
+  void (*dequantise)(const Block&);
+  void (*quantise)(const Block&, const QuantPlan&);
 };
 
 namespace avx512 {

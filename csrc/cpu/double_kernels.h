@@ -1,7 +1,7 @@
 // The same loops over one double at a time. Part of baseline.cpp, whose conversions it borrows.
 #pragma once
 
-#include "cpu/map.h"
+#include "cpu/kernels.h"
 #include "math/exact.h"
 
 namespace fusewise::cpu::baseline {
@@ -28,7 +28,7 @@ struct DoubleLanes {
 
 using DoubleMath = math::Exact<double, math::Libm>;
 
-const Kernels kDoubleKernels = {&MapTable<DoubleLanes, DoubleMath, DoubleMath>::find};
+const Kernels kDoubleKernels = kKernelsOver<DoubleLanes, DoubleMath, DoubleMath>;
 
 void store_doubles(const Operand& to, int64_t first, const double* values, int64_t count) {
   const int64_t size = size_of(to.dtype);

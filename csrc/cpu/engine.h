@@ -9,6 +9,10 @@ namespace fusewise::cpu {
 
 const Engine& engine();
 
+// The engine's parts that have files of their own.
+void run_quantise(const QuantPlan& plan);
+void run_router(const RouterPlan& plan);
+
 // Calls body(begin, end) on torch's threads, for ranges of at least `grain` that cover [0, count).
 // The ops define it, so that the kernels need no torch header.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);

@@ -2,12 +2,20 @@
 #pragma once
 
 #include "cpu/map.h"
+#include "cpu/quant_stages.h"
+#include "cpu/rows.h"
+#include "cpu/weighted_sum.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
+
+template <class Lanes, class ShortMath, class FullMath>
+constexpr Kernels kKernelsOver = {&MapTable<Lanes, ShortMath, FullMath>::find,
+                                  &RowTable<Lanes, FullMath>::find, &WeightedSumLoop<Lanes>::run,
+                                  &Dequantise::run, &Quantise<Lanes>::run};
 
 using ShortMath = math::Approximate<Vec, math::Short>;
 using FullMath = math::Approximate<Vec, math::Full>;
 
-const Kernels kKernels = {&MapTable<FloatLanes, ShortMath, FullMath>::find};
+const Kernels kKernels = kKernelsOver<FloatLanes, ShortMath, FullMath>;
 
 }  // namespace fusewise::cpu::FUSEWISE_ISA

@@ -35,7 +35,8 @@ struct FloatLanes {
     return load(dense, dtype, 0);
   }
 
-  static FUSEWISE_OUTLINE void scatter(char* to, DType dtype, int64_t stride, int64_t count, Vec x) {
+  static FUSEWISE_OUTLINE void scatter(char* to, DType dtype, int64_t stride, int64_t count,
+                                       Vec x) {
     alignas(Vec) char dense[sizeof(Vec)];
     store(dense, dtype, 0, x);
     copy(to, stride, dense, size_of(dtype), size_of(dtype), count);
@@ -53,24 +54,46 @@ struct FloatLanes {
   static FUSEWISE_INLINE float sum(Vec x) {
     Floats sums = x.low + x.high;
     for (int width = kLanes; width > 1; width /= 2) {
-      sums = shuffle<EveryOther<0>>(sums, sums, kAllLanes) + shuffle<EveryOther<1>>(sums, sums, kAllLanes);
+      sums = shuffle<EveryOther<0>>(sums, sums, kAllLanes) +
+             shuffle<EveryOther<1>>(sums, sums, kAllLanes);
     }
     return sums[0];
   }
 
   template <class Word>
-  static FUSEWISE_INLINE void copy_each(char* to, int64_t to_stride, const char* from, int64_t from_stride, int64_t count) {
+  static FUSEWISE_INLINE void copy_each(char* to, int64_t to_stride, const char* from,
+                                        int64_t from_stride, int64_t count) {
     for (int64_t i = 0; i < count; ++i) {
       std::memcpy(to + i * to_stride, from + i * from_stride, sizeof(Word));
     }
   }
 
-  static FUSEWISE_INLINE void copy(char* to, int64_t to_stride, const char* from, int64_t from_stride, int size, int64_t count) {
+  static FUSEWISE_INLINE void copy(char* to, int64_t to_stride, const char* from,
+                                   int64_t from_stride, int size, int64_t count) {
     if (to_stride == size && from_stride == size) return copy_few(to, from, count * size);
+    if (size == 1) return copy_each<uint8_t>(to, to_stride, from, from_stride, count);
     if (size == 2) return copy_each<uint16_t>(to, to_stride, from, from_stride, count);
     copy_each<uint32_t>(to, to_stride, from, from_stride, count);
   }
 };
+
+// Calls step<kWhole>(first, count, ...) for each vector of the columns [begin, end). A macro, so
+// that the steps stay plain member templates, inlined under their own instruction set.
+#define FUSEWISE_FOR_VECTORS(Lanes, begin, end, whole, step, ...)                              \
+  do {                                                                                         \
+    int64_t first_ = (begin);                                                                  \
+    const int64_t end_ = (end);                                                                \
+    if constexpr (Lanes::kCount > 1) {                                                         \
+      const int64_t body_ = (whole) ? end_ - Lanes::kCount : -1;                               \
+      for (; first_ <= body_; first_ += Lanes::kCount) {                                       \
+        step<true>(first_, Lanes::kCount __VA_OPT__(, ) __VA_ARGS__);                          \
+      }                                                                                        \
+    }                                                                                          \
+    for (; first_ < end_; first_ += Lanes::kCount) {                                           \
+      step<false>(first_,                                                                      \
+                  std::min<int64_t>(Lanes::kCount, end_ - first_) __VA_OPT__(, ) __VA_ARGS__); \
+    }                                                                                          \
+  } while (false)
 
 // A cursor on one operand, which moves down the rows of a block. With kWhole, an access is of a
 // full vector and the strip is dense or broadcast; without, anything goes.
@@ -81,7 +104,10 @@ class Cursor {
 
   Cursor() = default;
   FUSEWISE_INLINE explicit Cursor(const Strip& strip)
-      : data_(strip.data), stride_(strip.stride), row_stride_(strip.row_stride), dtype_(strip.dtype),
+      : data_(strip.data),
+        stride_(strip.stride),
+        row_stride_(strip.row_stride),
+        dtype_(strip.dtype),
         value_(typename Lanes::Scalar(strip.constant)) {}
 
   // One cursor on an interleaved pair of strips.
@@ -92,7 +118,9 @@ class Cursor {
   }
 
   [[nodiscard]] FUSEWISE_INLINE bool present() const { return data_ != nullptr; }
-  [[nodiscard]] FUSEWISE_INLINE bool takes_whole() const { return stride_ == 0 || stride_ == size_of(dtype_); }
+  [[nodiscard]] FUSEWISE_INLINE bool takes_whole() const {
+    return stride_ == 0 || stride_ == size_of(dtype_);
+  }
 
   FUSEWISE_INLINE void begin_reading_row() {
     if (stride_ == 0 && present()) value_ = Lanes::first(Lanes::gather(data_, dtype_, 0, 1));
@@ -122,14 +150,16 @@ class Cursor {
   template <bool kWhole>
   FUSEWISE_INLINE void read_pairs(int64_t first, int64_t count, Pairing pairing, V* x) const {
     const V low = read<kWhole>(2 * first, std::min<int64_t>(2 * count, kWidth));
-    const V high = kWhole || count > kLanes ? read<kWhole>(2 * first + kWidth, 2 * count - kWidth) : V(0);
+    const V high =
+        kWhole || count > kLanes ? read<kWhole>(2 * first + kWidth, 2 * count - kWidth) : V(0);
     x[0] = every_other<0>(low, high);
     x[1] = every_other<1>(low, high);
     if (pairing == Pairing::Swapped) exchange(x[0], x[1]);
   }
 
   template <bool kWhole>
-  FUSEWISE_INLINE void write_pairs(int64_t first, int64_t count, Pairing pairing, V even, V odd) const {
+  FUSEWISE_INLINE void write_pairs(int64_t first, int64_t count, Pairing pairing, V even,
+                                   V odd) const {
     if (pairing == Pairing::Swapped) exchange(even, odd);
     write<kWhole>(2 * first, std::min<int64_t>(2 * count, kWidth), interleave(even.low, odd.low));
     if (kWhole || count > kLanes) {
@@ -178,7 +208,9 @@ class Cursors {
     return all;
   }
 
-  FUSEWISE_INLINE void begin_reading_row() { FUSEWISE_EACH(n, kCount) cursor_[n].begin_reading_row(); }
+  FUSEWISE_INLINE void begin_reading_row() {
+    FUSEWISE_EACH(n, kCount) cursor_[n].begin_reading_row();
+  }
   FUSEWISE_INLINE void next_row() { FUSEWISE_EACH(n, kCount) cursor_[n].next_row(); }
 
   template <bool kWhole>
@@ -207,11 +239,14 @@ class Cursors {
   }
 
  private:
-  [[nodiscard]] FUSEWISE_INLINE bool paired() const { return __builtin_expect(pairing_ != Pairing::None, 0); }
+  [[nodiscard]] FUSEWISE_INLINE bool paired() const {
+    return __builtin_expect(pairing_ != Pairing::None, 0);
+  }
 
   template <int kFirst, bool kWhole>
   FUSEWISE_INLINE void read_from(int64_t first, int64_t count, V* x) const {
-    FUSEWISE_EACH(n, kCount - kFirst) x[kFirst + n] = cursor_[kFirst + n].template read<kWhole>(first, count);
+    FUSEWISE_EACH(n, kCount - kFirst)
+    x[kFirst + n] = cursor_[kFirst + n].template read<kWhole>(first, count);
   }
 
   Cursor<Lanes> cursor_[std::max(kCount, 1)];

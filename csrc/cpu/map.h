@@ -39,14 +39,7 @@ class MapLoop {
       V row_sums[Map::kOutputs];
       FUSEWISE_EACH(m, Map::kOutputs) row_sums[m] = V(0);
 
-      int64_t first = 0;
-      if constexpr (kVector) {
-        const int64_t body = whole ? columns - columns % Lanes::kCount : 0;
-        for (; first < body; first += Lanes::kCount) step<true>(row, first, Lanes::kCount, row_sums);
-      }
-      for (; first < columns; first += Lanes::kCount) {
-        step<false>(row, first, std::min<int64_t>(Lanes::kCount, columns - first), row_sums);
-      }
+      FUSEWISE_FOR_VECTORS(Lanes, 0, columns, whole, step, row, row_sums);
 
       if (sums_rows_) {
         FUSEWISE_EACH(m, kSums) {
@@ -61,7 +54,7 @@ class MapLoop {
   }
 
   template <bool kWhole>
-  FUSEWISE_INLINE void step(int64_t row, int64_t first, int64_t count, V* row_sums) const {
+  FUSEWISE_INLINE void step(int64_t first, int64_t count, int64_t row, V* row_sums) const {
     V x[Map::kInputs];
     inputs_.template read<kWhole>(first, count, x);
     if constexpr (Map::kBiased > 0) {
@@ -77,7 +70,8 @@ class MapLoop {
 
     if constexpr (Map::kSums) {
       if (sums_rows_) {
-        FUSEWISE_EACH(m, kSums) row_sums[m] = row_sums[m] + (kWhole ? y[m] : Lanes::head(y[m], count, V(0)));
+        FUSEWISE_EACH(m, kSums)
+        row_sums[m] = row_sums[m] + (kWhole ? y[m] : Lanes::head(y[m], count, V(0)));
       } else if (sums_columns_) {
         if (row > 0) {
           V so_far[kSums];

@@ -30,10 +30,10 @@ using Bits = Twin<Words>;
 using Mask = Twin<Ints>;
 constexpr int kWidth = 2 * kLanes;
 
-#define FUSEWISE_OPERATOR(Result, op)                                       \
-  template <class Register>                                                 \
+#define FUSEWISE_OPERATOR(Result, op)                                      \
+  template <class Register>                                                \
   FUSEWISE_INLINE Result operator op(Twin<Register> a, Twin<Register> b) { \
-    return {a.low op b.low, a.high op b.high};                              \
+    return {a.low op b.low, a.high op b.high};                             \
   }
 FUSEWISE_OPERATOR(Twin<Register>, +)
 FUSEWISE_OPERATOR(Twin<Register>, -)
@@ -85,12 +85,15 @@ FUSEWISE_INLINE Vec load_bfloat16(const char* from);
 FUSEWISE_INLINE Vec load_float16(const char* from);
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x);
 FUSEWISE_INLINE void store_float16(char* to, Vec x);
+FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits);
 // Of fewer than sizeof(Vec) bytes, to or from a buffer of that size.
 FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes);
 
 FUSEWISE_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return {native_fma(a.low, b.low, c.low), native_fma(a.high, b.high, c.high)};
 }
+
+using std::fma;
 
 FUSEWISE_INLINE Vec at_least(Vec x, Vec bound) {
   return {native_max(bound.low, x.low), native_max(bound.high, x.high)};
@@ -159,6 +162,14 @@ FUSEWISE_INLINE Bits round_to_bfloat16(Vec x) {
   return select(x == x, rounded, bits | Bits(0x400000));
 }
 
+FUSEWISE_INLINE Vec round_to(Vec x, DType dtype) {
+  if (dtype == DType::BFloat16) return from_bits(round_to_bfloat16(x) & Bits(0xffff0000));
+  if (dtype != DType::Float16) return x;
+  alignas(Floats) char halves[sizeof(Floats)];
+  store_float16(halves, x);
+  return load_float16(halves);
+}
+
 // The pattern of x >= 0 in a narrow float format, rounded to nearest even; no check for overflow.
 template <int kMantissaBits, int kExponentBias>
 FUSEWISE_INLINE Bits round_to_narrow(Vec x) {
@@ -204,7 +215,8 @@ FUSEWISE_INLINE Vec every_other(Vec a, Vec b) {
 }
 
 FUSEWISE_INLINE Vec interleave(Floats a, Floats b) {
-  return {shuffle<Alternating<0>>(a, b, kAllLanes), shuffle<Alternating<kLanes / 2>>(a, b, kAllLanes)};
+  return {shuffle<Alternating<0>>(a, b, kAllLanes),
+          shuffle<Alternating<kLanes / 2>>(a, b, kAllLanes)};
 }
 
 }  // namespace fusewise::cpu::FUSEWISE_ISA

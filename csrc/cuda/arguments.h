@@ -7,6 +7,8 @@
 
 namespace fusewise::cuda {
 
+constexpr int kWarp = 32;
+
 // How a thread's consecutive elements of one operand lie in memory.
 enum class Form {
   Absent,  // For an input: a constant.
@@ -71,6 +73,13 @@ struct SumArguments {
   uint32_t element_stride[slot::kCount];
   int lanes;  // Threads of a block that share a sum.
   bool along_rows;
+};
+
+// The indexer counts rows. Threads find their own way along a row.
+struct RowWalk {
+  MapArguments map;
+  int64_t width;
+  int64_t stride[slot::kCount];
 };
 
 }  // namespace fusewise::cuda

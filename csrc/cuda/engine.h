@@ -13,6 +13,12 @@ const Engine& engine();
 std::string toolkit_version();
 std::vector<std::string> architectures();
 
+// The engine's parts that live beside their kernels.
 void launch_totals(std::span<const Total> totals, Precision precision, Stream stream);
+int64_t count_row_slices(const RowPlan& plan);
+void launch_rows(const RowPlan& plan, Stream stream);
+void launch_quantise(const QuantPlan& plan, Stream stream);
+void launch_weighted_sum(const WeightedSumPlan& plan, Stream stream);
+void launch_router(const RouterPlan& plan, Stream stream);
 
 }  // namespace fusewise::cuda

@@ -12,6 +12,10 @@
 namespace fusewise::cuda {
 namespace {
 
+constexpr size_t kUsualSharedBytes = 48 << 10;  // A kernel must ask for more.
+constexpr size_t kStaticSharedBytes =
+    1 << 10;  // Of one that also has dynamic shared memory, at most.
+
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   static_cast<void>(cudaGetLastError());  // Or the next unrelated call would report it again.
@@ -47,13 +51,31 @@ std::string toolkit_version() {
 
 std::vector<std::string> architectures() {
   std::vector<std::string> names;
-  for (const int architecture : {__CUDA_ARCH_LIST__}) names.push_back("sm_" + std::to_string(architecture / 10));
+  for (const int architecture : {__CUDA_ARCH_LIST__})
+    names.push_back("sm_" + std::to_string(architecture / 10));
   return names;
 }
 
 bool Grid::releases_early() const { return blocks_x * blocks_y <= tuning::kEarlyReleaseBlocks; }
 
+size_t most_shared_bytes() {
+  int device = 0;
+  int bytes = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return bytes - kStaticSharedBytes;
+}
+
+void fill_with_zeros(void* data, size_t bytes, Stream stream) {
+  check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)));
+}
+
 void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream) {
+  if (grid.shared_bytes + kStaticSharedBytes > kUsualSharedBytes) {
+    // Always the same value, so that threads do not undo each other's.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               int(most_shared_bytes())));
+  }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;

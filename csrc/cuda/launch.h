@@ -20,6 +20,11 @@ struct Grid {
 // `kernel` takes one parameter, and calls wait_for_inputs() before it touches global memory.
 void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream);
 
+// The most dynamic shared memory that a block may have on the current device.
+size_t most_shared_bytes();
+
+void fill_with_zeros(void* data, size_t bytes, Stream stream);
+
 constexpr int power_of_two_covering(int64_t n, int most) {
   int power = 1;
   while (power < n && power < most) power *= 2;

@@ -1,11 +1,10 @@
 // The map kernel, the map kernel with sums, and the table of their instantiations.
 #pragma once
 
-#include <utility>
-
 #include "cuda/stages.cuh"
 
 #include "cuda/launch.h"
+#include "cuda/reduce.cuh"
 #include "math/table.h"
 
 namespace fusewise::cuda {
@@ -31,21 +30,6 @@ __global__ void __launch_bounds__(tuning::kMapThreads)
   typename Thread::Outputs out;
   Thread::evaluate(args, address, out);
   Thread::store(args, address, inside, out);
-}
-
-// Adds up `values` over `lanes` threads that lie `spacing` apart, in a fixed order, into lane 0.
-template <int kThreads, int kWidth, class S>
-FUSEWISE_INLINE void sum_lanes(S (&values)[kWidth], int lane, int lanes, int spacing) {
-  __shared__ S handed[kWidth][kThreads];
-#pragma unroll 1
-  for (int half = lanes / 2; half > 0; half /= 2) {
-    if (lane >= half && lane < 2 * half) {
-      FUSEWISE_UNROLL(i, kWidth) handed[i][threadIdx.x] = values[i];
-    }
-    __syncthreads();
-    if (lane < half) { FUSEWISE_UNROLL(i, kWidth) values[i] += handed[i][threadIdx.x + half * spacing]; }
-  }
-  __syncthreads();
 }
 
 // A block takes some kept positions (blockIdx.x) through one slice of the summed dimension
@@ -99,7 +83,9 @@ __global__ void __launch_bounds__(tuning::kSumThreads)
     if (args.port[p].form == Form::Absent) continue;
     sum_lanes<tuning::kSumThreads>(sum[m], lane, sums.lanes, sums.along_rows ? 1 : places);
     if (lane != 0 || !placed) continue;
-    if (sums.along_rows) { FUSEWISE_UNROLL(i, kWidth - 1) sum[m][0] += sum[m][i + 1]; }
+    if (sums.along_rows) {
+      FUSEWISE_UNROLL(i, kWidth - 1) sum[m][0] += sum[m][i + 1];
+    }
     char* const to = args.port[p].data + offset[0][p] + blockIdx.y * sums.step[p];
     Tile<Thread::kBiasStorage, 1, kWidth>::store(
         args.port[p].dtype, [&](int i) { return to + size_t(i) * sums.element_stride[p]; },
@@ -112,28 +98,26 @@ struct KernelTable {
   template <class Formula>
   static const Kernels* visit() {
     using Map = math::Map<Formula, kDirection>;
-    static const Kernels kernels = collect<Map>(std::make_integer_sequence<int, kVariantCount>{});
+    static const Kernels kernels{Map::kInputs, Map::kBiased, Map::kOutputs, maps<Map>(),
+                                 sums<Map>()};
     return &kernels;
   }
 
- private:
-  template <class Map, int... kVariant>
-  static Kernels collect(std::integer_sequence<int, kVariant...>) {
-    Kernels kernels{Map::kInputs, Map::kBiased, Map::kOutputs, {}, {}};
-    (add<Map, kVariant>(kernels), ...);
-    return kernels;
+  template <class Map>
+  static ByVariant maps() {
+    return by_variant<Map::kPairs>([]<class Variant>(Variant) {
+      return &map_kernel<Map, Variant::value, map_packs(kVariants[Variant::value], Map::kInputs)>;
+    });
   }
 
-  template <class Map, int kVariant>
-  static void add(Kernels& kernels) {
-    constexpr Variant kThis = kVariants[kVariant];
-    if constexpr (Map::kPairs || !kThis.paired) {
-      constexpr int kPacks = map_packs(kThis, Map::kInputs);
-      kernels.map[kVariant] = reinterpret_cast<const void*>(&map_kernel<Map, kVariant, kPacks>);
-      if constexpr (Map::kSums) {
-        constexpr int kSumPacks = kThis.storage == Storage::Any64 ? 1 : tuning::sum_packs(kThis.width, Map::kInputs);
-        kernels.sum[kVariant] = reinterpret_cast<const void*>(&sum_kernel<Map, kVariant, kSumPacks>);
-      }
+  template <class Map>
+  static ByVariant sums() {
+    if constexpr (Map::kSums) {
+      return by_variant<Map::kPairs>([]<class Variant>(Variant) {
+        return &sum_kernel<Map, Variant::value, sum_packs(kVariants[Variant::value], Map::kInputs)>;
+      });
+    } else {
+      return {};
     }
   }
 };

@@ -57,25 +57,4 @@ void fill_indexer(Indexer& indexer, const Plan& plan, std::span<const int> slots
   }
 }
 
-bool is_packable(const Plan& plan, int slot, int width, int step) {
-  const int64_t size = size_of(plan.operand[slot].dtype);
-  if (plan.dim[0].stride[slot] * step != size * width) return false;
-  auto bits = int64_t(reinterpret_cast<uintptr_t>(plan.operand[slot].data));
-  for (int d = 1; d < plan.rank; ++d) bits |= plan.dim[d].stride[slot];
-  return (bits & (std::min<int64_t>(16, size * width) - 1)) == 0;
-}
-
-Port port_of(const Plan& plan, int slot, int width) {
-  const Operand& operand = plan.operand[slot];
-  Port port{{operand.data}, operand.dtype, Form::Absent};
-  if (operand.data) {
-    port.form = width > 1 && plan.dim[0].stride[slot] == 0 ? Form::Splat : Form::Dense;
-  } else if (plan.precision == Precision::Double) {
-    port.constant64 = operand.constant;
-  } else {
-    port.constant32 = float(operand.constant);
-  }
-  return port;
-}
-
 }  // namespace fusewise::cuda

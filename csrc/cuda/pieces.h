@@ -33,9 +33,12 @@ void for_each_piece(const Plan& plan, Cut cut, const Run& run) {
 // Over every dimension but the summed one, the innermost in packs of `width`. Port p is slots[p].
 void fill_indexer(Indexer& indexer, const Plan& plan, std::span<const int> slots, int width);
 
-// Whether a slot can be read or written in aligned packs, `width` elements for each `step` indices.
-bool is_packable(const Plan& plan, int slot, int width, int step);
-
-Port port_of(const Plan& plan, int slot, int width);
+// Calls run(piece) for a kernel that walks along each row itself: pieces of whole rows.
+template <class Run>
+void for_each_run_of_rows(const Plan& plan, const Run& run) {
+  Plan rows = plan;
+  rows.sum_dim = 0;
+  for_each_piece(rows, needed_cut(rows), run);
+}
 
 }  // namespace fusewise::cuda

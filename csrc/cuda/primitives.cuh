@@ -1,11 +1,15 @@
 // float as the value type of math/approximate.h. Include it before any formula.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
 #include <cstdint>
 
 #include "math/scalar.h"
 
 #include "math/common.h"
+#include "math/dtype.h"
 
 namespace fusewise::math {
 
@@ -32,6 +36,16 @@ FUSEWISE_INLINE float at_most_number(float x, float bound) { return fminf(x, bou
 FUSEWISE_INLINE uint32_t to_bits(float x) { return __float_as_uint(x); }
 FUSEWISE_INLINE float from_bits(uint32_t bits) { return __uint_as_float(bits); }
 FUSEWISE_INLINE float to_float(uint32_t bits) { return float(int32_t(bits)); }
+
+FUSEWISE_INLINE float round_to(float x, DType dtype) {
+  // The paired conversion is the fast one, and its upper half needs no shift.
+  if (dtype == DType::BFloat16) return __high2float(__floats2bfloat162_rn(0, x));
+  return dtype == DType::Float16 ? __high2float(__floats2half2_rn(0, x)) : x;
+}
+
+FUSEWISE_INLINE double round_to(double x, DType dtype) {
+  return dtype == DType::Float64 ? x : round_to(float(x), dtype);
+}
 
 template <int kCount>
 FUSEWISE_INLINE uint32_t shift_left(uint32_t bits) {

@@ -19,8 +19,7 @@ struct Stages {
   static constexpr int kBiasPort = Map::kInputs;
   static constexpr int kOutputPort = kBiasPort + Map::kBiased;
   static constexpr int kSumPort = kOutputPort + Map::kOutputs;
-  // A bias may be float32 beside 16-bit data.
-  static constexpr Storage kBiasStorage = kStorage == Storage::Any64 ? kStorage : Storage::Any32;
+  static constexpr Storage kBiasStorage = any_dtype(kStorage);
 
   using S = Scalar<kStorage>;
   using Inputs = S[Map::kInputs][kCount];
@@ -29,7 +28,7 @@ struct Stages {
   template <class Address>
   static FUSEWISE_INLINE void evaluate(const MapArguments& args, Address address, Outputs& out) {
     Inputs in;
-    load(args, address, in);
+    load(args, address, [](int, auto, S*) {}, in);
     if constexpr (kStorage == Storage::Any64) {
       apply<math::Exact<double, math::Libm>>(args.options64, in, out);
     } else if constexpr (!Map::kHasShort) {
@@ -58,9 +57,10 @@ struct Stages {
     }
   }
 
- private:
-  template <class Address>
-  static FUSEWISE_INLINE void load(const MapArguments& args, Address address, Inputs& in) {
+  // `before_bias(input, elements in a pack, values)` may change what was loaded.
+  template <class Address, class Hook>
+  static FUSEWISE_INLINE void load(const MapArguments& args, Address address, Hook before_bias,
+                                   Inputs& in) {
     constexpr int kFirstSingle = kPaired ? 2 : 0;
     Tile<kStorage, 2 * kWidth, kPacks> pair;
     Tile<kStorage, kWidth, kPacks> single[Map::kInputs];
@@ -70,33 +70,15 @@ struct Stages {
     }
     if constexpr (kPaired) {
       S pairs[2 * kCount];
-      decode_biased<2 * kWidth>(args, 0, address, pair, pairs);
+      decode_biased<2 * kWidth>(args, 0, address, before_bias, pair, pairs);
       FUSEWISE_UNROLL(i, kCount) {
         in[0][i] = args.swapped ? pairs[2 * i + 1] : pairs[2 * i];
         in[1][i] = args.swapped ? pairs[2 * i] : pairs[2 * i + 1];
       }
     }
     FUSEWISE_UNROLL(n, Map::kInputs) {
-      if (n >= kFirstSingle) decode_biased<kWidth>(args, n, address, single[n], in[n]);
+      if (n >= kFirstSingle) decode_biased<kWidth>(args, n, address, before_bias, single[n], in[n]);
     }
-  }
-
-  template <int kElements, class Address>
-  static FUSEWISE_INLINE void decode_biased(const MapArguments& args, int input, Address address,
-                                            const Tile<kStorage, kElements, kPacks>& tile,
-                                            S* values) {
-    const Port& bias_port = args.port[kBiasPort + input];
-    if (input >= Map::kBiased || bias_port.form == Form::Absent) {
-      tile.decode(args.port[input], values);
-      return;
-    }
-    // The bias comes from cache while the input is still on its way.
-    S bias[kPacks * kElements];
-    Tile<kBiasStorage, kElements, kPacks> bias_tile;
-    bias_tile.fetch(bias_port, [&](int u) { return address(kBiasPort + input, u); });
-    bias_tile.decode(bias_port, bias);
-    tile.decode(args.port[input], values);
-    FUSEWISE_UNROLL(i, kPacks * kElements) values[i] += bias[i];
   }
 
   template <class M>
@@ -108,6 +90,26 @@ struct Stages {
       Map::template apply<M>(x, y, options);
       FUSEWISE_UNROLL(m, Map::kOutputs) out[m][i] = y[m];
     }
+  }
+
+ private:
+  template <int kElements, class Address, class Hook>
+  static FUSEWISE_INLINE void decode_biased(const MapArguments& args, int input, Address address,
+                                            Hook before_bias,
+                                            const Tile<kStorage, kElements, kPacks>& tile,
+                                            S* values) {
+    const auto decode = [&] {
+      tile.decode(args.port[input], values);
+      before_bias(input, std::integral_constant<int, kElements>{}, values);
+    };
+    const Port& bias_port = args.port[kBiasPort + input];
+    if (input >= Map::kBiased || bias_port.form == Form::Absent) return decode();
+    // The bias comes from cache while the input is still on its way.
+    S bias[kPacks * kElements];
+    Tile<kBiasStorage, kElements, kPacks>::load(
+        bias_port, [&](int u) { return address(kBiasPort + input, u); }, bias);
+    decode();
+    FUSEWISE_UNROLL(i, kPacks * kElements) values[i] += bias[i];
   }
 
   template <int kElements, class Address, class Wanted>

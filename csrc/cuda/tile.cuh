@@ -58,7 +58,8 @@ FUSEWISE_INLINE void store_words(char* to, const uint32_t* words) {
   } else {
     FUSEWISE_UNROLL(i, kBytes / 16) {
       const uint32_t* four = words + 4 * i;
-      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + 16 * i), "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]));
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to + 16 * i), "r"(four[0]),
+                   "r"(four[1]), "r"(four[2]), "r"(four[3]));
     }
   }
 }
@@ -126,6 +127,26 @@ FUSEWISE_INLINE void with_dtype(DType dtype, Body body) {
   }
 }
 
+template <Storage kStorage>
+FUSEWISE_INLINE Scalar<kStorage> load_one(const char* from, DType dtype) {
+  Scalar<kStorage> value;
+  with_dtype<kStorage>(dtype, [&](auto type) {
+    uint32_t words[2];
+    load_words<kBytesOf<decltype(type)::value>>(from, words);
+    value = element<decltype(type)::value>(words, 0);
+  });
+  return value;
+}
+
+template <Storage kStorage, class S>
+FUSEWISE_INLINE void store_one(char* to, DType dtype, S value) {
+  with_dtype<kStorage>(dtype, [&](auto type) { store_pack<decltype(type)::value, 1>(to, &value); });
+}
+
+FUSEWISE_INLINE uint32_t divide(uint32_t dividend, const Divisor& divisor) {
+  return (__umulhi(dividend, divisor.multiplier) + dividend) >> divisor.shift;
+}
+
 template <Storage kStorage, int kWidth, int kPacks>
 class Tile {
  public:
@@ -152,6 +173,34 @@ class Tile {
     }
   }
 
+  // The same for an operand that is -0 where absent. A broadcast value is spread at once, so that
+  // decoding has no branch, and can wait until each value is needed.
+  template <class Address>
+  FUSEWISE_INLINE void fetch_or_zero(const Port& port, Address address) {
+    if (is_dense(port)) return fetch_elements<kWidth>(port.dtype, address);
+    const bool narrow = is_fixed(kStorage) || size_of(port.dtype) == 2;
+    uint32_t word = 0x80000000;
+    if (kWidth > 1 && port.form == Form::Splat) {
+      narrow ? load_words<2>(address(0), &word) : load_words<4>(address(0), &word);
+    } else if (narrow) {
+      word >>= 16;
+    }
+    if (narrow) word *= 0x10001;
+    FUSEWISE_UNROLL(u, kPacks) {
+      FUSEWISE_UNROLL(w, kWords) words_[u][w] = kStorage == Storage::Any64 ? 0 : word;
+    }
+  }
+  FUSEWISE_INLINE void decode_or_zero(const Port& port, S* values) const {
+    decode_elements<1>(port.dtype, values);
+  }
+
+  template <class Address>
+  static FUSEWISE_INLINE void load(const Port& port, Address address, S* values) {
+    Tile tile;
+    tile.fetch(port, address);
+    tile.decode(port, values);
+  }
+
   // `wanted(u)` says whether pack u lies inside the tensor.
   template <class Address, class Wanted>
   static FUSEWISE_INLINE void store(DType dtype, Address address, Wanted wanted, const S* values) {
@@ -163,8 +212,7 @@ class Tile {
   }
 
  private:
-  static constexpr bool kFixed = kStorage == Storage::BFloat16 || kStorage == Storage::Float16;
-  static constexpr int kWidest = kFixed ? 2 : sizeof(S);
+  static constexpr int kWidest = is_fixed(kStorage) ? 2 : sizeof(S);
 
   static FUSEWISE_INLINE bool is_dense(const Port& port) {
     return __builtin_expect(port.form == Form::Dense, 1);
@@ -192,7 +240,8 @@ class Tile {
     });
   }
 
-  uint32_t words_[kPacks][(kWidth * kWidest + 3) / 4];
+  static constexpr int kWords = (kWidth * kWidest + 3) / 4;
+  uint32_t words_[kPacks][kWords];
 };
 
 // offset[u][port] for the flat indices index[u], which this consumes.
@@ -202,7 +251,7 @@ FUSEWISE_INLINE void locate(const Indexer& indexer, uint32_t (&index)[kPacks],
   FUSEWISE_UNROLL(u, kPacks) { FUSEWISE_UNROLL(p, kPorts) offset[u][p] = 0; }
   const auto peel = [&](const Indexer::Axis& axis) {
     FUSEWISE_UNROLL(u, kPacks) {
-      const uint32_t outer = (__umulhi(index[u], axis.size.multiplier) + index[u]) >> axis.size.shift;
+      const uint32_t outer = divide(index[u], axis.size);
       const uint32_t inner = index[u] - outer * axis.size.value;
       FUSEWISE_UNROLL(p, kPorts) offset[u][p] += inner * axis.stride[p];
       index[u] = outer;

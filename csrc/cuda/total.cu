@@ -3,7 +3,7 @@
 
 #include "cuda/engine.h"
 #include "cuda/launch.h"
-#include "cuda/map.cuh"
+#include "cuda/reduce.cuh"
 
 namespace fusewise::cuda {
 namespace {
@@ -33,10 +33,8 @@ __global__ void __launch_bounds__(tuning::kTotalThreads)
   }
   sum_lanes<tuning::kTotalThreads>(sum, lane, lanes, args.columns);
   if (lane != 0 || column >= total.count) return;
-  with_dtype<Storage::Any64>(total.result.dtype, [&](auto type) {
-    constexpr DType kType = decltype(type)::value;
-    store_pack<kType, 1>(total.result.data + column * kBytesOf<kType>, sum);
-  });
+  const Operand& result = total.result;
+  store_one<Storage::Any64>(result.data + column * size_of(result.dtype), result.dtype, sum[0]);
 }
 
 }  // namespace

@@ -21,9 +21,9 @@ constexpr int64_t kSplitTailElements = 1 << 20;
 constexpr int64_t kEarlyReleaseBlocks = 512;
 
 constexpr int kSumThreads = 256;
-constexpr int kSumColumnLanes = 32;  // 512 bytes of a row for each warp.
+constexpr int kSumColumnLanes = 32;         // 512 bytes of a row for each warp.
 constexpr int64_t kSumPacksPerThread = 16;  // Keeps the partial sums near 2% of the traffic.
-constexpr int64_t kSumFewestPacks = 4;  // Of a thread, when more slices would fill the chip.
+constexpr int64_t kSumFewestPacks = 4;      // Of a thread, when more slices would fill the chip.
 constexpr int64_t kSumBlocksToFill = 512;
 constexpr int64_t kSumMostSlices = 2048;
 constexpr int64_t kSumLongRow = 512;  // Elements from which adding along a row is the better way.
@@ -34,5 +34,25 @@ constexpr int sum_packs(int pack_elements, int inputs) {
 }
 
 constexpr int kTotalThreads = 256;
+
+// These three fix the order of a row's sum, and so the last bit of results. A share is eight
+// elements; a gradient needs twice the registers for each.
+constexpr int row_shares(bool backward) { return backward ? 1 : 2; }
+constexpr int64_t kLongestHeldRow = 8192;  // A longer one is read again, from cache.
+constexpr int kLongRowThreads = 512;
+
+constexpr int kNarrowRowThreads = 128;             // Of a block that takes several rows.
+constexpr int64_t kRowThreadsToFill = 132 * 1024;  // Each keeps its columns' sums over many rows.
+
+constexpr int kQuantThreads = 128;
+constexpr int quant_shares(int inputs) { return inputs == 1 ? 2 : 1; }
+constexpr int kQuantRowThreads = 256;  // Several rows to an SM, so that some always load.
+constexpr int kQuantRowElementsPerThread = 56;
+constexpr int64_t kQuantFewRows = 132;  // Up to here each row has an SM, and takes all its threads.
+
+constexpr int kWeightedSumThreads = 128;
+constexpr int kWeightedSumTerms = 8;  // Loaded at once.
+
+constexpr int kRouterWarps = 2;  // Of a block; each takes one token.
 
 }  // namespace fusewise::cuda::tuning

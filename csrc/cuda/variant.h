@@ -1,7 +1,9 @@
 // The forms in which each formula is compiled.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <utility>
 
 #include "cuda/tuning.h"
 #include "engine/plan.h"
@@ -14,7 +16,8 @@ enum class Storage : uint8_t { BFloat16, Float16, Any32, Any64 };
 
 struct Variant {
   Storage storage;
-  int width;  // Elements in a pack: as many as make the widest access 16 bytes, or 1 for any strides.
+  int width;    // Elements in a pack: as many as make the widest access 16 bytes, or 1 for any
+                // strides.
   bool paired;  // The first two inputs are interleaved, and load as one.
 };
 
@@ -27,8 +30,42 @@ constexpr Variant kVariants[] = {
 constexpr int kWidestPack = 8;
 constexpr int kVariantCount = sizeof(kVariants) / sizeof(Variant);
 
+constexpr bool is_fixed(Storage storage) {
+  return storage == Storage::BFloat16 || storage == Storage::Float16;
+}
+
+// Of a storage that is fixed.
+constexpr DType dtype_of(Storage storage) {
+  return storage == Storage::BFloat16 ? DType::BFloat16 : DType::Float16;
+}
+
+// For a bias or a weight, which may be float32 beside 16-bit data.
+constexpr Storage any_dtype(Storage storage) {
+  return storage == Storage::Any64 ? storage : Storage::Any32;
+}
+
 constexpr int map_packs(Variant variant, int inputs) {
   return variant.storage == Storage::Any64 ? 1 : tuning::packs_per_thread(variant.width, inputs);
+}
+
+constexpr int sum_packs(Variant variant, int inputs) {
+  return variant.storage == Storage::Any64 ? 1 : tuning::sum_packs(variant.width, inputs);
+}
+
+using ByVariant = std::array<const void*, kVariantCount>;
+
+// kernel_of(variant as a constant) for each variant; for the paired ones only with kPairs.
+template <bool kPairs = false, class KernelOf>
+ByVariant by_variant(KernelOf kernel_of) {
+  ByVariant kernels{};
+  const auto add = [&]<int kVariant>(std::integral_constant<int, kVariant> variant) {
+    if constexpr (kPairs || !kVariants[kVariant].paired)
+      kernels[kVariant] = reinterpret_cast<const void*>(kernel_of(variant));
+  };
+  [&]<int... kVariant>(std::integer_sequence<int, kVariant...>) {
+    (add(std::integral_constant<int, kVariant>{}), ...);
+  }(std::make_integer_sequence<int, kVariantCount>{});
+  return kernels;
 }
 
 // The kernels of one formula and direction; null where there is none.
@@ -36,8 +73,8 @@ struct Kernels {
   int inputs;
   int biases;
   int outputs;
-  const void* map[kVariantCount];
-  const void* sum[kVariantCount];
+  ByVariant map;
+  ByVariant sum;
 };
 
 template <Family kFamily, Direction kDirection>

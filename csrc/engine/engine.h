@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "engine/plan.h"
+#include "engine/row_plans.h"
 
 namespace fusewise {
 
@@ -25,6 +25,15 @@ class Engine {
   [[nodiscard]] virtual bool stores_whole_sums() const = 0;
 
   virtual void total(std::span<const Total> totals, Precision precision, Stream stream) const = 0;
+
+  // The slices that a row formula's column sums need.
+  [[nodiscard]] virtual int64_t row_slices(const RowPlan& plan) const = 0;
+
+  // These too need at least one element.
+  virtual void rows(const RowPlan& plan, Stream stream) const = 0;
+  virtual void quantise(const QuantPlan& plan, Stream stream) const = 0;
+  virtual void weighted_sum(const WeightedSumPlan& plan, Stream stream) const = 0;
+  virtual void route(const RouterPlan& plan, Stream stream) const = 0;
 };
 
 // The longest of the candidate dimensions, or the innermost if that has `enough` elements.

@@ -1,7 +1,5 @@
 #include "engine/plan.h"
 
-#include <initializer_list>
-
 namespace fusewise {
 namespace {
 
@@ -21,15 +19,19 @@ Pairing pairing_at(const Plan& plan, int first) {
 
 }  // namespace
 
-Pairing pairing_of(const Plan& plan) {
+Pairing pairing_of(const Plan& plan, std::initializer_list<int> others) {
   const Pairing pairing = pairing_at(plan, slot::kInput);
   if (pairing == Pairing::None) return pairing;
-  for (const int first : {slot::kBias, slot::kOutput, slot::kSum}) {
-    const bool lone_result = first == slot::kOutput && plan.direction == Direction::Forward;
-    if (lone_result || !(plan.has(first) || plan.has(first + 1))) continue;
+  for (const int first : others) {
+    if (!plan.has(first) && !plan.has(first + 1)) continue;
     if (pairing_at(plan, first) != pairing) return Pairing::None;
   }
   return pairing;
+}
+
+Pairing pairing_of(const Plan& plan) {
+  if (plan.direction == Direction::Forward) return pairing_of(plan, {slot::kBias});
+  return pairing_of(plan, {slot::kBias, slot::kOutput, slot::kSum});
 }
 
 }  // namespace fusewise

@@ -2,17 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "math/options.h"
 
 namespace fusewise {
-
-enum class DType { Float32, Float16, BFloat16, Float64 };
-
-constexpr int size_of(DType dtype) {
-  if (dtype == DType::Float64) return 8;
-  return dtype == DType::Float32 ? 4 : 2;
-}
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -70,7 +64,10 @@ struct Plan {
 // Whether the operands in `first` and the next slot alternate along the innermost dimension.
 enum class Pairing : uint8_t { None, InOrder, Swapped };
 
-// The pairing of the first two inputs, if their biases and gradients all share it.
+// The pairing of the first two inputs, if the pairs that begin at `others` are absent or share it.
+Pairing pairing_of(const Plan& plan, std::initializer_list<int> others);
+
+// The same for a map, with its biases and gradients.
 Pairing pairing_of(const Plan& plan);
 
 // result[k] = the sum over s of partials[s * count + k].

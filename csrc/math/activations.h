@@ -33,7 +33,9 @@ struct Step {
 
 template <class M, class V>
 struct Sign : Step<M, V> {
-  static FUSEWISE_INLINE V value(V x, V k) { return select(x < V(0), V(-1), Step<M, V>::value(x, k)); }
+  static FUSEWISE_INLINE V value(V x, V k) {
+    return select(x < V(0), V(-1), Step<M, V>::value(x, k));
+  }
 };
 
 template <class M, class V>
@@ -180,7 +182,7 @@ struct Swish {
 
 template <class M, class V>
 struct Gelu {
-  static FUSEWISE_INLINE V value(V x, V) { return at_least(x, V(-kHuge)) * M::normal_cdf(x); }
+  static FUSEWISE_INLINE V value(V x, V) { return at_least(x, V(-kHuge)) * M::close_normal_cdf(x); }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
     const V finite = clamp(x, V(-kHuge), V(kHuge));
     return g * fma(finite * V(0.3989422804014327), M::gaussian(x), M::normal_cdf(x));

@@ -53,7 +53,11 @@ struct Approximate {
   static FUSEWISE_INLINE V sqrt(V x) { return square_root(x, Precision{}); }
 
   // The rounding of x log2(e) grows with |x|, as it would for an input that is off by an ulp.
-  static FUSEWISE_INLINE V conditioned_exp(V x) { return fast_exp2(x * V(kLog2E), Precision{}); }
+  static FUSEWISE_INLINE V conditioned_exp(V x) {
+    const V power = fast_exp2(x * V(kLog2E), Precision{});
+    // A subnormal has too few bits to be a factor of a float32 result.
+    return kShort ? power : select(x < V(-87), V(0), power);
+  }
 
   static FUSEWISE_INLINE V exp(V x) {
     if constexpr (kShort) {
@@ -105,9 +109,7 @@ struct Approximate {
     return select(s < V(0.5625), near_zero, copysign(far, x));
   }
 
-  static FUSEWISE_INLINE V gaussian(V x) {
-    return fast_exp2(x * x * V(-kLog2E / 2), Precision{});
-  }
+  static FUSEWISE_INLINE V gaussian(V x) { return fast_exp2(x * x * V(-kLog2E / 2), Precision{}); }
 
   // From the tail, because 1 + erf cancels for negative x.
   static FUSEWISE_INLINE V normal_cdf(V x) {
@@ -122,6 +124,17 @@ struct Approximate {
       tail = gaussian(x) * (t * fma(mills_polynomial(u, Full{}), u, V(0.5)));
     }
     return select(x < V(0), tail, V(1) - tail);
+  }
+
+  // Closer near 0, where x Phi(x) has its minimum, and so no condition to hide the tail's error.
+  static FUSEWISE_INLINE V close_normal_cdf(V x) {
+    if constexpr (kShort) {
+      return normal_cdf(x);
+    } else {
+      const V s = x * x;
+      return select(s < V(1.5625), fma(normal_centre_polynomial(s, Full{}), x, V(0.5)),
+                    normal_cdf(x));
+    }
   }
 
   static FUSEWISE_INLINE V sin(V x) { return sine<0>(x); }

@@ -19,6 +19,8 @@ struct Exact : Elementary {
     return V(0.5) * Elementary::erfc(x * V(-0.7071067811865476));
   }
 
+  static FUSEWISE_INLINE V close_normal_cdf(V x) { return normal_cdf(x); }
+
   // Only ever used up to the threshold of 20, far from overflow.
   static FUSEWISE_INLINE V softplus(V x) {
     return Elementary::log1p(Elementary::exp(at_most(x, V(40))));

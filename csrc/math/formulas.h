@@ -20,7 +20,8 @@ struct Unary {
   static constexpr int kResults = 1;
   static constexpr int kBiased = kTakesBias ? 1 : 0;
   static constexpr bool kApproximates = true;
-  static constexpr bool kIgnoresInput = requires { Activation<void, float>::kGradientIgnoresInput; };
+  static constexpr bool kIgnoresInput =
+      requires { Activation<void, float>::kGradientIgnoresInput; };
   static constexpr unsigned kReads[] = {kIgnoresInput ? 0U : 1U};
 
   template <class M, class V, class S>

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "math/dtype.h"
+
 namespace fusewise {
 
 enum class Family : uint8_t { Unary, Gated, Arithmetic };
@@ -28,6 +30,39 @@ struct Options {
   [[nodiscard]] Options<To> as() const {
     return {To(parameter), To(limit), To(offset), limit_at, has_offset};
   }
+};
+
+enum class RowFormula : uint8_t {
+  RmsNorm,
+  AddRmsNorm,
+  RmsNormBackward,
+  NormalizeSum,
+  NormalizeSumBackward
+};
+
+template <class S>
+struct RowOptions {
+  S eps = 0;
+  S weight_offset = 0;
+  S scale = 1;
+  DType dtype = DType::Float32;  // Of what a norm normalises.
+  bool rounds_before_weight = false;
+  bool sigmoid = false;
+  bool normalizes = true;
+
+  template <class To>
+  [[nodiscard]] RowOptions<To> as() const {
+    return {To(eps), To(weight_offset), To(scale), dtype, rounds_before_weight,
+            sigmoid, normalizes};
+  }
+};
+
+struct QuantOptions {
+  float qmin = -127;
+  float qmax = 127;
+  float min_amax = 0;
+  bool rounds_away = false;
+  bool pow2_scale = false;
 };
 
 }  // namespace fusewise

@@ -102,6 +102,13 @@ FUSEWISE_INLINE V mills_polynomial(V x, Full) {
                 0.0986791998F, -0.030440148F);
 }
 
+// Phi(x) = 1/2 + x P(s), s = x^2, on [0, 1.56]; error 1.4e-07.
+template <class V>
+FUSEWISE_INLINE V normal_centre_polynomial(V x, Full) {
+  return horner(x, 0.398942232F, -0.0664897785F, 0.00997082237F, -0.00118178292F, 0.000109763438F,
+                -6.51857181e-06F);
+}
+
 // log2 Phi(-a) = -1 + a P(a), on [0, 12]; error 1.3e-04.
 template <class V>
 FUSEWISE_INLINE V normal_tail_polynomial(V x, Short) {

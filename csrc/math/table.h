@@ -2,13 +2,15 @@
 #pragma once
 
 #include <stdexcept>
+#include <string_view>
 
 #include "math/activations.h"
 #include "math/arithmetic.h"
 #include "math/formulas.h"
 
-// Name; functor; uses; the keyword that sets its parameter, if any; the parameter's value or default.
-// kOp makes the op `name(x)`. kAct makes `act="name"` of the gated, bias and quantising ops.
+// Name; functor; uses; the keyword that sets its parameter, if any; the parameter's value or
+// default. kOp makes the op `name(x)`. kAct makes `act="name"` of the gated, bias and quantising
+// ops.
 // clang-format off
 #define FUSEWISE_ACTIVATIONS(ROW)                                    \
   ROW(abs,         Abs,         kOp,        "",               0)     \
@@ -63,35 +65,45 @@ enum class ArithmeticRow { FUSEWISE_ARITHMETIC(FUSEWISE_ENUMERATOR) };
 
 struct ActivationEntry {
   const char* name;
+  const char* functor;
   unsigned uses;
   const char* keyword;
   double parameter;
 };
 
-#define FUSEWISE_ENTRY(name, Functor, ...) {#name, __VA_ARGS__},
+#define FUSEWISE_ENTRY(name, Functor, ...) {#name, #Functor, __VA_ARGS__},
 constexpr ActivationEntry kActivations[] = {FUSEWISE_ACTIVATIONS(FUSEWISE_ENTRY)};
 #undef FUSEWISE_ENTRY
+
+// The first `act` that has this row's functor, and so can stand for it.
+constexpr int first_act_like(int row) {
+  for (int other = 0; other < row; ++other) {
+    const bool same = std::string_view(kActivations[other].functor) == kActivations[row].functor;
+    if (same && (kActivations[other].uses & kAct) != 0) return other;
+  }
+  return row;
+}
 
 // Calls Visitor::visit<Formula>(args...) for one row of a family. Rows that share a functor share
 // the instantiation.
 template <Family kFamily, class Visitor, class... Args>
 auto visit_formula(int row, Args&&... args) {
   if constexpr (kFamily == Family::Arithmetic) {
-#define FUSEWISE_CASE(name, Formula) \
-  if (row == int(ArithmeticRow::name)) { \
+#define FUSEWISE_CASE(name, Formula)                        \
+  if (row == int(ArithmeticRow::name)) {                    \
     return Visitor::template visit<math::Formula>(args...); \
   }
     FUSEWISE_ARITHMETIC(FUSEWISE_CASE)
 #undef FUSEWISE_CASE
   } else {
-#define FUSEWISE_CASE(name, Functor, uses, ...) \
-  if (row == int(ActivationRow::name)) { \
-    constexpr bool kIsAct = ((uses) & kAct) != 0; \
-    if constexpr (kFamily == Family::Unary) { \
+#define FUSEWISE_CASE(name, Functor, uses, ...)                                    \
+  if (row == int(ActivationRow::name)) {                                           \
+    constexpr bool kIsAct = ((uses) & kAct) != 0;                                  \
+    if constexpr (kFamily == Family::Unary) {                                      \
       return Visitor::template visit<math::Unary<math::Functor, kIsAct>>(args...); \
-    } else if constexpr (kIsAct) { \
-      return Visitor::template visit<math::Gated<math::Functor>>(args...); \
-    } \
+    } else if constexpr (kIsAct) {                                                 \
+      return Visitor::template visit<math::Gated<math::Functor>>(args...);         \
+    }                                                                              \
   }
     FUSEWISE_ACTIVATIONS(FUSEWISE_CASE)
 #undef FUSEWISE_CASE

@@ -19,7 +19,8 @@ template <class Test>
 InputMask tensors_where(Args args, Test test) {
   InputMask found = 0;
   for (size_t i = 0; i < args.size(); ++i) {
-    if (args[i].isTensor() && args[i].toTensor().defined() && test(args[i].toTensor())) found |= 1U << i;
+    if (args[i].isTensor() && args[i].toTensor().defined() && test(args[i].toTensor()))
+      found |= 1U << i;
   }
   return found;
 }
@@ -52,7 +53,8 @@ struct Recipe {
       sizes = sizes.slice(rank);
     }
     const Tensors results(saved.begin() + op->inputs(), saved.end());
-    Tensors found = op->gradients({*op, restored}, results, Tensors(grads.begin(), grads.end()), wanted);
+    Tensors found =
+        op->gradients({*op, restored}, results, Tensors(grads.begin(), grads.end()), wanted);
     return {std::make_move_iterator(found.begin()), std::make_move_iterator(found.end())};
   }
 
@@ -60,7 +62,8 @@ struct Recipe {
     const auto same = [](const c10::SymInt& a, const c10::SymInt& b) {
       return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
     };
-    if (grad.scalar_type() == dtype && std::ranges::equal(grad.sym_sizes(), sizes, same)) return grad;
+    if (grad.scalar_type() == dtype && std::ranges::equal(grad.sym_sizes(), sizes, same))
+      return grad;
     return grad.new_empty({}, dtype).expand_symint(sizes);
   }
 };
@@ -115,7 +118,8 @@ class FusedBackward final : public torch::autograd::Node {
     args.collect(sizes_);
   }
 
-  variable_list apply_with_saved(const variable_list& grads, compiled::SwapSavedVariables& swap) override {
+  variable_list apply_with_saved(const variable_list& grads,
+                                 compiled::SwapSavedVariables& swap) override {
     using Sizes = std::vector<c10::SymInt>;
     swap.before(saved_);
     swap.before(sizes_);
@@ -130,10 +134,11 @@ class FusedBackward final : public torch::autograd::Node {
     };
     const auto& compiler = compiled::getPyCompilerInterface();
     // As a custom function it gets a new name each time, which a closure needs.
-    const std::string bound = compiler->bind_function(
-        swap.get_py_compiler(), "FusewiseBackward", function,
-        {compiled::IValuePacker<variable_list>::packed_type(), compiled::IValuePacker<Sizes>::packed_type()},
-        /*is_custom_function=*/true, /*is_traceable=*/true);
+    const std::string bound =
+        compiler->bind_function(swap.get_py_compiler(), "FusewiseBackward", function,
+                                {compiled::IValuePacker<variable_list>::packed_type(),
+                                 compiled::IValuePacker<Sizes>::packed_type()},
+                                /*is_custom_function=*/true, /*is_traceable=*/true);
     const auto metadata = compiled::get_input_metadata(next_edges());
     variable_list found = compiler->call_function(
         swap.get_py_compiler(), "apply_functional", bound, grads, packed.vec(),
@@ -177,7 +182,8 @@ InputMask having_tangents(Args args) {
   return tensors_where(args, [](const Tensor& t) { return torch::autograd::isFwGradDefined(t); });
 }
 
-Tensors record(const PublicOp& op, const Call& call, InputMask wanted, c10::function_ref<Tensors()> kernel) {
+Tensors record(const PublicOp& op, const Call& call, InputMask wanted,
+               c10::function_ref<Tensors()> kernel) {
   // Inputs are saved first, so that a checkpoint's recomputation can stop before the kernel.
   const InputMask saves = op.saves(call, wanted);
   const auto node = compat::make_node<FusedBackward>(op, call, saves);

@@ -4,7 +4,8 @@
 
 namespace fusewise::ops {
 
-Signature backward_signature(const Signature& forward, int grads, std::string_view parameters, int results) {
+Signature backward_signature(const Signature& forward, int grads, std::string_view parameters,
+                             int results) {
   std::string list;
   for (int g = 0; g < grads; ++g) list += c10::str("Tensor? grad", g, ", ");
   while (!parameters.empty()) {
@@ -13,6 +14,22 @@ Signature backward_signature(const Signature& forward, int grads, std::string_vi
     parameters.remove_prefix(std::min(parameters.size(), parameter.size() + 2));
   }
   return {"_" + forward.name + "_backward", list + "int wanted", results, {}, forward.overload};
+}
+
+Stack backward_arguments(const Tensors& grads, Args parameters, InputMask wanted) {
+  Stack stack;
+  stack.reserve(grads.size() + parameters.size() + 1);
+  for (const Tensor& grad : grads) stack.push_back(boxed(grad));
+  stack.insert(stack.end(), parameters.begin(), parameters.end());
+  stack.emplace_back(int64_t(wanted));
+  return stack;
+}
+
+void check_gradients(const Call& call, int count, c10::SymIntArrayRef shape) {
+  for (int g = 0; g < count; ++g) {
+    if (const Tensor* grad = float_input(call, g))
+      check_shape(call, call.op.name_of(g), *grad, shape);
+  }
 }
 
 const Tensor& any_gradient(const Call& call, Args grads) {

@@ -19,7 +19,8 @@ template <class T, class... Args>
 auto make_node(Args&&... args) {
   if constexpr (kSharedNodes) {
     // torch's deleter frees a long chain of nodes without recursion.
-    return std::shared_ptr<T>(new T(std::forward<Args>(args)...), [](auto* node) { deleteNode(node); });
+    return std::shared_ptr<T>(new T(std::forward<Args>(args)...),
+                              [](auto* node) { deleteNode(node); });
   } else {
     return c10::make_intrusive<T>(std::forward<Args>(args)...);
   }

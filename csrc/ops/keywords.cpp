@@ -14,15 +14,10 @@ int find_act(const Call& call, std::string_view name) {
   }
   std::string accepted;
   for (const ActivationEntry& entry : kActivations) {
-    if ((entry.uses & kAct) != 0) accepted += c10::str(accepted.empty() ? "'" : ", '", entry.name, "'");
+    if ((entry.uses & kAct) != 0)
+      accepted += c10::str(accepted.empty() ? "'" : ", '", entry.name, "'");
   }
   fail(call, "act is '", name, "', but must be one of ", accepted);
-}
-
-int find_gelu(const Call& call, std::string_view approximate) {
-  if (approximate == "none") return int(ActivationRow::gelu);
-  if (approximate == "tanh") return int(ActivationRow::gelu_tanh);
-  fail(call, "approximate is '", approximate, "', but must be 'none' or 'tanh'");
 }
 
 }  // namespace
@@ -54,7 +49,11 @@ Settings Keywords::read(const Call& call, Family family, bool packed) const {
 }
 
 void Keywords::read_activation(const Call& call, Family family, Settings& settings) const {
-  if (approximate_ >= 0) settings.row = find_gelu(call, call.args[approximate_].toStringView());
+  if (approximate_ >= 0) {
+    settings.row =
+        int(choice(call, approximate_, {"none", "tanh"}) == 0 ? ActivationRow::gelu
+                                                              : ActivationRow::gelu_tanh);
+  }
   if (act_ >= 0 && !call.args[act_].isNone()) {
     settings.row = find_act(call, call.args[act_].toStringView());
   } else if (act_ >= 0 && family == Family::Gated) {
@@ -68,7 +67,8 @@ void Keywords::read_activation(const Call& call, Family family, Settings& settin
   const std::string& name = call.op.name_of(parameter_);
   if (*entry.keyword == '\0') {
     if (parameter == 1) return;
-    fail(call, name, " is ", parameter, ", but has no effect with act='", entry.name, "'; it belongs to act='swish'");
+    fail(call, name, " is ", parameter, ", but has no effect with act='", entry.name,
+         "'; it belongs to act='swish'");
   }
   if (settings.row == int(ActivationRow::swish) && !(parameter > 0 && std::isfinite(parameter))) {
     fail(call, name, " is ", parameter, ", but must be positive and finite");
@@ -79,7 +79,8 @@ void Keywords::read_activation(const Call& call, Family family, Settings& settin
 void Keywords::read_gate(const Call& call, bool packed, Settings& settings) const {
   settings.swap = call.option(swap_, false);
   settings.interleaved = call.option(interleaved_, packed && settings.interleaved);
-  if (settings.interleaved && !packed) fail(call, "interleaved is True, but has no effect with up; it is for a packed x");
+  if (settings.interleaved && !packed)
+    fail(call, "interleaved is True, but has no effect with up; it is for a packed x");
 
   Options<double>& options = settings.options;
   options.offset = call.option(offset_, options.offset);
@@ -90,7 +91,8 @@ void Keywords::read_gate(const Call& call, bool packed, Settings& settings) cons
     return;
   }
   options.limit = call.args[limit_].toDouble();
-  if (!(options.limit > 0)) fail(call, "limit is ", options.limit, ", but must be positive or None");
+  if (!(options.limit > 0))
+    fail(call, "limit is ", options.limit, ", but must be positive or None");
   if (std::isfinite(options.limit)) options.limit_at = after ? Limit::After : Limit::Before;
 }
 
@@ -98,7 +100,8 @@ void Keywords::refuse_gate(const Call& call) const {
   for (const int position : {interleaved_, swap_, limit_, limit_after_, offset_}) {
     if (position < 0 || call.args[position].isNone()) continue;
     if (position != limit_ && !call.args[position].toScalar().toBool()) continue;
-    fail(call, call.op.name_of(position), " is ", call.args[position], ", but has no effect without gated=True or up");
+    fail(call, call.op.name_of(position), " is ", call.args[position],
+         ", but has no effect without gated=True or up");
   }
 }
 

@@ -13,7 +13,8 @@ Order moving_dims(const Tensor& tensor) {
   for (int64_t d = tensor.dim() - 1; d >= 0; --d) {
     if (is_one(sizes[d]) || TORCH_GUARD_OR_FALSE(strides[d].sym_eq(0))) continue;
     auto* place = dims.end();
-    while (place != dims.begin() && TORCH_GUARD_OR_FALSE(strides[d].sym_lt(strides[place[-1]]))) --place;
+    while (place != dims.begin() && TORCH_GUARD_OR_FALSE(strides[d].sym_lt(strides[place[-1]])))
+      --place;
     dims.insert(place, d);
   }
   return dims;
@@ -33,11 +34,12 @@ Shape broadcast_shape(const Call& call, InputMask inputs) {
       const c10::SymInt& size = sizes[sizes.size() - back];
       const c10::SymInt& so_far = shape[shape.size() - back];
       if (is_one(size) || is_one(so_far) || holds(size.sym_eq(so_far))) continue;
-      fail(call, call.op.name_of(i), " has shape ", sizes, ", but must broadcast with ", c10::SymIntArrayRef(shape),
-           ", the shape of ", earlier);
+      fail(call, call.op.name_of(i), " has shape ", sizes, ", but must broadcast with ",
+           c10::SymIntArrayRef(shape), ", the shape of ", earlier);
     }
     for (size_t back = 1; back <= shared; ++back) {
-      if (is_one(shape[shape.size() - back])) shape[shape.size() - back] = sizes[sizes.size() - back];
+      if (is_one(shape[shape.size() - back]))
+        shape[shape.size() - back] = sizes[sizes.size() - back];
     }
     shape.insert(shape.begin(), sizes.begin(), sizes.end() - shared);
     earlier = earlier.empty() ? std::string_view(call.op.name_of(i)) : "the inputs before it";
@@ -88,7 +90,8 @@ Shape strides_like(const Tensor* model, c10::SymIntArrayRef shape, const Order& 
   const c10::SymIntArrayRef theirs = model->sym_strides();
   for (size_t d = 0; d < shape.size(); ++d) {
     if (!TORCH_STATICALLY_KNOWN_TRUE(sizes[d].sym_eq(shape[d]))) return strides;
-    if (!is_one(shape[d]) && !TORCH_STATICALLY_KNOWN_TRUE(theirs[d].sym_eq(strides[d]))) return strides;
+    if (!is_one(shape[d]) && !TORCH_STATICALLY_KNOWN_TRUE(theirs[d].sym_eq(strides[d])))
+      return strides;
   }
   return Shape(theirs.begin(), theirs.end());
 }

@@ -1,5 +1,5 @@
-// Shapes and strides of results. All of it takes symbolic sizes, so the Meta kernel is the same code
-// as the real ones, and predicts their strides.
+// Shapes and strides of results. All of it takes symbolic sizes, so the Meta kernel is the same
+// code as the real ones, and predicts their strides.
 #pragma once
 
 #include "ops/op.h"
@@ -15,6 +15,12 @@ inline bool is_one(const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.s
 
 // The shape to which the tensors among these inputs broadcast.
 Shape broadcast_shape(const Call& call, InputMask inputs);
+
+inline Shape with_last(c10::SymIntArrayRef sizes, const c10::SymInt& last) {
+  Shape shape(sizes.begin(), sizes.end());
+  shape.back() = last;
+  return shape;
+}
 
 Order row_major(int64_t rank);
 

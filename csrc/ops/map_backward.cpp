@@ -62,7 +62,8 @@ class GradientPasses {
     }
     space.merge_dims();
     for (int s = 0; s < slot::kCount; ++s) {
-      if (plan.has(s) && plan.operand[s].dtype == DType::Float64) plan.precision = Precision::Double;
+      if (plan.has(s) && plan.operand[s].dtype == DType::Float64)
+        plan.precision = Precision::Double;
     }
     sums.empty() ? target.engine().map(plan, target.stream()) : map_with_sums(target, plan, sums);
   }
@@ -81,26 +82,22 @@ class MapBackward final : public Op {
         forward_(forward) {}
 
   [[nodiscard]] Tensors run(const Call& call) const override {
-    const Target target(call);
+    const Target target(call, HostScalars::Allowed);
     const Call original = forward_call(call);
     const MapCall map = forward_.parse(original);
-    for (int g = 0; g < int(grads(call).size()); ++g) {
-      if (const Tensor* grad = float_input(call, g)) check_shape(call, name_of(g), *grad, map.shape);
-    }
+    check_gradients(call, int(grads(call).size()), map.shape);
     const Order order = map.order(&any_gradient(call, grads(call)));
 
-    Tensors gradients;
+    Tensors gradients(forward_.inputs());
     InputMask filled = 0;
     for (int i = 0; i < forward_.inputs(); ++i) {
       const Tensor* input = float_input(original, i);
-      if (!input || !has_bit(wanted(call), i)) {
-        gradients.push_back(target.nothing());
-        continue;
-      }
+      if (!input || !has_bit(wanted(call), i)) continue;
       const c10::SymIntArrayRef shape = input->sym_sizes();
-      gradients.push_back(target.empty(shape, strides_like(input, shape, order), input->scalar_type()));
+      gradients[i] = target.empty(shape, strides_like(input, shape, order), input->scalar_type());
       filled |= 1U << i;
     }
+    gradients = target.fill_unwanted(std::move(gradients));
     if (!target.computes()) return gradients;
     if (c10::multiply_integers(concrete(map.shape)) > 0) {
       GradientPasses(map, grads(call), order, gradients).run(target, filled);
@@ -113,11 +110,14 @@ class MapBackward final : public Op {
   [[nodiscard]] Tensors compose(const Call& call) const override {
     const Call original = forward_call(call);
     const Tensor& grad = any_gradient(call, grads(call));
-    return fill_unwanted(compose_gradients(forward_.parse(original), grads(call), wanted(call)), grad);
+    return fill_unwanted(compose_gradients(forward_.parse(original), grads(call), wanted(call)),
+                         grad);
   }
 
  private:
-  [[nodiscard]] Args grads(const Call& call) const { return call.args.slice(0, forward_.signature().results); }
+  [[nodiscard]] Args grads(const Call& call) const {
+    return call.args.slice(0, forward_.signature().results);
+  }
   [[nodiscard]] Call forward_call(const Call& call) const {
     return {forward_, call.args.slice(grads(call).size(), forward_.arguments())};
   }
@@ -128,6 +128,8 @@ class MapBackward final : public Op {
 
 }  // namespace
 
-std::unique_ptr<Op> make_map_backward(const MapOp& forward) { return std::make_unique<MapBackward>(forward); }
+std::unique_ptr<Op> make_map_backward(const MapOp& forward) {
+  return std::make_unique<MapBackward>(forward);
+}
 
 }  // namespace fusewise::ops

@@ -8,7 +8,8 @@ namespace fusewise::ops {
 unsigned MapCall::fed_by(InputMask arguments) const {
   const bool with_bias = bias >= 0 && has_bit(arguments, bias);
   unsigned inputs = 0;
-  for (int n = 0; n < arity(); ++n) inputs |= unsigned(with_bias || has_bit(arguments, argument(n))) << n;
+  for (int n = 0; n < arity(); ++n)
+    inputs |= unsigned(with_bias || has_bit(arguments, argument(n))) << n;
   return inputs;
 }
 
@@ -20,7 +21,8 @@ View MapCall::view(const Tensor& tensor, bool as_bias, int n) const {
 
 unsigned MapCall::place_inputs(Space& space, unsigned read) const {
   bool only_host_scalars = true;
-  for (int i = 0; i < operands; ++i) only_host_scalars &= !call.tensor(i) || is_host_scalar(*call.tensor(i));
+  for (int i = 0; i < operands; ++i)
+    only_host_scalars &= !call.tensor(i) || is_host_scalar(*call.tensor(i));
 
   unsigned dtypes = 0;
   for (int n = 0; n < arity(); ++n) {
@@ -38,17 +40,7 @@ unsigned MapCall::place_inputs(Space& space, unsigned read) const {
   return dtypes;
 }
 
-// As in torch, a 0-d tensor counts only where no other has dimensions.
-ScalarType MapCall::promoted() const {
-  ScalarType by_rank[2] = {ScalarType::Undefined, ScalarType::Undefined};
-  for (int i = 0; i < operands; ++i) {
-    const Tensor* input = float_input(call, i);
-    if (!input) continue;
-    ScalarType& so_far = by_rank[input->dim() > 0 ? 1 : 0];
-    so_far = so_far == ScalarType::Undefined ? input->scalar_type() : c10::promoteTypes(so_far, input->scalar_type());
-  }
-  return by_rank[by_rank[1] == ScalarType::Undefined ? 0 : 1];
-}
+ScalarType MapCall::promoted() const { return promoted_dtype(call, (1U << operands) - 1); }
 
 Order MapCall::order(const Tensor* also) const {
   c10::SmallVector<const Tensor*, 4> tensors;
@@ -58,7 +50,9 @@ Order MapCall::order(const Tensor* also) const {
 }
 
 MapParser::MapParser(const Op& op, Settings preset, std::string_view parameter)
-    : keywords_(op, preset, parameter), bias_(op.position_of("bias")), dim_(op.position_of("dim")) {}
+    : keywords_(op, preset, parameter),
+      bias_(op.position_of("bias")),
+      dim_(op.position_of("dim")) {}
 
 MapCall MapParser::parse(const Call& call, Family family) const {
   const bool packed = family == Family::Gated && !call.tensor(1);
@@ -87,15 +81,16 @@ void MapParser::locate_dim(MapCall& map) const {
   }
   check_rank(call, 0, 1);
   if (dim < -map.rank() || dim >= map.rank()) {
-    fail<c10::IndexError>(call, "dim is ", dim, ", but must be in [", -map.rank(), ", ", map.rank() - 1,
-                          "] for x of shape ", c10::SymIntArrayRef(map.shape));
+    fail<c10::IndexError>(call, "dim is ", dim, ", but must be in [", -map.rank(), ", ",
+                          map.rank() - 1, "] for x of shape ", c10::SymIntArrayRef(map.shape));
   }
   map.dim = dim < 0 ? dim + map.rank() : dim;
   c10::SymInt& size = map.shape[map.dim];
   check_vector(call, map.bias, size, dim == -1 ? "column of x" : "index of x along dim");
   if (!map.packed) return;
   if (!holds((size % 2).sym_eq(0))) {
-    fail(call, "x has size ", size, " along dimension ", map.dim, ", but a packed size must be even");
+    fail(call, "x has size ", size, " along dimension ", map.dim,
+         ", but a packed size must be even");
   }
   size = size / 2;
 }

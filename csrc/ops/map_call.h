@@ -10,11 +10,11 @@ struct MapCall {
   const Call& call;
   FormulaId formula;
   Settings settings;
-  int operands;         // The leading arguments, which broadcast against each other.
-  int bias;             // The argument added to x first, or -1 if there is none.
-  bool packed;          // x holds both inputs of a gate.
-  int64_t dim = 0;      // Of the bias and the packing.
-  Shape shape = {};     // Of the result.
+  int operands;      // The leading arguments, which broadcast against each other.
+  int bias;          // The argument added to x first, or -1 if there is none.
+  bool packed;       // x holds both inputs of a gate.
+  int64_t dim = 0;   // Of the bias and the packing.
+  Shape shape = {};  // Of the result.
 
   [[nodiscard]] int64_t rank() const { return int64_t(shape.size()); }
   [[nodiscard]] int arity() const { return packed ? 2 : operands; }

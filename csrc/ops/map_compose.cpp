@@ -39,7 +39,8 @@ Tensors formula_inputs(const MapCall& map, const Tensors& given, ScalarType dtyp
   for (const Tensor& tensor : given) wide.push_back(tensor.defined() ? tensor.to(dtype) : tensor);
   if (map.bias >= 0 && wide[map.bias].defined()) {
     const Tensor bias = wide[map.bias].view_symint(bias_shape(map));
-    wide[0] = wide[0].defined() ? wide[0] + bias : bias.expand_symint(map.call.tensor(0)->sym_sizes());
+    wide[0] =
+        wide[0].defined() ? wide[0] + bias : bias.expand_symint(map.call.tensor(0)->sym_sizes());
   }
   Tensors inputs;
   for (int n = 0; n < map.arity(); ++n) {
@@ -58,11 +59,12 @@ Tensors formula_inputs(const MapCall& map, const Tensors& given, ScalarType dtyp
 
 Values input_values(const MapCall& map, ScalarType dtype) {
   Tensors given;
-  for (int i = 0; i < map.call.op.inputs(); ++i) given.push_back(map.call.tensor(i) ? *map.call.tensor(i) : Tensor());
+  for (int i = 0; i < map.call.op.inputs(); ++i) given.push_back(map.call.tensor_or_undefined(i));
   const Tensors inputs = formula_inputs(map, given, dtype);
   Values x;
   for (int n = 0; n < map.arity(); ++n) {
-    x[n] = inputs[n].defined() ? TensorValue(inputs[n]) : TensorValue(map.call.args[n].toScalar().toDouble());
+    x[n] = inputs[n].defined() ? TensorValue(inputs[n])
+                               : TensorValue(map.call.args[n].toScalar().toDouble());
   }
   return x;
 }
@@ -82,15 +84,18 @@ Tensors compose_gradients(const MapCall& map, Args grads, InputMask wanted) {
   }
   const Values dx = derivatives(map, input_values(map, dtype), g);
   // Since source() is its own inverse, this is the gradient of an operand or of a half.
-  const auto of_source = [&](int source) { return dx[map.source(source)].tensor(any_gradient(map.call, grads)); };
+  const auto of_source = [&](int source) {
+    return dx[map.source(source)].tensor(any_gradient(map.call, grads));
+  };
   const Tensor of_x = map.packed ? pack(map, of_source(0), of_source(1)) : of_source(0);
 
   Tensors gradients(map.call.op.inputs());
   for (int i = 0; i < map.call.op.inputs(); ++i) {
     const Tensor* input = map.call.tensor(i);
     if (!input || !has_bit(wanted, i)) continue;
-    const Tensor summed = i == map.bias ? of_x.sum_to_size_symint(bias_shape(map)).reshape_symint(input->sym_sizes())
-                                        : (i == 0 ? of_x : of_source(i)).sum_to_size_symint(input->sym_sizes());
+    const Tensor summed =
+        i == map.bias ? of_x.sum_to_size_symint(bias_shape(map)).reshape_symint(input->sym_sizes())
+                      : (i == 0 ? of_x : of_source(i)).sum_to_size_symint(input->sym_sizes());
     gradients[i] = summed.to(input->scalar_type());
   }
   return gradients;

@@ -1,6 +1,7 @@
 #include "ops/map_op.h"
 
 #include "math/table.h"
+#include "ops/backward_op.h"
 #include "ops/checks.h"
 #include "ops/target.h"
 
@@ -17,9 +18,11 @@ struct FactsOf {
 };
 
 // From the dtypes alone, so that an element's bits do not depend on its tensor's layout.
-Precision forward_precision(const MapCall& map, unsigned read_dtypes, ScalarType usual, ScalarType result) {
+Precision forward_precision(const MapCall& map, unsigned read_dtypes, ScalarType usual,
+                            ScalarType result) {
   const bool wide_bias = map.bias >= 0 && map.call.tensor(map.bias)->scalar_type() == at::kDouble;
-  if (result == at::kDouble || wide_bias || has_bit(read_dtypes, int(DType::Float64))) return Precision::Double;
+  if (result == at::kDouble || wide_bias || has_bit(read_dtypes, int(DType::Float64)))
+    return Precision::Double;
   const bool one_dtype = result == usual && read_dtypes == 1U << int(engine_dtype(result));
   return one_dtype && result != at::kFloat ? Precision::Short : Precision::Full;
 }
@@ -42,14 +45,16 @@ MapOp::MapOp(Signature signature, Family family, Settings preset, std::string_vi
       backward_(make_map_backward(*this)) {}
 
 Tensors MapOp::run(const Call& call) const {
-  const Target target(call);
+  const Target target(call, HostScalars::Allowed);
   const MapCall map = parse(call);
   const ScalarType usual = usual_dtype(map);
   const ScalarType dtype = float_dtype(call, out_dtype_, usual);
-  const Order order = call.outs.empty() ? map.order() : memory_order(&call.outs[0].toTensor(), map.rank());
+  const Order order =
+      call.outs.empty() ? map.order() : memory_order(&call.outs[0].toTensor(), map.rank());
   const Shape strides = strides_like(call.tensor(0), map.shape, order);
   Tensors results;
-  for (int r = 0; r < signature().results; ++r) results.push_back(target.result(r, map.shape, strides, dtype));
+  for (int r = 0; r < signature().results; ++r)
+    results.push_back(target.result(r, map.shape, strides, dtype));
   if (!target.computes() || results[0].numel() == 0) return results;
 
   Plan plan;
@@ -73,10 +78,12 @@ InputMask MapOp::saves(const Call& call, InputMask wanted) const {
   return saved;
 }
 
-Tensors MapOp::gradients(const Call& call, const Tensors&, const Tensors& grads, InputMask wanted) const {
+Tensors MapOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
+                         InputMask wanted) const {
   Tensors found(inputs());
   // Such an input was not saved, so if it is shaped like the gradient it stands in as the gradient.
-  const unsigned passes = family_ == Family::Arithmetic ? FormulaFacts::of(parse(call).formula).passes : 0;
+  const unsigned passes =
+      family_ == Family::Arithmetic ? FormulaFacts::of(parse(call).formula).passes : 0;
   for (int i = 0; i < inputs(); ++i) {
     if (!has_bit(wanted & passes, i) || !call.tensor(i)->is_same(grads[0])) continue;
     found[i] = grads[0];
@@ -84,12 +91,7 @@ Tensors MapOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
   }
   if (wanted == 0) return found;
 
-  Stack stack;
-  stack.reserve(backward_->arguments());
-  for (const Tensor& grad : grads) stack.push_back(boxed(grad));
-  stack.insert(stack.end(), call.args.begin(), call.args.end());
-  stack.emplace_back(int64_t(wanted));
-  Tensors computed = backward_->dispatch(std::move(stack));
+  Tensors computed = backward_->dispatch(backward_arguments(grads, call.args, wanted));
   for (int i = 0; i < inputs(); ++i) {
     if (has_bit(wanted, i)) found[i] = std::move(computed[i]);
   }
@@ -109,7 +111,8 @@ Tensors MapOp::with_tangents(const Call& call, c10::function_ref<Tensors()> fuse
   const Call primal{*this, primals};
   for (int r = 0; r < int(results.size()); ++r) {
     const Tensor tangent = compose_tangent(parse(primal), tangents, r).to(results[r].scalar_type());
-    results[r]._set_fw_grad(tangent.expand_symint(results[r].sym_sizes()), 0, /*is_inplace_op=*/false);
+    results[r]._set_fw_grad(tangent.expand_symint(results[r].sym_sizes()), 0,
+                            /*is_inplace_op=*/false);
   }
   return results;
 }

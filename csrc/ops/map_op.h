@@ -21,12 +21,16 @@ class MapOp : public PublicOp {
  public:
   MapOp(Signature signature, Family family, Settings preset, std::string_view parameter);
 
-  [[nodiscard]] virtual MapCall parse(const Call& call) const { return parser_.parse(call, family_); }
+  [[nodiscard]] virtual MapCall parse(const Call& call) const {
+    return parser_.parse(call, family_);
+  }
 
   [[nodiscard]] Tensors run(const Call& call) const override;
   [[nodiscard]] InputMask saves(const Call& call, InputMask wanted) const override;
-  [[nodiscard]] Tensors gradients(const Call& call, const Tensors& results, const Tensors& grads, InputMask wanted) const override;
-  [[nodiscard]] Tensors with_tangents(const Call& call, c10::function_ref<Tensors()> fused) const override;
+  [[nodiscard]] Tensors gradients(const Call& call, const Tensors& results, const Tensors& grads,
+                                  InputMask wanted) const override;
+  [[nodiscard]] Tensors with_tangents(const Call& call,
+                                      c10::function_ref<Tensors()> fused) const override;
   [[nodiscard]] Op* backward_op() override { return backward_.get(); }
 
  protected:

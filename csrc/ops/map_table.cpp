@@ -19,25 +19,29 @@ struct Entry {
 };
 
 void add(Ops& ops, Family family, const Entry& entry) {
-  const std::string parameters = entry.positional + ", *, " + entry.keywords + "ScalarType? out_dtype=None";
+  const std::string parameters =
+      entry.positional + ", *, " + entry.keywords + "ScalarType? out_dtype=None";
   Signature signature{entry.name, parameters, 1, {"out"}, entry.overload};
-  ops.push_back(std::make_unique<MapOp>(std::move(signature), family, entry.preset, entry.parameter));
+  ops.push_back(
+      std::make_unique<MapOp>(std::move(signature), family, entry.preset, entry.parameter));
 }
 
 constexpr const char* kApproximate = "str approximate=\"none\"";
 
 void add_unary(Ops& ops) {
   for (int row = 0; row < int(std::size(kActivations)); ++row) {
-    const auto& [name, uses, keyword, value] = kActivations[row];
+    const auto& [name, functor, uses, keyword, value] = kActivations[row];
     if ((uses & kOp) == 0) continue;
     // A default must read as a float, so 1 is written 1.000000.
-    const std::string parameter = *keyword == '\0' ? "" : c10::str(", float ", keyword, "=", std::to_string(value));
+    const std::string parameter =
+        *keyword == '\0' ? "" : c10::str(", float ", keyword, "=", std::to_string(value));
     add(ops, Family::Unary, {name, "Tensor x" + parameter, "", activation_settings(row), keyword});
   }
   const Settings gelu = preset(ActivationRow::gelu);
   const std::string biased = "Tensor x, Tensor bias";
   add(ops, Family::Unary, {"gelu", c10::str("Tensor x, ", kApproximate), "", gelu});
-  add(ops, Family::Unary, {"bias_act", biased, "str act=\"gelu\", float beta=1.0, int dim=-1, ", gelu});
+  add(ops, Family::Unary,
+      {"bias_act", biased, "str act=\"gelu\", float beta=1.0, int dim=-1, ", gelu});
   add(ops, Family::Unary, {"bias_gelu", biased, c10::str(kApproximate, ", "), gelu});
   add(ops, Family::Unary, {"bias_swish", biased, "float beta=1.0, ", preset(ActivationRow::swish)});
 }
@@ -53,12 +57,14 @@ void add_gated(Ops& ops) {
        preset(ActivationRow::silu)});
   add(ops, Family::Gated, {"swiglu", pair, "", preset(ActivationRow::silu)});
   add(ops, Family::Gated, {"reglu", pair, "", preset(ActivationRow::relu)});
-  add(ops, Family::Gated, {"geglu", pair, c10::str(kApproximate, ", "), preset(ActivationRow::gelu)});
+  add(ops, Family::Gated,
+      {"geglu", pair, c10::str(kApproximate, ", "), preset(ActivationRow::gelu)});
   Settings oai = preset(ActivationRow::swish);
   oai.options.offset = 1;
   oai.interleaved = true;
   add(ops, Family::Gated,
-      {"swiglu_oai", biased, "float alpha=1.702, float? limit=7.0, bool? interleaved=None, ", oai, "alpha"});
+      {"swiglu_oai", biased, "float alpha=1.702, float? limit=7.0, bool? interleaved=None, ", oai,
+       "alpha"});
 }
 
 void add_arithmetic(Ops& ops) {
@@ -67,7 +73,8 @@ void add_arithmetic(Ops& ops) {
     ops::add(ops, Family::Arithmetic, {name, "Tensor a, Tensor b", "", preset(row)});
     if (!takes_numbers) return;
     ops::add(ops, Family::Arithmetic, {name, "Tensor a, Scalar b", "", preset(row), "", "Scalar"});
-    ops::add(ops, Family::Arithmetic, {name, "Scalar a, Tensor b", "", preset(row), "", "Scalar_Tensor"});
+    ops::add(ops, Family::Arithmetic,
+             {name, "Scalar a, Tensor b", "", preset(row), "", "Scalar_Tensor"});
   };
   add_binary("add", add, true);
   add_binary("sub", sub, true);
@@ -76,7 +83,8 @@ void add_arithmetic(Ops& ops) {
   add_binary("maximum", maximum, false);
   add_binary("minimum", minimum, false);
   ops::add(ops, Family::Arithmetic,
-           {"addcmul", "Tensor input, Tensor tensor1, Tensor tensor2", "float value=1.0, ", preset(addcmul), "value"});
+           {"addcmul", "Tensor input, Tensor tensor1, Tensor tensor2", "float value=1.0, ",
+            preset(addcmul), "value"});
 }
 
 class BiasedSigmoid final : public MapOp {

@@ -50,6 +50,10 @@ struct Call {
     return given && args[position].toTensor().defined() ? &args[position].toTensor() : nullptr;
   }
 
+  [[nodiscard]] Tensor tensor_or_undefined(int position) const {
+    return tensor(position) ? *tensor(position) : Tensor();
+  }
+
   template <class T>
   [[nodiscard]] T option(int position, T absent) const {
     return position < 0 || args[position].isNone() ? absent : args[position].to<T>();
@@ -80,6 +84,7 @@ class Op {
 
   // Calls the op through the dispatcher.
   [[nodiscard]] Tensors dispatch(Stack stack) const;
+  [[nodiscard]] Tensors pop_results(Stack& stack) const;
   void bind(const c10::OperatorHandle& handle);
 
  private:
@@ -104,9 +109,7 @@ class PublicOp : public Op {
 
   // Forward-mode differentiation. `fused` runs the kernel, whose results have no tangents.
   [[nodiscard]] virtual Tensors with_tangents(const Call& call,
-                                              c10::function_ref<Tensors()> /*fused*/) const {
-    return compose(call);
-  }
+                                              c10::function_ref<Tensors()> fused) const;
 
   // The private op that gradients() dispatches to, if this op owns one.
   [[nodiscard]] virtual Op* backward_op() { return nullptr; }
@@ -115,6 +118,16 @@ class PublicOp : public Op {
 using Ops = std::vector<std::unique_ptr<PublicOp>>;
 
 void add_map_ops(Ops& ops);
+void add_quant_ops(Ops& ops);
+void add_norm_ops(Ops& ops);
+void add_multi_add_op(Ops& ops);  // After the map ops: its backward is mul's.
+void add_normalize_sum_op(Ops& ops);
+void add_router_op(Ops& ops);
+
+// Gives a kernel's result the tangent, if any, of the same result composed from ATen ops.
+void take_tangent(const Tensor& result, const Tensor& composed);
+
+constexpr const char* kForInference = "is for inference, and cannot be differentiated";
 
 // An undefined tensor goes to the dispatcher as None.
 inline c10::IValue boxed(const Tensor& tensor) {

@@ -12,7 +12,8 @@ class StrideSums {
  public:
   void add(int64_t stride, int64_t most) {
     if (stride == 0 || most == 0) return;
-    const auto place = std::find_if(terms_.begin(), terms_.end(), [&](const Term& term) { return term.stride <= stride; });
+    const auto place = std::find_if(terms_.begin(), terms_.end(),
+                                    [&](const Term& term) { return term.stride <= stride; });
     if (place != terms_.end() && place->stride == stride) {
       place->most += most;
     } else {
@@ -34,7 +35,8 @@ class StrideSums {
     if (high / divisor * divisor < low) return false;
     const int64_t fewest = std::max<int64_t>(low - rest + stride - 1, 0) / stride;
     for (int64_t times = fewest; times <= std::min(most, high / stride); ++times) {
-      if (--steps_left_ < 0 || reach(low - times * stride, high - times * stride, first + 1)) return true;
+      if (--steps_left_ < 0 || reach(low - times * stride, high - times * stride, first + 1))
+        return true;
     }
     return false;
   }
@@ -51,7 +53,8 @@ class StrideSums {
 // From the first element to the last, in bytes.
 int64_t span_of(const Footprint& tensor) {
   int64_t span = 0;
-  for (size_t d = 0; d < tensor.sizes.size(); ++d) span += (tensor.sizes[d] - 1) * tensor.strides[d];
+  for (size_t d = 0; d < tensor.sizes.size(); ++d)
+    span += (tensor.sizes[d] - 1) * tensor.strides[d];
   return span * tensor.element_bytes;
 }
 
@@ -89,7 +92,8 @@ bool overlap(const Footprint& a, const Footprint& b) {
 }
 
 bool coincide(const Footprint& a, const Footprint& b) {
-  if (a.address != b.address || a.element_bytes != b.element_bytes || !std::ranges::equal(a.sizes, b.sizes)) {
+  if (a.address != b.address || a.element_bytes != b.element_bytes ||
+      !std::ranges::equal(a.sizes, b.sizes)) {
     return false;
   }
   for (size_t d = 0; d < a.sizes.size(); ++d) {

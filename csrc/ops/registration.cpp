@@ -1,5 +1,6 @@
 // Registers every op with the dispatcher. The Python package adds the vmap and DTensor rules, and
 // the fallback for other devices.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_neg_view.h>
 #include <torch/library.h>
@@ -9,58 +10,13 @@
 
 namespace fusewise::ops {
 
-Op::Op(Signature signature) : signature_(std::move(signature)) {
-  const c10::FunctionSchema parsed = torch::schema(schema(false).c_str());
-  for (const c10::Argument& argument : parsed.arguments()) {
-    names_.push_back(argument.name());
-    const c10::Type& type = *argument.type();
-    if (type.isSubtypeOf(*c10::OptionalType::ofTensor()) || type == *c10::NumberType::get()) ++inputs_;
-  }
-}
-
-Op::~Op() = default;
-
-std::string Op::schema(bool with_outs) const {
-  const auto& [name, parameters, results, outs, overload] = signature_;
-  if (!with_outs) {
-    std::string returns = "Tensor";
-    for (int r = 1; r < results; ++r) returns += ", Tensor";
-    return c10::str(name, overload.empty() ? "" : ".", overload, "(", parameters, ") -> ",
-                    results > 1 ? "(" + returns + ")" : returns);
-  }
-  std::string written = parameters.find('*') == std::string::npos ? ", *" : "";
-  for (size_t i = 0; i < outs.size(); ++i) written += c10::str(", Tensor(", char('a' + i), "!) ", outs[i]);
-  // torch.compile cannot functionalise a custom op that returns its own argument.
-  return c10::str(name, ".", overload, overload.empty() ? "" : "_", "out(", parameters, written, ") -> ()");
-}
-
-int Op::position_of(std::string_view argument) const {
-  const auto found = std::find(names_.begin(), names_.end(), argument);
-  return found == names_.end() ? -1 : int(found - names_.begin());
-}
-
-Tensors Op::compose(const Call& call) const {
-  fail(call, "is for inference, and cannot be differentiated");
-}
-
-void Op::bind(const c10::OperatorHandle& handle) {
-  handle_ = std::make_unique<c10::OperatorHandle>(handle);
-}
-
 namespace {
-
-Tensors pop_results(const Op& op, Stack& stack) {
-  Tensors results;
-  const auto first = stack.end() - op.signature().results;
-  for (auto result = first; result != stack.end(); ++result) results.push_back(std::move(*result).toTensor());
-  stack.erase(first, stack.end());
-  return results;
-}
 
 // One call on the dispatcher's stack, whose arguments give way to its results.
 class Frame {
  public:
-  Frame(const Op& op, size_t outs, const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack& stack)
+  Frame(const Op& op, size_t outs, const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+        Stack& stack)
       : op_(op), outs_(outs), handle_(handle), keys_(keys), stack_(stack) {}
 
   [[nodiscard]] Call call() const {
@@ -79,7 +35,8 @@ class Frame {
   }
 
   void pass_below(c10::DispatchKey key) const {
-    handle_.redispatchBoxed(keys_ & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key), &stack_);
+    handle_.redispatchBoxed(keys_ & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key),
+                            &stack_);
   }
 
   void pass_below_autograd() const {
@@ -91,7 +48,7 @@ class Frame {
   [[nodiscard]] Tensors results_below_autograd() const {
     Stack copy = call().args.vec();
     Frame(op_, outs_, handle_, keys_, copy).pass_below_autograd();
-    return pop_results(op_, copy);
+    return op_.pop_results(copy);
   }
 
  private:
@@ -134,8 +91,8 @@ void refuse_gradients(const Frame& frame) {
   const auto refuse = [&](Args tensors, const auto& name_of) {
     const InputMask found = needing_gradients(tensors) | having_tangents(tensors);
     if (found == 0) return;
-    fail(call, name_of(std::countr_zero(found)), " needs a gradient, but a call with out= has none; ",
-         "leave out= away, or detach it");
+    fail(call, name_of(std::countr_zero(found)),
+         " needs a gradient, but a call with out= has none; ", "leave out= away, or detach it");
   };
   refuse(call.args, [&](int i) { return call.op.name_of(i); });
   refuse(call.outs, [&](int i) { return call.op.signature().outs[i]; });
@@ -148,7 +105,8 @@ void bump_versions(const Frame& frame) {
   for (size_t i = 0; i < call.outs.size(); ++i) {
     outs.push_back(call.outs[i].toTensor());
     if (outs.back().is_inference() && !c10::InferenceMode::is_enabled()) {
-      fail(call, call.op.signature().outs[i], " is an inference tensor, which can be written only in inference mode");
+      fail(call, call.op.signature().outs[i],
+           " is an inference tensor, which can be written only in inference mode");
     }
   }
   {
@@ -178,7 +136,8 @@ using Handler = void (*)(const Frame&);
 
 class BoxedKernel final : public c10::OperatorKernel {
  public:
-  BoxedKernel(const Op& op, size_t outs, Handler handler) : op_(op), outs_(outs), handler_(handler) {}
+  BoxedKernel(const Op& op, size_t outs, Handler handler)
+      : op_(op), outs_(outs), handler_(handler) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) const {
     handler_(Frame(op_, outs_, handle, keys, *stack));
@@ -213,16 +172,13 @@ void define(torch::Library& library, Op& op, bool with_outs, Handlers handlers) 
 
 }  // namespace
 
-Tensors Op::dispatch(Stack stack) const {
-  handle_->callBoxed(stack);
-  return pop_results(*this, stack);
-}
-
 TORCH_LIBRARY(fusewise, library) {
   using c10::DispatchKey;
   // Never destroyed: an autograd graph may outlive the library's statics.
   static Ops& ops = *new Ops;
-  add_map_ops(ops);
+  for (const auto add : {add_map_ops, add_quant_ops, add_norm_ops, add_multi_add_op,
+                         add_normalize_sum_op, add_router_op})
+    add(ops);
   for (const auto& op : ops) define(library, *op, false, {{DispatchKey::Autograd, differentiate}});
   // torch.ops tries the overloads in this order, and pays for every one that does not match.
   for (const auto& op : ops) {

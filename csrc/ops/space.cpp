@@ -2,20 +2,22 @@
 
 namespace fusewise::ops {
 
+namespace {
+
+// In the order of DType.
+constexpr ScalarType kDtypes[] = {at::kFloat, at::kHalf, at::kBFloat16,      at::kDouble,
+                                  at::kInt,   at::kChar, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
+
+}  // namespace
+
 DType engine_dtype(ScalarType dtype) {
-  switch (dtype) {
-    case at::kFloat:
-      return DType::Float32;
-    case at::kHalf:
-      return DType::Float16;
-    case at::kBFloat16:
-      return DType::BFloat16;
-    case at::kDouble:
-      return DType::Float64;
-    default:
-      TORCH_INTERNAL_ASSERT(false, "fusewise: an unchecked dtype, ", dtype);
-  }
+  if (dtype == at::kLong) return DType::Float64;  // Indices, of which only the size matters.
+  const auto* found = std::ranges::find(kDtypes, dtype);
+  TORCH_INTERNAL_ASSERT(found != std::end(kDtypes), "fusewise: an unchecked dtype, ", dtype);
+  return DType(found - kDtypes);
 }
+
+ScalarType torch_dtype(DType dtype) { return kDtypes[int(dtype)]; }
 
 View View::of(const Tensor& tensor, int64_t rank) {
   auto* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
@@ -23,7 +25,8 @@ View View::of(const Tensor& tensor, int64_t rank) {
   const c10::IntArrayRef sizes = tensor.sizes();
   const c10::IntArrayRef strides = tensor.strides();
   for (size_t d = 0; d < sizes.size(); ++d) {
-    if (sizes[d] > 1) view.strides[rank - sizes.size() + d] = strides[d] * size_of(view.operand.dtype);
+    if (sizes[d] > 1)
+      view.strides[rank - sizes.size() + d] = strides[d] * size_of(view.operand.dtype);
   }
   return view;
 }
@@ -45,13 +48,15 @@ View View::half(int which, int64_t dim, int64_t size, bool interleaved) const {
   return view;
 }
 
-Space::Space(Plan& plan, c10::IntArrayRef shape, const Order& order, bool rows) : plan_(plan), rows_(rows) {
+Space::Space(Plan& plan, c10::IntArrayRef shape, const Order& order, bool rows)
+    : plan_(plan), rows_(rows) {
   plan.rank = 0;
+  const int64_t row_dim = rows ? int64_t(shape.size()) - 1 : -1;
+  if (rows) dims_.push_back(row_dim);
   for (const int64_t d : order) {
-    if (shape[d] == 1 && !(rows && dims_.empty())) continue;
-    dims_.push_back(d);
-    plan.dim[plan.rank++] = {shape[d], {}};
+    if (shape[d] != 1 && d != row_dim) dims_.push_back(d);
   }
+  for (const int64_t d : dims_) plan.dim[plan.rank++] = {shape[d], {}};
 }
 
 void Space::place(int slot, const View& view) {

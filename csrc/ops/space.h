@@ -11,6 +11,7 @@
 namespace fusewise::ops {
 
 DType engine_dtype(ScalarType dtype);
+ScalarType torch_dtype(DType dtype);
 
 // An operand, with a stride in bytes for each dimension of an iteration space.
 struct View {
@@ -35,7 +36,7 @@ inline const Tensor& writable(const Tensor& tensor) {
 
 class Space {
  public:
-  // With `rows`, the innermost dimension stays whole and apart, whatever its size.
+  // With `rows`, the last dimension comes first and stays apart, whatever its size and stride.
   Space(Plan& plan, c10::IntArrayRef shape, const Order& order, bool rows = false);
 
   void place(int slot, const View& view);

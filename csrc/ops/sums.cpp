@@ -8,14 +8,17 @@ namespace {
 // Points a slot at the same element of the first slice, and each summed dimension at other slices.
 void redirect(Plan& plan, int slot, const Total& total, DType partial, uint64_t summed) {
   Operand& operand = plan.operand[slot];
-  const auto rescaled = [&, size = size_of(operand.dtype)](int64_t bytes) { return bytes / size * size_of(partial); };
+  const auto rescaled = [&, size = size_of(operand.dtype)](int64_t bytes) {
+    return bytes / size * size_of(partial);
+  };
   int64_t slice_stride = total.count * size_of(partial);
   for (int d = 0; d < plan.rank; ++d) {
     int64_t& stride = plan.dim[d].stride[slot];
     stride = has_bit(summed, d) ? slice_stride : rescaled(stride);
     if (has_bit(summed, d)) slice_stride *= d == plan.sum_dim ? plan.slices : plan.dim[d].size;
   }
-  operand = {const_cast<char*>(total.partials) + rescaled(operand.data - total.result.data), partial};
+  operand = {const_cast<char*>(total.partials) + rescaled(operand.data - total.result.data),
+             partial};
 }
 
 }  // namespace
@@ -43,8 +46,8 @@ void map_with_sums(const Target& target, Plan& plan, c10::ArrayRef<SumTarget> su
   c10::SmallVector<Total, 3> totals;
   for (const auto& [tensor, slots] : sums) {
     scratch.push_back(target.empty({c10::SymInt(slices * tensor.numel())}, partial));
-    totals.push_back({static_cast<const char*>(scratch.back().const_data_ptr()), slices, tensor.numel(),
-                      View::of(tensor, tensor.dim()).operand});
+    totals.push_back({static_cast<const char*>(scratch.back().const_data_ptr()), slices,
+                      tensor.numel(), View::of(tensor, tensor.dim()).operand});
     for (int s = slot::kSum; s < slot::kCount; ++s) {
       if (has_bit(slots, s)) redirect(plan, s, totals.back(), engine_dtype(partial), summed);
     }

@@ -13,9 +13,12 @@
 #endif
 
 // at::parallel_for is a template, and silently serial unless the caller is built with OpenMP.
-void fusewise::cpu::parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+void fusewise::cpu::parallel_for(int64_t count, int64_t grain,
+                                 const std::function<void(int64_t, int64_t)>& body) {
   using Body = std::function<void(int64_t, int64_t)>;
-  const auto call = [](int64_t begin, int64_t end, void* context) { (*static_cast<const Body*>(context))(begin, end); };
+  const auto call = [](int64_t begin, int64_t end, void* context) {
+    (*static_cast<const Body*>(context))(begin, end);
+  };
   const auto status = torch_parallel_for(0, count, grain, call, const_cast<Body*>(&body));
   TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "fusewise: a CPU kernel failed");
 }
@@ -24,13 +27,15 @@ namespace fusewise::ops {
 namespace {
 
 Footprint footprint(const Tensor& tensor) {
-  return {reinterpret_cast<uintptr_t>(tensor.const_data_ptr()), tensor.element_size(),
-          {tensor.sizes().data(), tensor.sizes().size()}, {tensor.strides().data(), tensor.strides().size()}};
+  return {reinterpret_cast<uintptr_t>(tensor.const_data_ptr()),
+          tensor.element_size(),
+          {tensor.sizes().data(), tensor.sizes().size()},
+          {tensor.strides().data(), tensor.strides().size()}};
 }
 
 }  // namespace
 
-Target::Target(const Call& call) : call_(call) {
+Target::Target(const Call& call, HostScalars host_scalars) : call_(call) {
   const std::string* first = nullptr;
   const auto join = [&](const std::string& name, const Tensor& tensor) {
     if (!first) {
@@ -42,10 +47,12 @@ Target::Target(const Call& call) : call_(call) {
   };
   for (int i = 0; i < call.op.inputs(); ++i) {
     const Tensor* input = call.tensor(i);
-    if (input && !is_host_scalar(*input)) join(call.op.name_of(i), *input);
+    if (input && (host_scalars == HostScalars::Refused || !is_host_scalar(*input)))
+      join(call.op.name_of(i), *input);
   }
   if (!first) first = &call.op.name_of(0);
-  for (size_t i = 0; i < call.outs.size(); ++i) join(call.op.signature().outs[i], call.outs[i].toTensor());
+  for (size_t i = 0; i < call.outs.size(); ++i)
+    join(call.op.signature().outs[i], call.outs[i].toTensor());
   if (device_.is_cuda()) guard_.reset_device(device_);
 }
 
@@ -62,12 +69,14 @@ Stream Target::stream() const {
 }
 
 // Straight from the allocator: a second trip through the dispatcher would show in a call's cost.
-Tensor Target::empty(c10::SymIntArrayRef shape, c10::SymIntArrayRef strides, ScalarType dtype) const {
+Tensor Target::empty(c10::SymIntArrayRef shape, c10::SymIntArrayRef strides,
+                     ScalarType dtype) const {
   if (!computes()) return at::detail::empty_strided_symint_meta(shape, strides, dtype);
   const c10::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
   const c10::IntArrayRef steps = c10::asIntArrayRefUnchecked(strides);
   if (is_cpu()) return at::detail::empty_strided_cpu(sizes, steps, dtype);
-  return at::detail::empty_strided_generic(sizes, steps, at::detail::getCUDAHooks().getCUDADeviceAllocator(),
+  return at::detail::empty_strided_generic(sizes, steps,
+                                           at::detail::getCUDAHooks().getCUDADeviceAllocator(),
                                            c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
 }
 
@@ -75,7 +84,8 @@ Tensor Target::empty(c10::SymIntArrayRef shape, ScalarType dtype) const {
   return empty(shape, dense_strides(shape, row_major(int64_t(shape.size()))), dtype);
 }
 
-Tensor Target::result(int index, c10::SymIntArrayRef shape, c10::SymIntArrayRef strides, ScalarType dtype) const {
+Tensor Target::result(int index, c10::SymIntArrayRef shape, c10::SymIntArrayRef strides,
+                      ScalarType dtype) const {
   if (call_.outs.empty()) return empty(shape, strides, dtype);
   const Tensor& out = call_.outs[index].toTensor();
   const std::string& name = call_.op.signature().outs[index];
@@ -86,6 +96,13 @@ Tensor Target::result(int index, c10::SymIntArrayRef shape, c10::SymIntArrayRef 
   }
   if (computes() && out.numel() > 0) check_memory(index);
   return out;
+}
+
+Tensors Target::fill_unwanted(Tensors gradients) const {
+  for (Tensor& gradient : gradients) {
+    if (!gradient.defined()) gradient = empty({c10::SymInt(0)}, at::kFloat);
+  }
+  return gradients;
 }
 
 void Target::check_memory(int index) const {
@@ -101,7 +118,8 @@ void Target::check_memory(int index) const {
     if (!input || input->numel() == 0 || input->device() != device_) continue;
     const Footprint read = footprint(*input);
     if (coincide(written, read) || !overlap(written, read)) continue;
-    fail(call_, names[index], " overlaps part of ", call_.op.name_of(i), ", but must be the very same elements or apart");
+    fail(call_, names[index], " overlaps part of ", call_.op.name_of(i),
+         ", but must be the very same elements or apart");
   }
   for (int other = 0; other < index; ++other) {
     if (!overlap(written, footprint(call_.outs[other].toTensor()))) continue;

@@ -8,14 +8,15 @@
 
 namespace fusewise::ops {
 
-// Such a tensor may stand beside tensors on any device.
+// In the elementwise ops, such a tensor may stand beside tensors on any device.
+enum class HostScalars : bool { Refused, Allowed };
 inline bool is_host_scalar(const Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
 
 // While it lives, its device is the current one.
 class Target {
  public:
   // Checks that the call's tensors share a device.
-  explicit Target(const Call& call);
+  explicit Target(const Call& call, HostScalars host_scalars = HostScalars::Refused);
 
   // False on the meta device.
   [[nodiscard]] bool computes() const { return !device_.is_meta(); }
@@ -23,14 +24,16 @@ class Target {
   [[nodiscard]] const Engine& engine() const;
   [[nodiscard]] Stream stream() const;
 
-  [[nodiscard]] Tensor empty(c10::SymIntArrayRef shape, c10::SymIntArrayRef strides, ScalarType dtype) const;
+  [[nodiscard]] Tensor empty(c10::SymIntArrayRef shape, c10::SymIntArrayRef strides,
+                             ScalarType dtype) const;
   [[nodiscard]] Tensor empty(c10::SymIntArrayRef shape, ScalarType dtype) const;
 
   // Result number `index`: a new tensor, or the caller's once it is found fit to write to.
-  [[nodiscard]] Tensor result(int index, c10::SymIntArrayRef shape, c10::SymIntArrayRef strides, ScalarType dtype) const;
+  [[nodiscard]] Tensor result(int index, c10::SymIntArrayRef shape, c10::SymIntArrayRef strides,
+                              ScalarType dtype) const;
 
-  // What a backward op returns in place of a gradient that is not wanted.
-  [[nodiscard]] Tensor nothing() const { return empty({c10::SymInt(0)}, at::kFloat); }
+  // As the function of backward_op.h, without a trip through the dispatcher.
+  [[nodiscard]] Tensors fill_unwanted(Tensors gradients) const;
 
  private:
   void check_memory(int index) const;

@@ -1,0 +1,94 @@
+// Cuts a plan into blocks, and shares them among the threads.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/block.h"
+#include "cpu/engine.h"
+
+namespace fusewise::cpu {
+
+// Below this, waking another thread costs more than it saves.
+constexpr int64_t kThreadElements = 32768;
+constexpr int64_t kBlockElements = 16384;
+
+// Blocks span two of the plan's dimensions, and one index of each of the others.
+class Blocks {
+ public:
+  struct Shape {
+    int64_t columns;
+    int64_t rows;
+    int across = 0;
+    int down = 1;
+  };
+
+  static Shape whole_rows(const Plan& plan) {
+    return {plan.dim[0].size, ceil_div(kBlockElements, plan.dim[0].size)};
+  }
+
+  Blocks(const Plan& plan, Shape shape, Pairing pairing = Pairing::None)
+      : plan_(plan), shape_(shape) {
+    first_.options = plan.options;
+    first_.pairing = pairing;
+    first_.sums_rows = plan.sum_dim == 0;
+    for (int s = 0; s < slot::kCount; ++s) {
+      const int64_t row_stride = shape.down < plan.rank ? plan.dim[shape.down].stride[s] : 0;
+      first_.strip[s] = {plan.operand[s], plan.dim[shape.across].stride[s], row_stride};
+    }
+  }
+
+  [[nodiscard]] int64_t count() const {
+    int64_t blocks = 1;
+    for (int d = 0; d < plan_.rank; ++d) blocks *= ceil_div(plan_.dim[d].size, extent(d));
+    return blocks;
+  }
+
+  // Calls body(block, its index). An element costs as much as `weight` of a map.
+  template <class Body>
+  void for_each(const Body& body, int64_t weight = 1) const {
+    const int64_t blocks = count();
+    if (blocks == 1) return body(at(0), 0);
+    parallel_for(blocks, ceil_div(kThreadElements, weight * plan_.elements() / blocks),
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t index = begin; index < end; ++index) body(at(index), index);
+                 });
+  }
+
+ private:
+  [[nodiscard]] Block at(int64_t index) const {
+    Block block = first_;
+    block.rows = 1;
+    for (int d = 0; d < plan_.rank; ++d) {
+      const Dim& dim = plan_.dim[d];
+      const int64_t parts = ceil_div(dim.size, extent(d));
+      const int64_t part = index % parts;
+      const int64_t start = part * extent(d);
+      index /= parts;
+      if (d == shape_.across) block.columns = std::min(shape_.columns, dim.size - start);
+      if (d == shape_.down) block.rows = std::min(shape_.rows, dim.size - start);
+      for (int s = 0; s < slot::kCount; ++s) {
+        block.strip[s].data +=
+            (d == plan_.sum_dim && s >= slot::kSum ? part : start) * dim.stride[s];
+      }
+    }
+    return block;
+  }
+
+  [[nodiscard]] int64_t extent(int d) const {
+    if (d == shape_.across) return shape_.columns;
+    return d == shape_.down ? shape_.rows : 1;
+  }
+
+  const Plan& plan_;
+  Shape shape_;
+  Block first_;
+};
+
+// Dense rows of `columns` working values in `buffer`, as a strip.
+template <class S>
+Strip strip_on(S* buffer, int64_t columns) {
+  const DType dtype = sizeof(S) == 8 ? DType::Float64 : DType::Float32;
+  return {{reinterpret_cast<char*>(buffer), dtype}, sizeof(S), columns * int64_t{sizeof(S)}};
+}
+
+}  // namespace fusewise::cpu

@@ -1,0 +1,99 @@
+// The row loop: one pass for a row's sums, and one, from cache, for its results.
+#pragma once
+
+#include "cpu/lanes.h"
+#include "math/rows.h"
+
+namespace fusewise::cpu::FUSEWISE_ISA {
+
+template <class F, class M, class Lanes>
+class RowLoop {
+ public:
+  static void run(const Block& block, const RowOptions<double>& options) {
+    RowLoop loop(block, options);
+    for (int64_t row = 0; row < block.rows; ++row) {
+      loop.inputs_.begin_reading_row();
+      V sums[F::kSums];
+      loop.add_up(sums);
+      loop.emit(F::template factors<M>(sums, V(double(loop.columns_)), loop.options_), row == 0);
+      loop.inputs_.next_row();
+      loop.outputs_.next_row();
+    }
+  }
+
+ private:
+  using V = typename Lanes::V;
+  static constexpr int kStored = F::kOutputs - (F::kSumsColumns ? 1 : 0);
+  // A lane adds few enough terms for float32; the runs of a row are added in float64.
+  static constexpr int64_t kRun = 32 * Lanes::kCount;
+
+  FUSEWISE_INLINE RowLoop(const Block& block, const RowOptions<double>& options)
+      : inputs_(block.strip + slot::kInput, Pairing::None),
+        outputs_(block.strip + slot::kOutput, Pairing::None),
+        column_sums_(block.strip[slot::kSum]),
+        options_(options.as<typename Lanes::Scalar>()),
+        columns_(block.columns),
+        whole_(inputs_.takes_whole() && outputs_.takes_whole()) {}
+
+  template <bool kWhole>
+  FUSEWISE_INLINE auto hold(int64_t first, int64_t count) const {
+    V x[F::kInputs];
+    inputs_.template read<kWhole>(first, count, x);
+    return F::template hold<M>(x, options_);
+  }
+
+  FUSEWISE_INLINE void add_up(V* sums) const {
+    double totals[F::kSums] = {};
+    for (int64_t run = 0; run < columns_; run += kRun) {
+      FUSEWISE_EACH(s, F::kSums) sums[s] = V(0);
+      FUSEWISE_FOR_VECTORS(Lanes, run, std::min(run + kRun, columns_), whole_, add_terms, sums);
+      FUSEWISE_EACH(s, F::kSums) totals[s] += Lanes::sum(sums[s]);
+    }
+    FUSEWISE_EACH(s, F::kSums) sums[s] = V(totals[s]);
+  }
+
+  template <bool kWhole>
+  FUSEWISE_INLINE void add_terms(int64_t first, int64_t count, V* sums) const {
+    V terms[F::kSums];
+    F::terms(hold<kWhole>(first, count), terms);
+    FUSEWISE_EACH(s, F::kSums)
+    sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
+  }
+
+  template <class Factors>
+  FUSEWISE_INLINE void emit(const Factors& factors, bool first_row) const {
+    FUSEWISE_FOR_VECTORS(Lanes, 0, columns_, whole_, emit_vector, factors, first_row);
+  }
+
+  template <bool kWhole, class Factors>
+  FUSEWISE_INLINE void emit_vector(int64_t first, int64_t count, const Factors& factors,
+                                   bool first_row) const {
+    V y[F::kOutputs];
+    F::outputs(hold<kWhole>(first, count), factors, options_, y);
+    outputs_.template write<kWhole>(first, count, y);
+    if constexpr (F::kSumsColumns) {
+      if (!column_sums_.present()) return;
+      const V so_far = first_row ? V(0) : column_sums_.template read<kWhole>(first, count);
+      column_sums_.template write<kWhole>(first, count, so_far + y[kStored]);
+    }
+  }
+
+  Cursors<Lanes, F::kInputs, false> inputs_;
+  Cursors<Lanes, kStored, false> outputs_;
+  Cursor<Lanes> column_sums_;
+  RowOptions<typename Lanes::Scalar> options_;
+  int64_t columns_;
+  bool whole_;
+};
+
+template <class Lanes, class M>
+struct RowTable {
+  template <class Formula>
+  static RowKernel visit() {
+    return &RowLoop<Formula, M, Lanes>::run;
+  }
+
+  static RowKernel find(RowFormula formula) { return math::visit_row_formula<RowTable>(formula); }
+};
+
+}  // namespace fusewise::cpu::FUSEWISE_ISA

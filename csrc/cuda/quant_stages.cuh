@@ -1,0 +1,180 @@
+// The stages that the quantising pipelines put before and after a formula.
+#pragma once
+
+#include "cuda/stages.cuh"
+
+#include <cuda_fp8.h>
+
+#include "cuda/span.cuh"
+#include "math/quantise.h"
+#include "math/table.h"
+
+namespace fusewise::cuda {
+
+// Ports: inputs, biases, the output; then column scales, scale, row scale, shift, smooth.
+struct QuantArguments {
+  RowWalk walk;
+  int act;           // A row for which first_act_like() gives itself.
+  bool dequantises;  // The input is int32, though its port says float32.
+  bool finds_scales;
+  bool keeps_row;  // In shared memory.
+  int lanes;
+  Divisor spans;  // Of a row.
+  QuantOptions options;
+};
+
+template <int kRow>
+constexpr bool kLeadsActs = (kActivations[kRow].uses & kAct) != 0 && first_act_like(kRow) == kRow;
+
+template <int kInputs, int kVariant>
+class QuantStages {
+  template <template <class, class> class Activation>
+  using MapOf = math::Map<
+      std::conditional_t<kInputs == 1, math::Unary<Activation, true>, math::Gated<Activation>>,
+      Direction::Forward>;
+
+ public:
+  static constexpr Storage kStorage = kVariants[kVariant].storage;
+  static constexpr int kWidth = kVariants[kVariant].width;
+  static constexpr int kShares = kStorage == Storage::Any64 ? 1 : tuning::quant_shares(kInputs);
+  static constexpr int kOutputPort = 2 * kInputs;
+  static constexpr int kColumnScalePort = kOutputPort + 1;
+  static constexpr int kScalePort = kColumnScalePort + kInputs;
+  static constexpr int kRowScalePort = kScalePort + 1;
+  static constexpr int kShiftPort = kScalePort + 2;
+  static constexpr int kSmoothPort = kScalePort + 3;
+
+  using S = Scalar<kStorage>;
+  using Part = Span<kWidth, kShares>;
+  static constexpr int kCount = Part::kCount;
+
+  FUSEWISE_INLINE QuantStages(const QuantArguments& args, uint32_t row)
+      : args_(args), start_(args.walk, row) {}
+
+  FUSEWISE_INLINE const Port& port(int p) const { return args_.walk.map.port[p]; }
+
+  FUSEWISE_INLINE float& scale(int64_t group) const {
+    return *reinterpret_cast<float*>(start_.at(args_.walk, kScalePort, group));
+  }
+
+  // One kernel serves every activation: a branch costs less than a library ten times the size.
+  FUSEWISE_INLINE void evaluate(const Part& span, S (&z)[1][kCount]) const {
+    S in[kInputs][kCount];
+    StagesOf<math::Identity>::load(
+        args_.walk.map, [&](int p, int u) { return span.address(start_, p, u); },
+        [&](int input, auto elements, S* values) {
+          dequantise<decltype(elements)::value>(span, input, values);
+        },
+        in);
+#define FUSEWISE_CASE(name, Functor, ...)                                          \
+  if constexpr (kLeadsActs<int(ActivationRow::name)>) {                            \
+    if (args_.act == int(ActivationRow::name)) return apply<math::Functor>(in, z); \
+  }
+    FUSEWISE_ACTIVATIONS(FUSEWISE_CASE)
+#undef FUSEWISE_CASE
+    __builtin_unreachable();
+  }
+
+  FUSEWISE_INLINE void shift_and_smooth(const Part& span, S* z) const {
+    S vector[kCount];
+    if (port(kShiftPort).form != Form::Absent) {
+      load_vector<kWidth>(span, kShiftPort, vector);
+      FUSEWISE_UNROLL(i, kCount) z[i] += vector[i];
+    }
+    if (port(kSmoothPort).form != Form::Absent) {
+      load_vector<kWidth>(span, kSmoothPort, vector);
+      FUSEWISE_UNROLL(i, kCount) z[i] *= vector[i];
+    }
+  }
+
+  // Of share s; NaN wins.
+  static FUSEWISE_INLINE float largest_magnitude(const Part& span, const S* z, int s) {
+    float amax = 0;
+    FUSEWISE_UNROLL(j, Part::kPacksInShare) {
+      const int u = s * Part::kPacksInShare + j;
+      float of_pack = amax;
+      FUSEWISE_UNROLL(i, kWidth) of_pack = math::larger(fabsf(float(z[u * kWidth + i])), of_pack);
+      amax = span.inside(u) ? of_pack : amax;
+    }
+    return amax;
+  }
+
+  FUSEWISE_INLINE void store_floats(const Part& span, const S* z) const {
+    Tile<any_dtype(kStorage), kWidth, Part::kPacks>::store(
+        port(kOutputPort).dtype, [&](int u) { return span.address(start_, kOutputPort, u); },
+        [&](int u) { return span.inside(u); }, z);
+  }
+
+  FUSEWISE_INLINE void store_bytes(const Part& span, const float (&q)[kCount]) const {
+    uint32_t pairs[kCount / 2];  // Two bytes each, in the low half.
+    const DType dtype = port(kOutputPort).dtype;
+    if (dtype == DType::E4M3) {
+      FUSEWISE_UNROLL(i, kCount / 2)
+      pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E4M3);
+    } else if (dtype == DType::E5M2) {
+      FUSEWISE_UNROLL(i, kCount / 2)
+      pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E5M2);
+    } else if (args_.options.rounds_away) {
+      to_int8<true>(q, pairs);
+    } else {
+      to_int8<false>(q, pairs);
+    }
+    FUSEWISE_UNROLL(u, Part::kPacks) {
+      const uint32_t* const own = pairs + u * kWidth / 2;
+      uint32_t words[2] = {kWidth == 1 ? own[0] >> (u % 2 * 8) : own[0]};
+      FUSEWISE_UNROLL(w, kWidth / 4) words[w] = __byte_perm(own[2 * w], own[2 * w + 1], 0x5410);
+      if (span.inside(u)) store_words<kWidth>(span.address(start_, kOutputPort, u), words);
+    }
+  }
+
+ private:
+  template <template <class, class> class Activation>
+  using StagesOf = Stages<MapOf<Activation>, kVariant, Part::kPacks>;
+
+  template <int kElements>
+  FUSEWISE_INLINE void load_vector(const Part& span, int p, S* values) const {
+    Tile<any_dtype(kStorage), kElements, Part::kPacks>::load(
+        port(p), [&](int u) { return span.address(start_, p, u); }, values);
+  }
+
+  template <int kElements>
+  FUSEWISE_INLINE void dequantise(const Part& span, int input, S* values) const {
+    if constexpr (kStorage == Storage::Any32) {
+      if (!args_.dequantises) return;
+      float row_scale = 1;
+      if (port(kRowScalePort).form != Form::Absent) {
+        row_scale = *reinterpret_cast<const float*>(start_.at(args_.walk, kRowScalePort, 0));
+      }
+      float scales[Part::kPacks * kElements];
+      load_vector<kElements>(span, kColumnScalePort + input, scales);
+      FUSEWISE_UNROLL(i, Part::kPacks * kElements)
+      values[i] = float(__float_as_int(values[i])) * scales[i] * row_scale;
+    }
+  }
+
+  template <template <class, class> class Activation>
+  FUSEWISE_INLINE void apply(const S (&in)[kInputs][kCount], S (&z)[1][kCount]) const {
+    if constexpr (kStorage == Storage::Any64) {
+      StagesOf<Activation>::template apply<math::Exact<double, math::Libm>>(
+          args_.walk.map.options64, in, z);
+    } else {
+      StagesOf<Activation>::template apply<math::Approximate<float, math::Full>>(
+          args_.walk.map.options32, in, z);
+    }
+  }
+
+  template <bool kAway>
+  FUSEWISE_INLINE void to_int8(const float* q, uint32_t* pairs) const {
+    QuantOptions options = args_.options;
+    options.rounds_away = kAway;
+    FUSEWISE_UNROLL(i, kCount / 2) {
+      pairs[i] = __byte_perm(math::to_int8_bits(q[2 * i], options),
+                             math::to_int8_bits(q[2 * i + 1], options), 0x40);
+    }
+  }
+
+  const QuantArguments& args_;
+  RowStart<kSmoothPort + 1> start_;
+};
+
+}  // namespace fusewise::cuda

@@ -1,0 +1,93 @@
+// A thread's elements of a row.
+//
+// A team of up to 32 lanes takes a chunk of the row, of which each lane has a share of eight
+// elements, in packs that lie `lanes` packs apart. So a team's accesses are always neighbours, and
+// a chunk holds the same elements whatever the width of a pack.
+#pragma once
+
+#include "cuda/launch.h"
+#include "cuda/reduce.cuh"
+
+namespace fusewise::cuda {
+
+constexpr int kShare = 8;
+
+// The lanes of a team whose chunk covers a row, if any does.
+constexpr int lanes_covering(int64_t width) {
+  return power_of_two_covering(ceil_div(width, kShare), kWarp);
+}
+
+// Where one row starts, for each port.
+template <int kPorts>
+struct RowStart {
+  uint32_t offset[1][kPorts];
+
+  FUSEWISE_INLINE RowStart(const RowWalk& walk, uint32_t row) {
+    uint32_t index[1] = {min(row, walk.map.indexer.count - 1)};
+    locate(walk.map.indexer, index, offset);
+  }
+  FUSEWISE_INLINE char* at(const RowWalk& walk, int port, int64_t column) const {
+    return walk.map.port[port].data + offset[0][port] + column * walk.stride[port];
+  }
+};
+
+// kShares shares, of chunks that lie `threads` shares apart. The first chunk of thread 0 starts at
+// column `first`, which is inside the row.
+template <int kWidth, int kShares>
+class Span {
+ public:
+  static constexpr int kPacksInShare = kShare / kWidth;
+  static constexpr int kPacks = kShares * kPacksInShare;
+  static constexpr int kCount = kShares * kShare;
+
+  // `thread` counts within the `threads` that share the row, in teams of `lanes`.
+  FUSEWISE_INLINE Span(const RowWalk& walk, int64_t first, int thread, int threads, int lanes)
+      : walk_(walk),
+        first_(first),
+        left_(uint32_t(min(walk.width - first, int64_t{INT32_MAX}))),
+        start_((thread & -lanes) * kShare + (thread & (lanes - 1)) * kWidth),
+        pack_step_(lanes * kWidth),
+        share_step_(threads * kShare) {}
+
+  FUSEWISE_INLINE int64_t first() const { return first_; }
+
+  // Counted from `first`.
+  FUSEWISE_INLINE uint32_t column(int u) const {
+    return start_ + u % kPacksInShare * pack_step_ + u / kPacksInShare * share_step_;
+  }
+  FUSEWISE_INLINE bool inside(int u) const { return column(u) < left_; }
+
+  // A pack outside the row stands at `first`, which spares every load its predicate.
+  template <int kPorts>
+  FUSEWISE_INLINE char* address(const RowStart<kPorts>& row, int port, int u) const {
+    // The elements of a pack are neighbours, so only single ones can lie far apart.
+    using Stride = std::conditional_t<kWidth == 1, int64_t, uint32_t>;
+    return row.at(walk_, port, first_) +
+           int64_t(inside(u) ? column(u) : 0) * Stride(walk_.stride[port]);
+  }
+
+ private:
+  const RowWalk& walk_;
+  int64_t first_;
+  uint32_t left_;
+  uint32_t start_;
+  uint32_t pack_step_;
+  uint32_t share_step_;
+};
+
+// The sum of a chunk, as a binary tree over its columns: the same bits for every kWidth.
+template <int kWidth, class S>
+FUSEWISE_INLINE S chunk_sum(S (&share)[kShare], int lanes) {
+  FUSEWISE_UNROLL(level, 4) {
+    const int distance = 1 << level;
+    FUSEWISE_UNROLL(i, kShare) {
+      if (distance == kWidth && i % kWidth == 0) share[i] = across_lanes(share[i], lanes, Plus{});
+    }
+    FUSEWISE_UNROLL(i, kShare) {
+      if (i % (2 * distance) == distance) share[i - distance] += share[i];
+    }
+  }
+  return share[0];
+}
+
+}  // namespace fusewise::cuda

@@ -1,0 +1,140 @@
+#include "ops/quant_op.h"
+
+#include "math/table.h"
+#include "ops/checks.h"
+
+namespace fusewise::ops {
+namespace {
+
+constexpr int kDequantScale = 3;
+constexpr int kRowScale = 4;
+
+class NoGradient final : public Op {
+ public:
+  NoGradient() : Op({"_no_gradient", "Tensor grad, Tensor input, str op"}) {}
+
+  [[nodiscard]] Tensors run(const Call& call) const override {
+    const Target target(call);
+    if (target.computes()) return compose(call);
+    return {target.empty(call.tensor(1)->sym_sizes(), call.tensor(1)->scalar_type())};
+  }
+
+  [[nodiscard]] Tensors compose(const Call& call) const override {
+    TORCH_CHECK(false, "fusewise.", call.args[2].toStringView(), ": ", kForInference);
+  }
+};
+
+void check_float_input(const Call& call) {
+  for (const int position : {kDequantScale, kRowScale}) {
+    if (!call.tensor(position)) continue;
+    fail(call, call.op.name_of(position), " is given, but is only for an int32 x, and x is ",
+         dtype_name(call.tensor(0)->scalar_type()));
+  }
+}
+
+void check_int32_input(const Call& call) {
+  const Tensor& x = *call.tensor(0);
+  if (call.tensor(1)) fail(call, "up is given, but an int32 x must be packed, with gated=True");
+  const Tensor* columns = call.tensor(kDequantScale);
+  if (!columns) fail(call, "dequant_scale is None, but an int32 x needs one");
+  check_dtype(call, kDequantScale, at::kFloat);
+  if (columns->dim() > 1 || !is_one(columns->sym_numel()))
+    check_vector(call, kDequantScale, x.sym_size(-1), "column of x");
+  if (const Tensor* rows = call.tensor(kRowScale)) {
+    check_dtype(call, kRowScale, at::kFloat);
+    check_shape(call, "row_scale", *rows, with_last(x.sym_sizes(), 1));
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Op> make_no_gradient() { return std::make_shared<NoGradient>(); }
+
+QuantOp::QuantOp(const std::string& name, const std::string& tensors, const std::string& keywords,
+                 int results, std::vector<std::string> outs, std::shared_ptr<Op> no_gradient)
+    : PublicOp({name,
+                c10::str("Tensor x, Tensor? up=None, Tensor? bias=None, Tensor? "
+                         "dequant_scale=None, Tensor? row_scale=None, ",
+                         tensors,
+                         "*, str? act=None, bool gated=False, float beta=1.0, bool "
+                         "interleaved=False, bool swap=False, "
+                         "float? limit=None, bool limit_after=False, float offset=0.0, ",
+                         keywords),
+                results, std::move(outs)}),
+      out_dtype_(position_of("out_dtype")),
+      parser_(*this, activation_settings(int(ActivationRow::identity)), "beta"),
+      gated_(position_of("gated")),
+      no_gradient_(std::move(no_gradient)) {}
+
+Tensors QuantOp::run(const Call& call) const {
+  const Target target(call);
+  const ScalarType given = call.tensor(0)->scalar_type();
+  if (given != at::kInt && !is_float(given)) {
+    fail(call, "x is ", dtype_name(given),
+         ", but must be float32, float16, bfloat16, float64 or int32");
+  }
+  check_rank(call, 0, 1);
+  given == at::kInt ? check_int32_input(call) : check_float_input(call);
+  const bool gated = call.args[gated_].toBool() || call.tensor(1);
+  MapCall map = parser_.parse(call, gated ? Family::Gated : Family::Unary);
+  map.dim = map.rank() - 1;
+  return store({target, map, given == at::kInt ? given : map.promoted()});
+}
+
+Tensor QuantOp::Front::output(ScalarType out_dtype) const {
+  return target.result(0, map.shape, strides_like(map.call.tensor(0), map.shape, map.order()),
+                       out_dtype);
+}
+
+void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
+                            std::initializer_list<std::pair<int, const Tensor*>> others) const {
+  plan.formula = map.formula;
+  plan.options = map.settings.options;
+  plan.precision = dtype == at::kDouble ? Precision::Double : Precision::Full;
+  Space space(plan, concrete(map.shape), map.order(), /*rows=*/true);
+  space.place(slot::kOutput, View::of(writable(output), map.rank()));
+
+  // The float32 kernels read no float64, and such a vector never widens the computation.
+  Tensors narrowed;
+  const auto readable = [&](const Tensor& tensor) -> Tensor {
+    return tensor.scalar_type() == at::kDouble && dtype != at::kDouble
+               ? narrowed.emplace_back(tensor.to(at::kFloat))
+               : tensor;
+  };
+  map.place_inputs(space, ~0U);
+  for (int n = 0; n < map.arity(); ++n) {
+    if (plan.has(slot::kInput + n))
+      space.place(slot::kInput + n,
+                  map.view(readable(*map.call.tensor(map.argument(n))), false, n));
+  }
+  for (const auto& [first, position] :
+       {std::pair{slot::kBias, map.bias}, std::pair{slot::kColumnScale, kDequantScale}}) {
+    if (!map.call.tensor(position)) continue;
+    const Tensor vector = readable(*map.call.tensor(position));
+    for (int n = 0; n < map.arity(); ++n) space.place(first + n, map.view(vector, true, n));
+  }
+  if (const Tensor* rows = map.call.tensor(kRowScale))
+    space.place(slot::kRowScale, View::of(*rows, map.rank()));
+  for (const auto& [place, tensor] : others) {
+    if (tensor)
+      space.place(place, View::of(readable(*tensor), std::max(map.rank(), tensor->dim())));
+  }
+  space.merge_dims();
+  target.engine().quantise(plan, target.stream());
+}
+
+Tensors QuantOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
+                           InputMask wanted) const {
+  const Tensor& grad = *std::ranges::find_if(grads, &Tensor::defined);
+  Tensors found(inputs());
+  for (int i = 0; i < inputs(); ++i) {
+    if (has_bit(wanted, i))
+      found[i] = no_gradient_->dispatch({grad, call.args[i], signature().name})[0];
+  }
+  return found;
+}
+
+// The two ops share it, so only one may register it.
+Op* QuantOp::backward_op() { return signature().results == 1 ? no_gradient_.get() : nullptr; }
+
+}  // namespace fusewise::ops
