@@ -420,7 +420,7 @@ QUANTISED = [
 ]
 
 ELEMENTWISE = [*UNARY, *BIASED, *GATED, *ARITHMETIC]
-CASES = [*ELEMENTWISE, EXPERTS[0]]
+CASES = [*ELEMENTWISE, *NORMS, *EXPERTS, *QUANTISED]
 DIFFERENTIABLE = [case for case in CASES if case.differentiable]
 WITH_OUT = [case for case in CASES if case.has_out]
 # For costly tests: the first case of each op.

@@ -2,13 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from . import _activations, _arithmetic, _gated
+from . import _activations, _arithmetic, _experts, _gated, _norms, _quantised
 from ._activations import *
 from ._arithmetic import *
+from ._experts import *
 from ._gated import *
+from ._norms import *
+from ._quantised import *
 
 # A type checker cannot work out a computed list, and would take it to be empty.
 if TYPE_CHECKING:
     __all__: list[str]
 else:
-    __all__ = [name for module in (_activations, _gated, _arithmetic) for name in module.__all__]
+    _MODULES = _activations, _gated, _arithmetic, _quantised, _norms, _experts
+    __all__ = [name for module in _MODULES for name in module.__all__]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ._checks import checked
-from ._common import DType, Out, evaluate, wide
+from ._common import DType, Out, evaluate
 
-__all__ = ["add", "addcmul", "biased_sigmoid", "div", "maximum", "minimum", "mul", "sub"]
+__all__ = ["add", "addcmul", "div", "maximum", "minimum", "mul", "sub"]
 
 
 @checked
@@ -67,13 +67,3 @@ def addcmul(
 ) -> Tensor:
     """input + value · tensor1 · tensor2."""
     return evaluate(lambda x, a, b: x + value * a * b, (input, tensor1, tensor2), out_dtype, out)
-
-
-@checked
-def biased_sigmoid(x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """A router's (p, score): p = σ(x) and score = p + bias, with one bias for each column.
-
-    Both are float32, or float64 for a float64 x.
-    """
-    p = torch.sigmoid(wide(x))
-    return p, p + bias.to(p.dtype)
