@@ -109,7 +109,9 @@ class Case:
         """The formula in float32 or wider, rounded once to the op's result dtypes."""
         dtype = float_tensors(inputs)[0].dtype
         wide = torch.promote_types(dtype, torch.float32)
-        results = as_tuple(self.formula(*[x.to(wide) if is_float(x) else x for x in inputs]))
+        widened = [x.to(wide) if is_float(x) else x for x in inputs]
+        rounding = {"stored": dtype} if self.family == "norm" else {}
+        results = as_tuple(self.plain(*widened, **self.settings, **rounding))
         rounded = tuple(r.to(t) for r, t in zip(results, self.result_dtypes(dtype), strict=True))
         return rounded if len(rounded) > 1 else rounded[0]
 

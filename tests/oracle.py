@@ -130,14 +130,20 @@ def inverse_rms(x, eps=1e-6, **_):
     return torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
 
 
-def rms_norm(x, weight=None, *, weight_offset=0.0, **options):
-    """`round_before_weight` is a rounding error like any other."""
+def _rounded(x, stored=None, **_):
+    """To the dtype `stored`, if one is given. The gradient is not rounded."""
+    return x if stored is None else x + (x.to(stored) - x).detach()
+
+
+def rms_norm(x, weight=None, *, weight_offset=0.0, round_before_weight=False, **options):
     normalised = x * inverse_rms(x, **options)
+    if round_before_weight:
+        normalised = _rounded(normalised, **options)
     return normalised if weight is None else normalised * (weight + weight_offset)
 
 
 def add_rms_norm(x, residual, weight=None, residual2=None, **options):
-    h = x + residual if residual2 is None else x + residual + residual2
+    h = _rounded(x + residual if residual2 is None else x + residual + residual2, **options)
     return rms_norm(h, weight, **options), h
 
 

@@ -6,19 +6,26 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from expectations import draw_grads, gradients_of
+from expectations import gradients_of
 from layouts import LAYOUTS
 from op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors
 
 SHAPE = (16, 128, 256)
-FULL_SIZE_BYTES = 2 * math.prod(SHAPE)  # The least that a copy would take.
+# A GPU's scratch grows with its number of threads, and is small only beside a larger input.
+REPEATS = {"cpu": 1, "cuda": 64}
 
 
-def views_of(case, device):
+def views_of(case, device, repeats=1):
     """Views with a dense last dimension, and for the elementwise ops dense permutations too."""
-    inputs = case.make(device, torch.bfloat16, SHAPE, grad=case.differentiable)
-    names = ["misaligned_rows", "channels_last"] if case in ELEMENTWISE else ["misaligned_rows"]
-    return [inputs, *[[LAYOUTS[name](x) for x in inputs] for name in names]]
+    inputs = [
+        x.repeat_interleave(repeats, dim=0) if getattr(x, "ndim", 0) >= 3 else x
+        for x in case.make(device, torch.bfloat16, SHAPE)
+    ]
+    for x in float_tensors(inputs):
+        x.requires_grad_(case.differentiable)
+    yield inputs
+    for name in ["misaligned_rows", "channels_last"][: 2 if case in ELEMENTWISE else 1]:
+        yield [LAYOUTS[name](x) for x in inputs]
 
 
 def bytes_allocated(function, device):
@@ -36,13 +43,14 @@ def bytes_allocated(function, device):
 
 @each(CASES)
 def test_memory(case, device):
-    for inputs in views_of(case, device):
+    smallest_copy = 2 * math.prod(SHAPE) * REPEATS[device]
+    for inputs in views_of(case, device, REPEATS[device]):
         results, taken = bytes_allocated(lambda x=inputs: as_tuple(case.fused(*x)), device)
-        assert 0 <= taken - sum(r.nbytes for r in results) <= FULL_SIZE_BYTES // 32
+        assert 0 <= taken - sum(r.nbytes for r in results) <= smallest_copy // 32
         if case.differentiable:
-            arguments = inputs, results, draw_grads(results)
+            arguments = inputs, results, [torch.ones_like(r) for r in float_tensors(results)]
             gradients, taken = bytes_allocated(lambda a=arguments: gradients_of(*a), device)
-            assert taken - sum(g.nbytes for g in float_tensors(gradients)) <= FULL_SIZE_BYTES // 2
+            assert taken - sum(g.nbytes for g in float_tensors(gradients)) <= smallest_copy // 2
 
 
 @pytest.mark.cuda
@@ -53,7 +61,8 @@ def test_each_forward_is_one_kernel():
         for case, inputs in calls:
             case.fused(*inputs)
         torch.cuda.synchronize()
-    kernels = [e.name for e in recorded.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    if not kernels:
+    names = [e.name for e in recorded.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    if not names:
         pytest.skip("the profiler cannot see the GPU")
-    assert len(kernels) == len(calls), {name[:80] for name in kernels}
+    assert {name for name in names if "at::" in name or name.startswith("Mem")} == set()
+    assert sum("fusewise" in name for name in names) == len(calls)

@@ -9,7 +9,7 @@ import torch
 
 import fusewise
 from backends import using
-from op_table import CASES, ONE_PER_OP, both_implementations, dtype_name, each, is_float
+from op_table import CASES, E4M3, ONE_PER_OP, both_implementations, dtype_name, each, is_float
 
 
 def ones(*shape, dtype=torch.float32):
@@ -132,13 +132,249 @@ ELEMENTWISE = [
     ),
 ]
 
+NORMS = [
+    refused("rms_norm", ones(), says="x has shape [], but must have at least 1 dimension"),
+    refused("rms_norm", X, ones(4), says="weight has shape [4], but must have shape [8]"),
+    refused("rms_norm", X, X, says="weight has shape [4, 8], but must have shape [8]"),
+    refused("rms_norm", X, eps=-1.0, says="eps is -1, but must be zero or positive"),
+    refused("rms_norm", X, eps=math.nan, says="eps is nan, but must be zero or positive"),
+    refused(
+        "rms_norm",
+        X,
+        weight_offset=1.0,
+        says="weight_offset is 1, but has no effect without a weight",
+    ),
+    refused("rms_norm", X, out_dtype=E4M3, says="out_dtype is float8_e4m3fn, but must be float32"),
+    refused(
+        "add_rms_norm", X, ones(4), says="residual has shape [4], but must broadcast with [4, 8]"
+    ),
+    refused(
+        "add_rms_norm", X, X, ROW, ones(3, 8), says="residual2 has shape [3, 8], but must broadcast"
+    ),
+    refused("add_rms_norm", X, X, ones(1), says="weight has shape [1], but must have shape [8]"),
+    refused(
+        "add_rms_norm",
+        X,
+        X,
+        residual_out=ones(4, 8),
+        says="residual_out is given, but needs out as well",
+    ),
+    refused(
+        "add_rms_norm",
+        X,
+        X,
+        out=ones(4, 8),
+        residual_out=ones(8),
+        says="residual_out has shape [8], but must have shape [4, 8]",
+    ),
+    refused(
+        "add_rms_norm",
+        X,
+        X,
+        out=ones(4, 8),
+        residual_out=X.half(),
+        says="residual_out is float16, but must be float32",
+    ),
+]
+
+EXPERTS = [
+    refused("multi_add", ROW, says="x has shape [8], but must have at least 2 dimensions"),
+    refused("multi_add", X, ROW, says="weights has shape [8], but must have shape [4]"),
+    refused("multi_add", X, ones(4, 1), says="weights has shape [4, 1], but must have shape [4]"),
+    refused("normalize_sum", ones(), says="x has shape [], but must have at least 1 dimension"),
+    refused("normalize_sum", X, eps=-1.0, says="eps is -1, but must be zero or positive"),
+    refused("sigmoid_topk", ones(), k=1, says="logits has shape [], but must have at least 1"),
+    refused(
+        "sigmoid_topk",
+        ones(1025),
+        k=1,
+        says="logits has 1025 experts, but must have from 1 to 1024",
+    ),
+    refused("sigmoid_topk", ones(4, 0), k=1, says="logits has 0 experts, but must have from 1"),
+    refused(
+        "sigmoid_topk",
+        X,
+        ones(4),
+        k=1,
+        says="bias has shape [4], but must have shape [8], one value for each expert",
+    ),
+    refused("sigmoid_topk", X, k=0, says="k is 0, but must be from 1 to 8"),
+    refused("sigmoid_topk", X, k=2**32 + 1, says="k is 4294967297, but must be from 1 to 8"),
+    refused(
+        "sigmoid_topk",
+        X,
+        k=5,
+        groups=4,
+        top_groups=2,
+        says="k is 5, but must be from 1 to 4, the experts in the groups that stay",
+    ),
+    refused(
+        "sigmoid_topk",
+        X,
+        k=1,
+        groups=3,
+        says="groups is 3, but must be positive and divide the 8 experts",
+    ),
+    refused("sigmoid_topk", X, k=1, groups=0, says="groups is 0, but must be positive"),
+    refused(
+        "sigmoid_topk",
+        X,
+        k=1,
+        top_groups=2,
+        says="top_groups is 2, but must be from 1 to groups, which is 1",
+    ),
+    refused("sigmoid_topk", X, k=1, top_groups=0, says="top_groups is 0, but must be from 1"),
+]
+
+INT32, ONE = X.int(), ones(1)
+INT8 = {"scale": ONE, "out_dtype": torch.int8}
+WITHOUT_GATE = "but has no effect without gated=True or up"
+
+
+def by_both(*inputs, says, **keywords):
+    return [
+        refused("scaled_act", *inputs, says=says, **keywords, **INT8),
+        refused("act_quant", *inputs, says=says, **keywords),
+    ]
+
+
+QUANTISED = [
+    *by_both(ones(), says="x has shape [], but must have at least 1 dimension"),
+    *by_both(INT32, says="dequant_scale is None, but an int32 x needs one"),
+    *by_both(INT32, X, act="silu", says="up is given, but an int32 x must be packed"),
+    *by_both(
+        INT32, dequant_scale=ones(4), says="dequant_scale has shape [4], but must have shape [8]"
+    ),
+    *by_both(INT32, dequant_scale=ROW.half(), says="dequant_scale is float16, but must be float32"),
+    *by_both(
+        INT32, None, None, ROW, ones(4), says="row_scale has shape [4], but must have shape [4, 1]"
+    ),
+    *by_both(
+        X,
+        dequant_scale=ROW,
+        says="dequant_scale is given, but is only for an int32 x, and x is float32",
+    ),
+    *by_both(X, row_scale=ones(4, 1), says="row_scale is given, but is only for an int32 x"),
+    *by_both(X, gated=True, says="act is None, but a gated unit needs one"),
+    *by_both(X, X, says="act is None, but a gated unit needs one"),
+    *by_both(X, X, ROW, act="silu", says="bias is given with up"),
+    *by_both(X, bias=ones(4), says="bias has shape [4], but must have shape [8]"),
+    *by_both(
+        ones(7),
+        act="silu",
+        gated=True,
+        says="x has size 7 along dimension 0, but a packed size must be even",
+    ),
+    *by_both(X, beta=2.0, says="beta is 2, but has no effect"),
+    *by_both(X, swap=True, says=f"swap is True, {WITHOUT_GATE}"),
+    *by_both(X, interleaved=True, says=f"interleaved is True, {WITHOUT_GATE}"),
+    *by_both(X, limit=1.5, says=f"limit is 1.5, {WITHOUT_GATE}"),
+    *by_both(X, limit_after=True, says=f"limit_after is True, {WITHOUT_GATE}"),
+    *by_both(X, offset=0.5, says=f"offset is 0.5, {WITHOUT_GATE}"),
+    refused(
+        "scaled_act",
+        INT32,
+        dequant_scale=ROW,
+        says="out_dtype is None, but an int32 x needs one named",
+    ),
+    refused(
+        "scaled_act",
+        X,
+        out_dtype=torch.uint8,
+        says="out_dtype is uint8, but must be float32, float16, bfloat16, int8",
+    ),
+    refused("scaled_act", X, out_dtype=torch.float64, says="out_dtype is float64, but must be"),
+    refused(
+        "scaled_act", X, out_dtype=E4M3, says="scale is None, but out_dtype float8_e4m3fn needs one"
+    ),
+    refused(
+        "scaled_act", X, scale=ONE, says="scale is given, but has no effect with out_dtype float32"
+    ),
+    refused(
+        "scaled_act",
+        X,
+        scale=ROW,
+        out_dtype=E4M3,
+        says="scale has shape [8], but must have one element",
+    ),
+    refused(
+        "scaled_act",
+        X,
+        scale=ONE.double(),
+        out_dtype=E4M3,
+        says="scale is float64, but must be float32",
+    ),
+    refused("scaled_act", X, shift=ones(4), says="shift has shape [4], but must have shape [8]"),
+    refused(
+        "scaled_act",
+        X,
+        smooth=ROW,
+        act="relu",
+        gated=True,
+        says="smooth has shape [8], but must have shape [4], one value for each column",
+    ),
+    refused(
+        "scaled_act",
+        X,
+        **INT8,
+        rounding="up",
+        says="rounding is 'up', but must be 'even' or 'away'",
+    ),
+    refused(
+        "scaled_act",
+        X,
+        **INT8,
+        qmin=5,
+        qmax=4,
+        says="qmin is 5, but must not be above qmax, which is 4",
+    ),
+    refused("scaled_act", X, **INT8, qmin=-129, says="qmin is -129, but must be from -128 to 127"),
+    refused("scaled_act", X, **INT8, qmax=128, says="qmax is 128, but must be from -128 to 127"),
+    refused("scaled_act", X, qmax=7, says="qmax is 7, but has no effect with out_dtype float32"),
+    refused(
+        "scaled_act",
+        X,
+        scale=ONE,
+        out_dtype=E4M3,
+        rounding="away",
+        says="rounding is away, but has no effect with out_dtype float8_e4m3fn",
+    ),
+    refused(
+        "act_quant",
+        X,
+        out_dtype=torch.float16,
+        says="out_dtype is float16, but must be float8_e4m3fn, float8_e5m2 or int8",
+    ),
+    refused(
+        "act_quant", X, group_size=16, says="group_size is 16, but must be 32, 64, 128 or None"
+    ),
+    refused("act_quant", X, min_amax=0.0, says=f"min_amax is 0, {POSITIVE}"),
+    refused(
+        "act_quant", X, min_amax=1e-60, says=f"min_amax is 1e-60, {POSITIVE} and finite in float32"
+    ),
+    refused(
+        "act_quant",
+        X,
+        scale_layout="col",
+        says="scale_layout is 'col', but must be 'row', 'column' or 'column_aligned'",
+    ),
+    refused(
+        "act_quant",
+        ROW,
+        scale_layout="column",
+        says="scale_layout is 'column', but that needs a 2-D x, and x has shape [8]",
+    ),
+]
+
 
 def moved(value, device):
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
 @both_implementations
-@pytest.mark.parametrize(("name", "inputs", "keywords", "says", "error"), ELEMENTWISE)
+@pytest.mark.parametrize(
+    ("name", "inputs", "keywords", "says", "error"), ELEMENTWISE + NORMS + EXPERTS + QUANTISED
+)
 def test_message(module, name, inputs, keywords, says, error, device):
     inputs = [moved(x, device) for x in inputs]
     keywords = {key: moved(value, device) for key, value in keywords.items()}
@@ -204,6 +440,25 @@ def test_out_of_an_op_that_has_none():
 def test_backward_op_without_a_gradient():
     with pytest.raises(RuntimeError, match="every gradient is None, but one must be given"):
         torch.ops.fusewise._relu_backward(None, X, None, 1)
+
+
+def test_out_and_residual_out_must_be_apart():
+    out = ones(4, 8)
+    with pytest.raises(RuntimeError, match="residual_out overlaps out, but must be apart"):
+        fusewise.add_rms_norm(X, X, out=out, residual_out=out)
+    assert torch.equal(out, X)
+
+
+def test_backward_ops_refuse_a_gradient_of_another_shape():
+    ops, grad = torch.ops.fusewise, ones(4, 3)
+    for call in (
+        lambda: ops._relu_backward(grad, X, None, 1),
+        lambda: ops._rms_norm_backward(grad, None, X, ROW, 1e-6, 0.0, False, 3),
+        lambda: ops._normalize_sum_backward(grad, X, False, 0.0, 1.0, 1),
+        lambda: ops._sigmoid_topk_backward(grad, X, ones(4, 2).long(), True, 1.0, 1),
+    ):
+        with pytest.raises(RuntimeError, match=r"has shape \[4, 3\], but must have shape \[4, "):
+            call()
 
 
 def test_unknown_instruction_set():

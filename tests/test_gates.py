@@ -81,10 +81,12 @@ def test_limit_holds_infinities_and_keeps_nan(module, dtype, limit_after, backen
     assert y[2:].isnan().all()
 
 
-def test_infinite_limit_is_no_limit(device):
+@both_implementations
+@pytest.mark.parametrize("limit", [INF, 1e300])
+def test_limit_beyond_float32_is_no_limit(module, limit, device):
     x = Draw(device)((5, 16))
-    assert_same_bits(fusewise.gated_act(x, limit=INF), fusewise.swiglu(x))
-    assert_same_bits(fusewise.swiglu_oai(x, limit=INF), fusewise.swiglu_oai(x, limit=None))
+    assert_same_bits(module.gated_act(x, limit=limit), module.swiglu(x))
+    assert_same_bits(module.swiglu_oai(x, limit=limit), module.swiglu_oai(x, limit=None))
 
 
 def test_glu(device):

@@ -106,9 +106,7 @@ def main() -> None:
         print(f"### {hardware}\n\ntorch {torch.__version__}, {count:,} float32 inputs.\n")
         measured = [measure(name, options, device, args.density) for name, options in cases]
         for order, title in enumerate(["value of", "derivative of"]):
-            print(
-                f"| {title} | bfloat16 | float16 | float32, ±{NEAR} | float32 | share of the bound |"
-            )
+            print(f"| {title} | bfloat16 | float16 | float32, ±{NEAR} | float32 | of the bound |")
             print("|---|--:|--:|--:|--:|--:|")
             print(*[f"| {' | '.join(rows[order])} |" for rows in measured], "", sep="\n")
 

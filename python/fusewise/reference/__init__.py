@@ -1,4 +1,7 @@
-"""Every op in plain PyTorch, with the same arguments, errors and rules for kinks and infinities."""
+"""Every op in plain PyTorch, with the same arguments, errors and rules for kinks and infinities.
+
+A formula finishes before it writes to `out`, so it does not refuse an `out` that overlaps an input.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,9 +1,9 @@
 """The gated units."""
 
 import functools
-import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ._activations import GELU_ACTS, activation
@@ -40,7 +40,7 @@ def gate(
         a, b = b, a
 
     function = activation(act, beta)
-    if limit is None or limit == math.inf:
+    if limit is None or limit > torch.finfo(a.dtype).max:
         a = function(a)
     else:
         a = at_most(function(a), limit) if limit_after else function(at_most(a, limit))

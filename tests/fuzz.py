@@ -1,0 +1,275 @@
+"""A seeded differential fuzzer over op, options, dtypes, shape, strides, offset and special values.
+
+    python tests/fuzz.py --cases 100000 --device cuda --jobs 14
+    python tests/fuzz.py --first 4711 --cases 1     # One case again.
+
+A case's number decides everything about it. Its results and gradients are held to the float64
+oracle, or with infinities and NaN among its inputs to `fusewise.reference`. Its results must have
+the same bits in a random layout as in a dense one, and in an `out` that lies between guard bytes.
+"""
+
+import argparse
+import dataclasses
+import math
+import multiprocessing
+import random
+import sys
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+import op_table as table
+import oracle
+from backends import BACKENDS, DEVICES, using
+from bounds import assert_none, assert_same_bits
+from expectations import check_gradients, check_results, draw_grads, gradients_of
+from layouts import assert_guards_intact, guarded, strides_for
+from op_table import as_tuple, float_tensors, is_float
+
+FINITE = [0.0, -0.0, 1.0, -1.0, 1.5, -1.5, 3.0, -3.0, 6.0, 7.0, 20.0, -20.0, 1e-3, -1e-4]
+NON_FINITE = [math.inf, -math.inf, math.nan]
+CASES_A_BATCH = 250
+
+
+class Dice(random.Random):
+    def chance(self, probability):
+        return self.random() < probability
+
+    def some(self, **choices):
+        """Each keyword or not, with one of its values."""
+        return {key: self.choice(values) for key, values in choices.items() if self.chance(0.4)}
+
+    def shape(self, min_rank):
+        rank = max(self.choice([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5]), min_rank)
+        shape = [self.choice([1, 2, 2, 3, 4, 5]) for _ in range(rank)]
+        if rank:
+            shape[-1] = self.choice([self.randint(1, 70), 8 * self.randint(1, 20)])
+            if self.chance(0.04):
+                long = self.choice([self.randint(100, 20000), 8 * self.randint(16, 2500)])
+                shape = [min(size, 2) for size in shape[:-1]] + [min(shape[-1], 16)]
+                place = self.randrange(rank)
+                shape[place] = 1
+                shape[place] = min(long, 40000 // math.prod(shape))
+            if self.chance(0.02):
+                shape[self.randrange(rank)] = 0
+        return tuple(shape)
+
+    def strides(self, shape):
+        rank = len(shape)
+        order = self.sample(range(rank), rank) if self.chance(0.2) else None
+        gaps = [self.choice([0, 1, 3, 8, 16]) for _ in shape] if self.chance(0.4) else None
+        return strides_for(shape, order, gaps, self.choice([2, 3]) if self.chance(0.1) else 1)
+
+    def offset(self):
+        return self.choice([0, 0, 0, 1, 2, 4, 7, 8])
+
+
+def act_options(dice):
+    act = dice.choice(table.ACTS)
+    return {"act": act} | (dice.some(beta=[0.5, 1.702, 3.0]) if act == "swish" else {})
+
+
+def gate_options(dice, packed):
+    options = act_options(dice) | dice.some(swap=[True], limit=[1.5, 7.0], offset=[1.0, -0.25])
+    if "limit" in options:
+        options |= dice.some(limit_after=[True])
+    return options | (dice.some(interleaved=[True]) if packed else {})
+
+
+def any_gate(dice):
+    form = dice.choice(["packed", "bias", "up", "broadcast"])
+    packed = form in ("packed", "bias")
+    dim = dice.some(dim=[0, 1, -2]) if packed else {}
+    return table.gated("gated_act", form, **gate_options(dice, packed), **dim)
+
+
+def any_bias(dice):
+    return table.biased("bias_act", **act_options(dice), **dice.some(dim=[0, 1, -2]))
+
+
+def any_norm(dice):
+    form = dice.choice(["", "no_weight", "float32_weight", "three", "broadcast"])
+    options = dice.some(eps=[1e-5, 0.5], round_before_weight=[True], weight_offset=[1.0, -0.5])
+    if form == "no_weight":
+        options.pop("weight_offset", None)
+    return table.norm(dice.choice(["rms_norm", "add_rms_norm"]), form, **options)
+
+
+def any_experts(dice):
+    groups = dice.choice([1, 1, 2, 3, 4, 8, 33])
+    routing = {"k": dice.randint(1, 12), "groups": groups, "top_groups": dice.randint(1, groups)}
+    scale = dice.some(scale=[2.5, -1.0])
+    return dice.choice(
+        [
+            table.multi_add(dice.choice(["", "weights", "float32_weights"]), dice.randint(1, 10)),
+            table.normalize_sum(**dice.some(sigmoid=[True], eps=[0.25]), **scale),
+            table.router(
+                dice.choice(["", "bias"]), **routing, **scale, **dice.some(normalize=[False])
+            ),
+        ]
+    )
+
+
+def any_quantised(dice):
+    given = dice.choice([[], [], ["bias"], ["up"], ["int32"], ["int32", "row_scale", "bias"]])
+    if "up" in given or dice.chance(0.5):
+        options = gate_options(dice, "up" not in given) | {"gated": True}
+    else:
+        options = act_options(dice) if dice.chance(0.7) else {}
+    target = dice.choice(list(oracle.LARGEST))
+    if dice.chance(0.5):
+        options |= dice.some(group_size=[32, 64, 128], pow2_scale=[True], min_amax=[1e-4, 2.0])
+        return table.quantised("act_quant", "-".join(given), out_dtype=target, **options)
+    given += [name for name in ("shift", "smooth") if dice.chance(0.4)]
+    if dice.chance(0.3):
+        target = dice.choice(table.TUNED)
+    else:
+        given.append("scale")
+    if target == torch.int8:
+        options |= dice.some(rounding=["away"], qmin=[-128, -8, 0], qmax=[7, 100])
+    return table.quantised("scaled_act", "-".join(given), out_dtype=target, **options)
+
+
+def from_the_table(dice):
+    return dice.choice(table.CASES)
+
+
+MAKERS = [from_the_table] * 5 + [any_gate, any_gate, any_bias, any_norm, any_experts]
+MAKERS += [any_quantised] * 2
+
+
+def varied(dice, case, x, specials):
+    """An input with special values, and perhaps another dtype or a dimension that broadcasts."""
+    if not is_float(x):
+        return x
+    if case.family != "quantised" and dice.chance(0.1):
+        x = x.to(dice.choice(table.FLOATS))
+    broadcasts = case.family == "arithmetic" or (case.family == "gated" and case.variant == "up")
+    if broadcasts and x.ndim and dice.chance(0.3):
+        x = x[tuple(slice(1) if dice.chance(0.5) else slice(None) for _ in x.shape)].contiguous()
+    # Scales, divisors and the inputs of log and sqrt are drawn positive, and stay so.
+    if specials and (specials is NON_FINITE or (x < 0).any()):
+        for _ in range(min(x.numel(), dice.randint(0, 6))):
+            x.view(-1)[dice.randrange(x.numel())] = dice.choice(specials)
+    return x
+
+
+def placed(dice, x, device):
+    """x in a random layout. It is built on the CPU, and reaches the device in one copy."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    view, buffer = guarded(x.shape, dice.strides(x.shape), dice.offset(), x.dtype, "cpu")
+    view.copy_(x)
+    memory = buffer.to(device, non_blocking=True).view(x.dtype)
+    return memory.as_strided(x.shape, view.stride(), view.storage_offset()).detach()
+
+
+def check_non_finite(case, inputs, results):
+    """NaN and infinities are where the reference has them."""
+    for found, expected in zip(results, as_tuple(case.reference(*inputs)), strict=True):
+        found, expected = found.detach().cpu().double(), expected.double()
+        # A finite value that the reference rounds to infinity may stay finite here, and vice versa.
+        near_overflow = (found.abs() > 6e4) & (found.sign() == expected.sign())
+        near_overflow &= expected.abs() > 6e4
+        differ = (found.isnan() != expected.isnan()) | (found.isinf() != expected.isinf())
+        differ |= found.isinf() & (found != expected)
+        assert_none(differ & ~near_overflow, "non-finite values", got=found, reference=expected)
+
+
+def check_out(dice, case, inputs, results):
+    outs = {}
+    for name, result in zip(("out", "residual_out"), results, strict=False):
+        layout = dice.strides(result.shape), dice.offset()
+        outs[name] = guarded(result.shape, *layout, result.dtype, result.device)
+    with torch.no_grad():
+        written = case.fused(*inputs, **{name: view for name, (view, _) in outs.items()})
+    assert_same_bits(as_tuple(written), results, "out")
+    for view, buffer in outs.values():
+        assert_guards_intact(view, buffer)
+
+
+def check_backward(dice, case, inputs, results):
+    device = results[0].device
+    grads = draw_grads([r.detach().cpu() for r in results], dice.getrandbits(31))
+    gradients = gradients_of(inputs, results, [placed(dice, grad, device) for grad in grads])
+    check_gradients(case, inputs, results, grads, gradients)
+
+
+def draw_call(dice):
+    case = dice.choice(MAKERS)(dice)
+    if case.has_out_dtype and dice.chance(0.15):
+        options = case.options | {"out_dtype": dice.choice(table.TUNED)}
+        case = dataclasses.replace(case, options=options, plain=_without_out_dtype(case.plain))
+    dtype = dice.choice([*table.TUNED * 3, torch.float64])
+    inputs = case.make("cpu", dtype, dice.shape(case.min_rank), seed=dice.getrandbits(31))
+    specials = dice.choice([None, None, FINITE, FINITE, NON_FINITE])
+    return case, [varied(dice, case, x, specials) for x in inputs], specials is not NON_FINITE
+
+
+def _without_out_dtype(plain):
+    return lambda *inputs, out_dtype, **settings: plain(*inputs, **settings)
+
+
+def describe(x):
+    if not isinstance(x, torch.Tensor):
+        return repr(x)
+    return f"{table.dtype_name(x.dtype)}{list(x.shape)} strides {x.stride()} +{x.storage_offset()}"
+
+
+def run_case(number, device):
+    """None, or a report of the failure."""
+    dice = Dice(number)
+    case, dense, finite = draw_call(dice)
+    backend = dice.choice([name for name in BACKENDS if name != "cuda"])
+    backend = "cuda" if device == "cuda" else backend
+    inputs = [placed(dice, x, device) for x in dense]
+    for x in float_tensors(inputs):
+        x.requires_grad_(case.differentiable and finite and dice.chance(0.7))
+    try:
+        with using(backend):
+            results = as_tuple(case.fused(*inputs))
+            copies = [x.to(device, non_blocking=True) if torch.is_tensor(x) else x for x in dense]
+            assert_same_bits(results, as_tuple(case.fused(*copies)), "in another layout, result")
+            (check_results if finite else check_non_finite)(case, dense, results)
+            if any(result.requires_grad for result in results):
+                check_backward(dice, case, inputs, results)
+            if case.has_out and dice.chance(0.5):
+                check_out(dice, case, inputs, results)
+    except Exception:
+        lines = [f"case {number} on {backend}: {case.id}", *map(describe, inputs)]
+        return "\n  ".join(lines) + "\n" + traceback.format_exc(limit=-1)
+    return None
+
+
+def run_batch(numbers, device):
+    return [report for number in numbers if (report := run_case(number, device))]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--cases", type=int, default=10000)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+    parser.add_argument("--device", choices=DEVICES, default="cpu")
+    parser.add_argument("--jobs", type=int, default=1, help="processes")
+    args = parser.parse_args()
+
+    numbers = range(args.first, args.first + args.cases)
+    batches = [numbers[i : i + CASES_A_BATCH] for i in range(0, args.cases, CASES_A_BATCH)]
+    start, done, failures = time.monotonic(), 0, 0
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(args.jobs, context, torch.set_num_threads, (1,)) as pool:
+        found = pool.map(run_batch, batches, [args.device] * len(batches))
+        for batch, reports in zip(batches, found, strict=True):
+            for report in reports[: max(20 - failures, 0)]:
+                print(report)
+            done, failures = done + len(batch), failures + len(reports)
+            if done % 10000 == 0 or done == args.cases:
+                seconds = time.monotonic() - start
+                print(f"{done} cases, {failures} failures, {seconds:.0f} s", flush=True)
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
