@@ -253,6 +253,26 @@ def test_compiled_it_still_keeps_two(device, compiler, case):
     assert count_saved(autocast(compiled.__call__), x, size=TOKENS * INNER) == 2
 
 
+def test_compiled_inside_a_checkpoint():
+    torch.compiler.reset()
+    mlp, x = make_mlp("cpu"), randn(TOKENS, HIDDEN, grad=True)
+    compiled = torch.compile(
+        lambda x: checkpoint(mlp, x, use_reentrant=False), backend="aot_eager", fullgraph=True
+    )
+    assert_close(results_and_gradients(mlp, x, call=compiled), results_and_gradients(mlp, x))
+
+
+def test_compiled_autograd():
+    torch.compiler.reset()
+    inputs = make()
+    y = fusewise.gated_linear(*inputs)
+    with torch._dynamo.compiled_autograd._enable(
+        torch.compile(backend="aot_eager", fullgraph=True)
+    ):
+        found = backward(y, inputs)
+    assert_close(found, backward(definition(*inputs), inputs))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     mlp, x = make_mlp("cpu"), randn(TOKENS, HIDDEN)

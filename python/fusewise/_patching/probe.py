@@ -35,12 +35,12 @@ def probe(rule: Rule, module: nn.Module) -> str | None:
             x = rule.furnish(miniature, Samples())
             expected = _run(rule, lambda name, *args: getattr(miniature, name)(*args), x)
             found = _run(rule, lambda name, *args: getattr(rule, name)(miniature, *args), x)
+            for what, a, b in zip(("values", "gradients"), found, expected, strict=True):
+                if not _agree(a, b):
+                    return f"the fused op gave other {what} on a probe"
         except Exception as error:
             first_line = str(error).partition("\n")[0]
             return f"the probe raised {type(error).__name__}: {first_line}"
-    for what, a, b in zip(("values", "gradients"), found, expected, strict=True):
-        if not _agree(a, b):
-            return f"the fused op gave other {what} on a probe"
     return None
 
 
