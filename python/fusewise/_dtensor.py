@@ -133,8 +133,16 @@ def _redistributed(tensor: DTensor, placements: tuple[Placement, ...]) -> torch.
     return tensor.redistribute(placements=placements)._local_tensor
 
 
+def _refuse_gradient(op: OpOverload, args: tuple[Any, ...], _: dict[str, Any]) -> Any:
+    """Raises on real tensors. A trace gets a gradient that is placed like the input."""
+    grad, tensor, name = args
+    local = op(grad._local_tensor, tensor._local_tensor, name)
+    return DTensor._op_dispatcher.wrap(local, tensor._spec)
+
+
 def _register() -> None:
     dispatcher: Any = DTensor._op_dispatcher
+    dispatcher._custom_op_handlers[torch.ops.fusewise._no_gradient.default] = _refuse_gradient
     for op in (*public_overloads(), *backward_overloads()):
         if op._schema.is_mutable:
             dispatcher._custom_op_handlers[op] = _write_out

@@ -23,7 +23,8 @@ from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBac
 import fusewise
 from op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, WITH_OUT, as_tuple, each, float_tensors
 
-BATCHES = [(3, "default"), (7, "fail_on_recompile")]
+# No other dimension has these sizes, or Dynamo would take the two to be always equal.
+BATCHES = [(6, "default"), (7, "fail_on_recompile")]
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +101,8 @@ def test_ops_stay_fused_in_both_graphs(cases, device):
     assert sorted(fused_ops(*backend.fw_graphs)) == sorted(case.name for case in cases)
     backward = flat(map(fused_ops, backend.bw_graphs))
     assert all(name.endswith("_backward") for name in backward)
-    assert len(backward) >= sum(c.differentiable and c.name not in ("add", "sub") for c in cases)
+    sums = ("add", "sub", "multi_add")  # Their gradient may be the incoming one.
+    assert len(backward) >= sum(c.differentiable and c.name not in sums for c in cases)
 
 
 def one_of_each(cases):
@@ -235,7 +237,7 @@ def compiled_backward(backend):
 @each_family(one_of_each(DIFFERENTIABLE))
 def test_compiled_autograd(cases, device):
     counter = CompileCounterWithBackend("aot_eager")
-    for batch in (3, 7):
+    for batch, _ in BATCHES:
         inputs = make_all(cases, device, batch=batch)
         results = together(cases)(inputs)
         incoming = flat(like(float_tensors(group)) for group in results)
@@ -267,7 +269,7 @@ def test_compiled_autograd_tells_calls_apart(device):
         assert_same(found, gradients(function(*inputs), inputs))
 
 
-@each([case for case in ONE_PER_OP if case in INFERENCE_ONLY])
+@each([case for case in INFERENCE_ONLY if "out_dtype" not in case.options])
 def test_an_inference_op_compiles_beside_gradients_and_refuses_backward(case, device):
     inputs = case.make(device, grad=True)
     results = as_tuple(torch.compile(case.fused, backend="aot_eager", fullgraph=True)(*inputs))

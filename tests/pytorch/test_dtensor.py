@@ -34,7 +34,11 @@ def spread(tensor, mesh, *placements):
 
 
 def gathered(tensors):
-    return tuple(x.full_tensor() if isinstance(x, DTensor) else x for x in as_tuple(tensors))
+    # gloo cannot send FP8.
+    return tuple(
+        x.float().full_tensor().to(x.dtype) if x.element_size() == 1 else x.full_tensor()
+        for x in as_tuple(tensors)
+    )
 
 
 def sharded(inputs, mesh, dim):
@@ -78,7 +82,8 @@ def every_dimension_of_every_op(mesh):
                 if dim == 0:
                     assert all(r.placements == (Shard(0),) for r in results)
                     wanted = [Shard(0) if g.ndim > 1 else Partial() for g in found]
-                    assert [g.placements[0] for g in found] == wanted
+                    count = 1 if case.name == "sigmoid_topk" else None  # Its bias gets none.
+                    assert [g.placements[0] for g in found][:count] == wanted[:count]
 
 
 def replicated_and_partial_inputs(mesh):
@@ -115,9 +120,11 @@ def one_gradient_at_a_time(mesh):
 def second_derivatives(mesh):
     def penalty_gradients(function, inputs):
         loss = sum(r.square().sum() for r in float_tensors(as_tuple(function(*inputs))))
-        first = torch.autograd.grad(loss, float_tensors(inputs), create_graph=True)
+        first = torch.autograd.grad(
+            loss, float_tensors(inputs), create_graph=True, materialize_grads=True
+        )
         penalty = loss + sum(g.square().sum() for g in first)
-        return torch.autograd.grad(penalty, float_tensors(inputs))
+        return torch.autograd.grad(penalty, float_tensors(inputs), materialize_grads=True)
 
     for case in DIFFERENTIABLE:
         if case in ONE_PER_OP or case.settings.get("interleaved"):
@@ -162,6 +169,21 @@ def a_pair_is_never_cut(mesh):
     assert_same(
         gathered(fusewise.swiglu_oai(spread(plain, mesh, Shard(1)))), fusewise.swiglu_oai(plain)
     )
+
+
+def whole_groups_are_quantised_locally(mesh):
+    for width, local in [(128, True), (96, False)]:
+        plain = Draw()((3, width))
+        with CommDebugMode() as communication:
+            results = fusewise.act_quant(spread(plain, mesh, Shard(1)), group_size=32)
+        assert (communication.get_total_counts() == 0) == local
+        assert_same(gathered(results), fusewise.act_quant(plain, group_size=32))
+
+
+def inference_ops_refuse_backward(mesh):
+    x = spread(torch.ones(4, 8, requires_grad=True), mesh, Shard(0))
+    with pytest.raises(RuntimeError, match=r"scaled_act.*inference"):
+        fusewise.scaled_act(x, act="silu").sum().backward()
 
 
 def two_mesh_dimensions_and_plain_scalars(_):
@@ -220,6 +242,8 @@ def test_values_gradients_and_communication(tmp_path):
         one_gradient_at_a_time,
         options_are_part_of_the_cached_decision,
         a_pair_is_never_cut,
+        whole_groups_are_quantised_locally,
+        inference_ops_refuse_backward,
         two_mesh_dimensions_and_plain_scalars,
     )
 

@@ -4,10 +4,19 @@ import io
 
 import pytest
 import torch
-from harness import F64, assert_close, assert_same, each_family, is_tensor, naming, outs_for
+from harness import (
+    F64,
+    assert_close,
+    assert_same,
+    each_family,
+    gradients,
+    is_tensor,
+    naming,
+    outs_for,
+)
 
 import fusewise
-from op_table import CASES, ONE_PER_OP, WITH_OUT, as_tuple, each
+from op_table import CASES, ONE_PER_OP, WITH_OUT, Draw, as_tuple, each
 
 
 class Family(torch.nn.Module):
@@ -110,3 +119,24 @@ def test_older_tracers_record_the_op(case, tracer):
     traced = torch.fx.symbolic_trace(run) if tracer == "fx" else torch.jit.trace(run, [tensors])
     assert "fusewise" in traced.code
     assert_same(as_tuple(traced(others))[0], run(others))
+
+
+def test_a_model_with_parameters_decomposes_and_still_trains():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = map(torch.nn.Parameter, Draw(dtype=F64)((2, 32)))
+
+        def forward(self, x):
+            y = fusewise.rms_norm(x, self.weight)
+            return fusewise.swiglu_oai(y, bias=self.bias), *fusewise.act_quant(y, bias=self.bias)
+
+    model, x = Model(), Draw(dtype=F64, seed=1)((3, 32))
+    program = fusewise.decompose(torch.export.export(model, (x,)))
+    assert set(namespaces(program)) == {"aten"}
+    decomposed = program.module()
+    assert_close(decomposed(x), model(x))
+    assert_close(
+        gradients(decomposed(x)[0], [decomposed.weight, decomposed.bias]),
+        gradients(model(x)[0], [model.weight, model.bias]),
+    )

@@ -60,7 +60,7 @@ def test_forward_mode_over_backward(case, device):
         leaves = [x.clone().requires_grad_() for x in floats]
         with forward_ad.dual_level():
             duals = list(map(forward_ad.make_dual, leaves, like(floats)))
-            found = torch.autograd.grad(as_loss(function)(*duals), duals)
+            found = gradients(as_loss(function)(*duals), duals)
             moved = [forward_ad.unpack_dual(g).tangent for g in found]
         return [torch.zeros_like(x) if t is None else t for x, t in zip(floats, moved, strict=True)]
 

@@ -6,7 +6,7 @@ from harness import on_tensors, outcome, outs_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusewise._registry import backward_overloads, public_overloads
-from op_table import CASES, each
+from op_table import CASES, E4M3, E5M2, each
 
 # The two checks that trace with AOTAutograd take most of the time.
 WITHOUT_TRACING = ("test_schema", "test_autograd_registration", "test_faketensor")
@@ -45,8 +45,10 @@ def check(op, args, kwargs, **options):
 
 @each(CASES)
 def test_schema_autograd_and_fake_tensors(case, device):
-    for call in calls_of(case, device):
-        check(*call, test_utils=WITHOUT_TRACING)
+    for op, args, kwargs in calls_of(case, device):
+        # test_schema compares arguments with torch.allclose, which has no FP8.
+        fp8_out = op._schema.is_mutable and kwargs["out"].dtype in (E4M3, E5M2)
+        check(op, args, kwargs, test_utils=WITHOUT_TRACING[fp8_out:])
 
 
 @pytest.fixture(scope="module")

@@ -81,10 +81,11 @@ class Before(nn.Module):
     def __init__(self, ops):
         super().__init__()
         self.ops = ops
-        self.bias = nn.Parameter(Draw(dtype=F64)([8]))
+        self.bias, self.weight = map(nn.Parameter, Draw(dtype=F64)((2, 8)))
 
     def forward(self, x):
-        return self.ops.bias_gelu(x, self.bias)
+        y, h = self.ops.add_rms_norm(self.ops.bias_gelu(x, self.bias), x, self.weight)
+        return self.ops.rms_norm(y + h, self.weight)
 
 
 class Block(nn.Module):
@@ -123,7 +124,7 @@ def tensor_and_sequence_parallel(mesh):
         assert communication.get_total_counts() == 4
         result.square().sum().backward()
         torch.testing.assert_close(result, expected)
-        assert model.before.bias.grad.placements[0].is_partial()
+        assert all(p.grad.placements[0].is_partial() for p in model.before.parameters())
         assert_same_gradients(model, alone)
 
 

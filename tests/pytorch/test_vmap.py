@@ -2,12 +2,30 @@
 
 import pytest
 import torch
-from harness import F64, assert_close, assert_same, is_tensor, of_floats, outcome, outs_for
+from harness import (
+    F64,
+    INFERENCE_ONLY,
+    assert_close,
+    assert_same,
+    is_tensor,
+    of_floats,
+    outcome,
+    outs_for,
+)
 from torch import func
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusewise
-from op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, WITH_OUT, Draw, as_tuple, each
+from op_table import (
+    CASES,
+    DIFFERENTIABLE,
+    ONE_PER_OP,
+    WITH_OUT,
+    Draw,
+    as_tuple,
+    each,
+    float_tensors,
+)
 
 BATCH = 3
 
@@ -128,3 +146,28 @@ def test_out_is_refused(case):
     inputs, in_dims = batch_of(case, "cpu", tensor_positions(case)[:1], torch.float32)
     with pytest.raises(RuntimeError, match=f"{case.name}: out= does not work under vmap"):
         func.vmap(lambda *x: case.fused(*x, **outs), in_dims)(*inputs)
+
+
+@pytest.mark.parametrize("mapped", [0, 1], ids=["x", "bias"])
+@pytest.mark.parametrize(("layout", "stride"), [("column", 5), ("column_aligned", 8)])
+def test_each_sample_of_scales_has_the_layout_asked_for(layout, stride, mapped, device):
+    def quantise(x, bias):
+        return fusewise.act_quant(x, bias=bias, group_size=32, scale_layout=layout)
+
+    draw = Draw(device, F64)
+    in_dims = (0, None) if mapped == 0 else (None, 0)
+    inputs = (
+        (draw((BATCH, 5, 96)), draw([96])) if mapped == 0 else (draw((5, 96)), draw((BATCH, 96)))
+    )
+    q, scale = func.vmap(quantise, in_dims)(*inputs)
+    assert scale[1].stride() == (1, stride)
+    assert_close((q, scale), looped(quantise, in_dims)(*inputs))
+
+
+@each(INFERENCE_ONLY)
+def test_inference_ops_refuse_backward_whatever_is_mapped(case, device):
+    for position in tensor_positions(case):
+        inputs, in_dims = batch_of(case, device, [position], torch.float32, grad=True)
+        for result in float_tensors(as_tuple(func.vmap(case.fused, in_dims)(*inputs))):
+            with pytest.raises(RuntimeError, match="inference"):
+                result.float().sum().backward()
