@@ -5,12 +5,20 @@ Asked at every call, because hooks and adapters come and go during a model's lif
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 import fusewise
 
 from ._gated_linear import gated_linear
+
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
+# Some LoRA loaders replace the forward of the class itself, before or after this import.
+_TORCHS_FORWARD = (
+    nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
+)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -32,7 +40,9 @@ def is_plain_linear(module: nn.Module) -> bool:
     """Not wrapped, hooked or quantised, which some libraries do with a tensor subclass."""
     return (
         type(module) is nn.Linear
-        and type(module.weight) in (nn.Parameter, Tensor)
+        and nn.Linear.forward is _TORCHS_FORWARD
+        and type(module._parameters.get("weight")) in _PLAIN_TENSORS
+        and "bias" in module._parameters
         and not is_watched(module)
     )
 
@@ -43,7 +53,14 @@ def does_nothing(module: nn.Module) -> bool:
     return type(module) is nn.Identity and not is_watched(module)
 
 
-def gate_and_project(x: Tensor, up: Tensor | None, projection: Any, **gate_options: Any) -> Tensor:
+def project(projection: Any, x: Tensor) -> Tensor:
+    """`projection(x)`, without the microseconds of a module call, which count at one token."""
     if is_plain_linear(projection):
+        return F.linear(x, projection._parameters["weight"], projection._parameters["bias"])
+    return projection(x)
+
+
+def gate_and_project(x: Tensor, up: Tensor | None, projection: Any, **gate_options: Any) -> Tensor:
+    if torch.is_grad_enabled() and is_plain_linear(projection):
         return gated_linear(x, up, projection.weight, projection.bias, **gate_options)
-    return projection(fusewise.gated_act(x, up, **gate_options))
+    return project(projection, fusewise.gated_act(x, up, **gate_options))

@@ -295,6 +295,22 @@ def test_a_wrapped_projection_is_called_as_a_module(mlp, x, kind):
     assert fused_calls(mlp, x) == {"gated_act": 1}
 
 
+@pytest.mark.parametrize("name", ["gate_proj", "up_proj", "down_proj"])
+@pytest.mark.parametrize("kind", ["wrapper", "own forward", "quantised"])
+@torch.no_grad()
+def test_a_wrapped_projection_is_called_in_inference_too(mlp, x, kind, name):
+    setattr(mlp, name, wrap(kind, getattr(mlp, name)))
+    expected = mlp(x)
+    assert "" in fusewise.patch(mlp).replaced
+    assert_close(mlp(x), expected)
+
+
+def test_a_replaced_forward_of_every_linear_is_called(mlp, x, monkeypatch):
+    twin, forward = patched_copy(mlp), nn.Linear.forward
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x: forward(self, x) + 1)
+    assert_close(results_and_gradients(twin, x), results_and_gradients(mlp, x))
+
+
 def test_a_subclass_with_its_own_forward_is_left(model):
     class Same(llama.LlamaMLP):
         def forward(self, x):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import fusewise
 
-from .._submodules import does_nothing, gate_and_project, is_plain_linear
+from .._submodules import does_nothing, gate_and_project, is_plain_linear, project
 from .activations import GateRule, gate_act_of
 from .rule import HIDDEN, INNER, Rule, Samples, in_transformers
 
@@ -51,9 +51,11 @@ class LlamaMLP(_GatedMLP):
 
     @staticmethod
     def forward(mlp: Any, x: Tensor) -> Tensor | None:
-        if (act := gate_act_of(mlp.act_fn)) is None:
+        parts = mlp._modules  # Several times as fast as nn.Module's __getattr__.
+        if (act := gate_act_of(parts.get("act_fn"))) is None:
             return None
-        return gate_and_project(mlp.gate_proj(x), mlp.up_proj(x), mlp.down_proj, act=act)
+        gate, up = project(parts["gate_proj"], x), project(parts["up_proj"], x)
+        return gate_and_project(gate, up, parts["down_proj"], act=act)
 
 
 class Phi3MLP(_GatedMLP):
@@ -64,7 +66,7 @@ class Phi3MLP(_GatedMLP):
     def forward(mlp: Any, x: Tensor) -> Tensor | None:
         if (act := gate_act_of(mlp.activation_fn)) is None:
             return None
-        return gate_and_project(mlp.gate_up_proj(x), None, mlp.down_proj, act=act)
+        return gate_and_project(project(mlp.gate_up_proj, x), None, mlp.down_proj, act=act)
 
 
 class T5GatedMLP(_GatedMLP):
