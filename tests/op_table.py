@@ -44,7 +44,7 @@ class Draw:
         self.generator = torch.Generator().manual_seed(seed)
 
     def _normal(self, shape):
-        dtype = torch.promote_types(self.dtype, torch.float32)
+        dtype = torch.float64 if self.dtype == torch.float64 else torch.float32
         return 2 * torch.randn(tuple(shape), generator=self.generator, dtype=dtype)
 
     def __call__(self, shape, dtype=None):

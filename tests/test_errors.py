@@ -36,6 +36,8 @@ ELEMENTWISE = [
     refused("swish", X, beta=0.0, says=f"beta is 0, {POSITIVE}"),
     refused("swish", X, beta=math.nan, says=f"beta is nan, {POSITIVE}"),
     refused("swish", X, beta=math.inf, says=f"beta is inf, {POSITIVE} and finite"),
+    refused("swish", X, beta=1e39, says=f"beta is 1e+39, {POSITIVE} and finite in float32"),
+    refused("swish", X, beta=1e-50, says=f"beta is 1e-50, {POSITIVE} and finite in float32"),
     refused("bias_swish", X, ROW, beta=-1.0, says=f"beta is -1, {POSITIVE}"),
     refused("gated_act", X, act="swish", beta=-2.0, says=f"beta is -2, {POSITIVE}"),
     refused("swiglu_oai", X, alpha=0.0, says=f"alpha is 0, {POSITIVE}"),
@@ -337,7 +339,7 @@ QUANTISED = [
         scale=ONE,
         out_dtype=E4M3,
         rounding="away",
-        says="rounding is away, but has no effect with out_dtype float8_e4m3fn",
+        says="rounding is 'away', but has no effect with out_dtype float8_e4m3fn",
     ),
     refused(
         "act_quant",
@@ -350,7 +352,10 @@ QUANTISED = [
     ),
     refused("act_quant", X, min_amax=0.0, says=f"min_amax is 0, {POSITIVE}"),
     refused(
-        "act_quant", X, min_amax=1e-60, says=f"min_amax is 1e-60, {POSITIVE} and finite in float32"
+        "act_quant",
+        X,
+        min_amax=1e-38,
+        says=f"min_amax is 1e-38, {POSITIVE} and finite in float32, and at least 1e-30",
     ),
     refused(
         "act_quant",

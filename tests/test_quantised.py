@@ -214,7 +214,7 @@ def test_dynamic_bytes_equal_a_clamped_cast(dtype, target, backend):
 
 @both_implementations
 @each_target
-@pytest.mark.parametrize("min_amax", [1e-10, 1e-4, 3.0])
+@pytest.mark.parametrize("min_amax", [1e-30, 1e-10, 1e-4, 3.0])
 def test_all_zero_group(module, target, min_amax, backend):
     x = torch.zeros(2, 64, dtype=torch.float16, device=backend)
     x[1, 40] = -4
