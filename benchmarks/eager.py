@@ -78,18 +78,21 @@ def swiglu_to_fp8(x: Tensor, *rest: Tensor) -> Tensor:
     return _quantised((F.silu(a) * b).float(), rest[-1], torch.float8_e4m3fn)
 
 
-def int32_gelu_to_int8(
-    x: Tensor,
-    up: None,
-    bias: Tensor,
-    dequant_scale: Tensor,
-    row_scale: None,
-    shift: Tensor,
-    smooth: Tensor,
-    scale: Tensor,
-) -> Tensor:
-    z = F.gelu(x * dequant_scale + bias)
-    return _quantised((z + shift) * smooth, scale, torch.int8)
+def int32_to_int8(act: Unary) -> Callable[..., Tensor]:
+    def requantise(
+        x: Tensor,
+        up: None,
+        bias: Tensor,
+        dequant_scale: Tensor,
+        row_scale: None,
+        shift: Tensor,
+        smooth: Tensor,
+        scale: Tensor,
+    ) -> Tensor:
+        z = act(x * dequant_scale + bias)
+        return _quantised((z + shift) * smooth, scale, torch.int8)
+
+    return requantise
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:

@@ -17,13 +17,15 @@ def kernels() -> dict[str, Callable[..., Any]]:
     import torch.distributed.tensor  # noqa: F401 (Liger uses it without importing it)
     from liger_kernel.ops import fused_add_rms_norm, geglu, relu_squared, rms_norm, swiglu
 
-    add_norm = fused_add_rms_norm.LigerFusedAddRMSNormFunction
+    norm, add_norm = rms_norm.LigerRMSNormFunction, fused_add_rms_norm.LigerFusedAddRMSNormFunction
     return {
         "relu2": relu_squared.LigerReLUSquaredFunction.apply,
         "swiglu, packed": swiglu.LigerFusedGateUpSiLUMulFunction.apply,
         "swiglu, two tensors": swiglu.LigerSiLUMulFunction.apply,
         "geglu tanh, two tensors": geglu.LigerGELUMulFunction.apply,
-        "rms_norm": lambda *inputs: rms_norm.LigerRMSNormFunction.apply(*inputs, 1e-6),
-        "rms_norm, heads": lambda *inputs: rms_norm.LigerRMSNormFunction.apply(*inputs, 1e-6),
+        **dict.fromkeys(
+            ("rms_norm", "rms_norm, wide", "rms_norm, heads"),
+            lambda *inputs: norm.apply(*inputs, 1e-6),
+        ),
         "add_rms_norm": lambda *inputs: add_norm.apply(*inputs, 1e-6),
     }

@@ -15,7 +15,13 @@ from .suites import Row
 
 # Each costs an import of torch. Past this many, the fault is not in one row.
 MOST_RESTARTS = 6
-_AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "FUSEWISE_CPU_ISA": "avx2"}
+# Eager hands some ops to MKL and oneDNN, which choose their instructions themselves.
+_AVX2 = {
+    "FUSEWISE_CPU_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 def _workers(count: int, settings: Settings) -> ProcessPoolExecutor:

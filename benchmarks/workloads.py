@@ -31,7 +31,7 @@ class Workload:
     options: Mapping[str, Any] = field(default_factory=dict)
     differentiable: bool = True
     flat: bool = False  # its derivative is 0, so backward reads nothing
-    fixed_width: bool = False  # the width counts experts, channels or a head's features
+    fixed_width: bool = False  # the width is part of the workload, as a count of experts is
     images: bool = False
     shorthand: bool = False  # or an activation: these have the tighter target for a call
 
@@ -173,19 +173,31 @@ def _quantised() -> Iterator[Workload]:
         "swiglu to FP8, static", "scaled_act", eager.swiglu_to_fp8, static, PACKED_MLP, options
     )
 
-    def accumulator(rows: int, width: int) -> list[Input | None]:
-        x = Input((rows, width), torch.int32, (-20000, 20000))
-        column = functools.partial(Input, (width,), torch.float32)
-        return [x, None, column(), column((5e-5, 2e-4)), None, column(), column(POSITIVE), scale]
+    def accumulator(halves: int) -> Inputs:
+        def inputs(rows: int, width: int) -> list[Input | None]:
+            x = Input((rows, width), torch.int32, (-20000, 20000))
+            before = functools.partial(Input, (width,), torch.float32)
+            after = functools.partial(Input, (width // halves,), torch.float32)
+            return [x, None, before(), before((5e-5, 2e-4)), None, after(), after(POSITIVE), scale]
 
-    options = {"act": "gelu", "out_dtype": torch.int8}
-    yield workload(
-        "int32, gelu, to int8", "scaled_act", eager.int32_gelu_to_int8, accumulator, MLP, options
-    )
+        return inputs
+
+    for name, act, gate, halves, large in (
+        ("int32 to int8", eager.activation("identity"), {}, 1, MLP),
+        ("int32, gelu, to int8", eager.activation("gelu"), {"act": "gelu"}, 1, MLP),
+        ("int32, swiglu, to int8", eager.gated("silu"), swiglu, 2, PACKED_MLP),
+    ):
+        options = {**gate, "out_dtype": torch.int8}
+        yield workload(
+            name, "scaled_act", eager.int32_to_int8(act), accumulator(halves), large, options
+        )
 
 
 def _norms() -> Iterator[Workload]:
     yield Workload("rms_norm", "rms_norm", eager.rms_norm, _with_bias, RESIDUAL)
+    yield Workload(
+        "rms_norm, wide", "rms_norm", eager.rms_norm, _with_bias, (8192, 8192), fixed_width=True
+    )
     yield Workload(
         "rms_norm, heads", "rms_norm", eager.rms_norm, _with_bias, (524288, 128), fixed_width=True
     )
