@@ -3,7 +3,7 @@
     python tests/fuzz.py --cases 100000 --device cuda --jobs 14
     python tests/fuzz.py --first 4711 --cases 1     # One case again.
 
-A case's number decides everything about it. Its results and gradients are held to the float64
+A case's number and device decide all about it. Its results and gradients are held to the float64
 oracle, or with infinities and NaN among its inputs to `fusewise.reference`. Its results must have
 the same bits in a random layout as in a dense one, and in an `out` that lies between guard bytes.
 """
@@ -31,6 +31,8 @@ from op_table import as_tuple, float_tensors, is_float
 FINITE = [0.0, -0.0, 1.0, -1.0, 1.5, -1.5, 3.0, -3.0, 6.0, 7.0, 20.0, -20.0, 1e-3, -1e-4]
 NON_FINITE = [math.inf, -math.inf, math.nan]
 CASES_A_BATCH = 250
+# Only tensors of more than 2¹⁶ elements reach the widest forward kernels on CUDA.
+LARGE_SHARE = {"cpu": 0.01, "cuda": 0.06}
 
 
 class Dice(random.Random):
@@ -56,14 +58,19 @@ class Dice(random.Random):
                 shape[self.randrange(rank)] = 0
         return tuple(shape)
 
+    def large_shape(self, min_rank):
+        width = self.choice([1, 2, 8, 8]) * self.randint(1, 300)
+        outer = [self.randint(1, 3) for _ in range(max(min_rank - 2, self.randint(0, 1)))]
+        return (*outer, self.randint(2**16, 90000) // (width * math.prod(outer)) + 1, width)
+
     def strides(self, shape):
         rank = len(shape)
         order = self.sample(range(rank), rank) if self.chance(0.2) else None
-        gaps = [self.choice([0, 1, 3, 8, 16]) for _ in shape] if self.chance(0.4) else None
+        gaps = [self.choice([0, 1, 2, 3, 8, 16]) for _ in shape] if self.chance(0.4) else None
         return strides_for(shape, order, gaps, self.choice([2, 3]) if self.chance(0.1) else 1)
 
     def offset(self):
-        return self.choice([0, 0, 0, 1, 2, 4, 7, 8])
+        return 0 if self.chance(0.5) else self.randint(1, 8)
 
 
 def act_options(dice):
@@ -197,13 +204,14 @@ def check_backward(dice, case, inputs, results):
     check_gradients(case, inputs, results, grads, gradients)
 
 
-def draw_call(dice):
+def draw_call(dice, device):
     case = dice.choice(MAKERS)(dice)
     if case.has_out_dtype and dice.chance(0.15):
         options = case.options | {"out_dtype": dice.choice(table.TUNED)}
         case = dataclasses.replace(case, options=options, plain=_without_out_dtype(case.plain))
     dtype = dice.choice([*table.TUNED * 3, torch.float64])
-    inputs = case.make("cpu", dtype, dice.shape(case.min_rank), seed=dice.getrandbits(31))
+    shape = (dice.large_shape if dice.chance(LARGE_SHARE[device]) else dice.shape)(case.min_rank)
+    inputs = case.make("cpu", dtype, shape, seed=dice.getrandbits(31))
     specials = dice.choice([None, None, FINITE, FINITE, NON_FINITE])
     return case, [varied(dice, case, x, specials) for x in inputs], specials is not NON_FINITE
 
@@ -221,7 +229,7 @@ def describe(x):
 def run_case(number, device):
     """None, or a report of the failure."""
     dice = Dice(number)
-    case, dense, finite = draw_call(dice)
+    case, dense, finite = draw_call(dice, device)
     backend = dice.choice([name for name in BACKENDS if name != "cuda"])
     backend = "cuda" if device == "cuda" else backend
     inputs = [placed(dice, x, device) for x in dense]

@@ -124,6 +124,11 @@ def float_tensors(values):
     return [x for x in values if is_float(x)]
 
 
+def has_rows(x):
+    """Of a case made with three dimensions: whether this input or result is split by batch."""
+    return getattr(x, "ndim", 0) >= 3
+
+
 def each(cases):
     """Parametrises a test's `case`."""
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)

@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from expectations import gradients_of
 from layouts import LAYOUTS
-from op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors
+from op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows
 
 SHAPE = (16, 128, 256)
 # A GPU's scratch grows with its number of threads, and is small only beside a larger input.
@@ -18,7 +18,7 @@ REPEATS = {"cpu": 1, "cuda": 64}
 def views_of(case, device, repeats=1):
     """Views with a dense last dimension, and for the elementwise ops dense permutations too."""
     inputs = [
-        x.repeat_interleave(repeats, dim=0) if getattr(x, "ndim", 0) >= 3 else x
+        x.repeat_interleave(repeats, dim=0) if has_rows(x) else x
         for x in case.make(device, torch.bfloat16, SHAPE)
     ]
     for x in float_tensors(inputs):

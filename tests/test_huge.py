@@ -16,6 +16,7 @@ from op_table import (
     biased,
     float_tensors,
     gated,
+    has_rows,
     multi_add,
     norm,
     normalize_sum,
@@ -26,10 +27,6 @@ from op_table import (
 
 ELEMENTS = 2**31 + 2**24
 PERIOD = 7
-
-
-def has_rows(x):
-    return getattr(x, "ndim", 0) >= 3
 
 
 def assert_repeats(long, short):

@@ -1,15 +1,127 @@
 """Sizes at which the engines split their work: many threads, many blocks, a ragged end."""
 
+import itertools
+
 import pytest
 import torch
 
 import fusewise
 from bounds import assert_same_bits
 from expectations import check, draw_grads, gradients_of
-from layouts import laid_out
-from op_table import arithmetic, biased, each, each_dtype, gated, unary
+from layouts import assert_guards_intact, guarded, laid_out, strides_for
+from op_table import (
+    ACTS,
+    CASES,
+    E4M3,
+    ELEMENTWISE,
+    HALVES,
+    UNARY,
+    arithmetic,
+    as_tuple,
+    biased,
+    each,
+    each_dtype,
+    float_tensors,
+    gated,
+    has_rows,
+    is_float,
+    quantised,
+    unary,
+)
+from sweeps import every_value
 
 PERIOD = 1009
+# CUDA has other forward kernels for tensors up to this size.
+SMALL = 2**16
+
+
+def check_repeated_rows(case, short, layouts=({},), **keywords):
+    """A few rows, repeated past SMALL, give the same bits again in each layout."""
+    results = as_tuple(check(case, short, **keywords))
+    times = SMALL // results[0].numel() + 2
+
+    def repeated(x, **layout):
+        if not has_rows(x):
+            return x
+        rows = x.detach().repeat(times, *[1] * (x.ndim - 1))
+        return laid_out(rows, **layout).requires_grad_(x.requires_grad and case.differentiable)
+
+    def run(inputs, grads):
+        results = as_tuple(case.fused(*inputs, **keywords))
+        gradients = gradients_of(inputs, results, grads) if grads else []
+        size = max(x.numel() for x in float_tensors(inputs)) if grads else 0
+        return [*results, *[g for g in gradients if has_rows(g) and g.numel() == size]]
+
+    grads = draw_grads(results) if case.differentiable else []
+    expected = [repeated(t.detach()) for t in run(short, grads)]
+    for layout in layouts:
+        long = [repeated(x, **layout) for x in short]
+        assert_same_bits(run(long, [repeated(g, **layout) for g in grads]), expected, str(layout))
+        if case.has_out:
+            shape, offset = expected[0].shape, layout.get("offset", 0)
+            strides = strides_for(shape, gaps=layout.get("gaps"))
+            out, buffer = guarded(shape, strides, offset, expected[0].dtype, expected[0].device)
+            with torch.no_grad():
+                case.fused(*[repeated(x) for x in short], **keywords, out=out)
+            assert_same_bits(out, expected[0], f"out, {layout}")
+            assert_guards_intact(out, buffer)
+
+
+@each_dtype()
+@each([case for case in CASES if "dim" not in case.options and case.name != "sigmoid_topk"])
+def test_widths_and_alignments(case, dtype, device):
+    """Widths that divide by 8, 4, 2 and nothing. Only CUDA picks its kernels by these."""
+    moved = [{"offset": n} for n in range(1, 8)] + [{"gaps": [n]} for n in (1, 2, 4, 8)]
+    for width in (40, 44, 42, 37) if device == "cuda" else (42,):
+        short = case.make(device, dtype, (7, 3, width), grad=case.differentiable)
+        layouts = [{}] + (moved if width == 40 else [{"offset": 1}, {"gaps": [2]}])
+        check_repeated_rows(case, short, layouts if device == "cuda" else [{}])
+
+
+@each([case for case in ELEMENTWISE if "dim" not in case.options])
+def test_mixed_dtypes(case, device):
+    for dtype in HALVES if device == "cuda" else HALVES[:1]:
+        x, *rest = case.make(device, dtype, (7, 3, 40), grad=True)
+        check_repeated_rows(case, [x, *rest], out_dtype=torch.float32)
+        if is_float(x) and float_tensors(rest):
+            check_repeated_rows(
+                case, [x, *case.make(device, torch.float32, (7, 3, 40), grad=True)[1:]]
+            )
+
+
+@each_dtype()
+@pytest.mark.parametrize(
+    "limits", [{}, {"limit": 1.5, "offset": 1.0}, {"limit": 1.5, "limit_after": True}], ids=str
+)
+@pytest.mark.parametrize("bias", ["", "bias"])
+def test_gate_options(bias, limits, dtype, device):
+    for interleaved, swap in itertools.product([False, True], repeat=2):
+        gate = {"act": "silu", "interleaved": interleaved, "swap": swap, **limits}
+        for case in (
+            gated("gated_act", bias or "packed", **gate),
+            quantised("scaled_act", f"{bias}-scale", gated=True, **gate, out_dtype=E4M3),
+            quantised("act_quant", bias, gated=True, **gate),
+            quantised("act_quant", f"int32-{bias}", gated=True, **gate, out_dtype=torch.int8),
+            quantised("act_quant", bias, gated=True, **gate, group_size=64),
+        ):
+            for width in (136, 42) if device == "cuda" else (136,):
+                short = case.make(device, dtype, (3, 3, width), grad=case.differentiable)
+                check_repeated_rows(case, short)
+
+
+@each_dtype(HALVES)
+@each(
+    [
+        *UNARY,
+        *[biased("bias_act", act=act) for act in ACTS],
+        *[gated("gated_act", "up", act=act) for act in ACTS],
+    ]
+)
+def test_every_16_bit_input_in_a_larger_tensor(case, dtype, device):
+    x = every_value(dtype).to(device).view(-1, 64)
+    others = case.make(device, dtype, x.shape)[1:]
+    twice = [t.repeat(2, 1) if t.ndim == 2 else t for t in (x, *others)]
+    assert_same_bits(case.fused(*twice), case.fused(x, *others).repeat(2, 1))
 
 
 @each_dtype()

@@ -17,6 +17,7 @@ from op_table import (
     each,
     each_dtype,
     float_tensors,
+    has_rows,
 )
 
 
@@ -67,8 +68,17 @@ def test_row_does_not_depend_on_its_batch(case, dtype, backend):
         inputs = case.make(backend, dtype, (rows, 2, width))
         whole = as_tuple(case.fused(*inputs))
         for part in (slice(0, 1), slice(7, 12), slice(149, 150)):
-            some = [x[part] if getattr(x, "ndim", 0) >= 3 else x for x in inputs]
+            some = [x[part] if has_rows(x) else x for x in inputs]
             assert_same_bits(as_tuple(case.fused(*some)), [r[part] for r in whole])
+
+
+@each([case for case in CASES if case in ONE_PER_OP or case.variant in ("bias", "broadcast")])
+def test_narrow_rows(case, backend):
+    """On the CPU, rows of a few columns have a loop of their own."""
+    for width in (1, 2, 3, 8, 12, 13):
+        inputs = case.make(backend, torch.bfloat16, (2, 35, width), grad=case.differentiable)
+        apart = [laid_out(x, gaps=[3]) for x in inputs]
+        assert_same_bits(check(case, apart), case.fused(*inputs))
 
 
 @each([case for case in CASES if case in ONE_PER_OP or case.variant == "bias"])
