@@ -110,6 +110,8 @@ def test_decompositions_join_those_for_core_aten():
 @pytest.mark.parametrize("tracer", ["fx", "jit"])
 @each(CASES)
 def test_older_tracers_record_the_op(case, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
     family = Family([case])
     ((tensors,), _), ((others,), _) = family.arguments("cpu", 3), family.arguments("cpu", 7)
 
