@@ -51,22 +51,37 @@ FUSEWISE_INLINE Vec load_bfloat16(const char* from) {
                                                 packed))};
 }
 
+// As round_to_bfloat16, in fewer instructions.
+FUSEWISE_INLINE __m512i rounded_upper_halves(Floats x) {
+  constexpr int kDefaultNaN =
+      0x11111133;  // For fixupimm: keeps numbers, and gives NaN no payload to carry.
+  const auto bits =
+      __m512i(_mm512_maskz_fixupimm_ps(kAll, x, x, _mm512_set1_epi32(kDefaultNaN), 0));
+  const __m512i below_half = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
+  return _mm512_mask_add_epi32(below_half, _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000)),
+                               bits, _mm512_set1_epi32(0x8000));
+}
+
+FUSEWISE_INLINE void store_upper_halves(char* to, Bits bits) {
+  const Words upper_halves = (kLaneNumbers * 4 + 1) | (kLaneNumbers * 4 + 3) << 16;
+  _mm512_storeu_si512(
+      to, _mm512_permutex2var_epi16(__m512i(bits.low), __m512i(upper_halves), __m512i(bits.high)));
+}
+
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
   // The instruction would flush a subnormal.
   constexpr int kSubnormal = 0x20;
-  const bool normal = _kortestz_mask16_u8(_mm512_fpclass_ps_mask(x.low, kSubnormal),
-                                          _mm512_fpclass_ps_mask(x.high, kSubnormal)) != 0;
-  __m512i packed;
-  if (__builtin_expect(normal && __builtin_cpu_supports("avx512bf16"), 1)) {
+  if (__builtin_cpu_supports("avx512bf16") &&
+      _kortestz_mask16_u8(_mm512_fpclass_ps_mask(x.low, kSubnormal),
+                          _mm512_fpclass_ps_mask(x.high, kSubnormal)) != 0) {
     // Volatile, so that it is never hoisted above the test.
+    __m512i packed;
     asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(packed) : "v"(x.low), "v"(x.high));
+    _mm512_storeu_si512(to, packed);
   } else {
-    const Bits rounded = round_to_bfloat16(x);
-    const Words upper_halves = (kLaneNumbers * 4 + 1) | (kLaneNumbers * 4 + 3) << 16;
-    packed = _mm512_permutex2var_epi16(__m512i(rounded.low), __m512i(upper_halves),
-                                       __m512i(rounded.high));
+    store_upper_halves(to,
+                       {Words(rounded_upper_halves(x.low)), Words(rounded_upper_halves(x.high))});
   }
-  _mm512_storeu_si512(to, packed);
 }
 
 FUSEWISE_INLINE Vec load_float16(const char* from) {

@@ -5,6 +5,11 @@
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 
+// Volatile keeps accesses in rising order, without which an Intel core streams a fifth slower.
+using Unaligned =
+    float __attribute__((vector_size(FUSEWISE_REGISTER_BYTES), aligned(4), may_alias));
+using InMemory = volatile Unaligned;
+
 struct FloatLanes {
   using V = Vec;
   using Scalar = float;
@@ -15,17 +20,17 @@ struct FloatLanes {
   static FUSEWISE_INLINE Vec load(const char* data, DType dtype, int64_t first) {
     if (dtype == DType::BFloat16) return load_bfloat16(data + 2 * first);
     if (dtype == DType::Float16) return load_float16(data + 2 * first);
-    Vec x;
-    std::memcpy(&x.low, data + 4 * first, sizeof(Floats));
-    std::memcpy(&x.high, data + 4 * (first + kLanes), sizeof(Floats));
-    return x;
+    const auto* from = reinterpret_cast<const InMemory*>(data + 4 * first);
+    const Floats low = from[0];
+    return {low, from[1]};
   }
 
   static FUSEWISE_INLINE void store(char* data, DType dtype, int64_t first, Vec x) {
     if (dtype == DType::BFloat16) return store_bfloat16(data + 2 * first, x);
     if (dtype == DType::Float16) return store_float16(data + 2 * first, x);
-    std::memcpy(data + 4 * first, &x.low, sizeof(Floats));
-    std::memcpy(data + 4 * (first + kLanes), &x.high, sizeof(Floats));
+    auto* to = reinterpret_cast<InMemory*>(data + 4 * first);
+    to[0] = x.low;
+    to[1] = x.high;
   }
 
   // Up to kCount elements with any stride. The other lanes are zero.
@@ -122,6 +127,11 @@ class Cursor {
     return stride_ == 0 || stride_ == size_of(dtype_);
   }
 
+  [[nodiscard]] FUSEWISE_INLINE bool is_dense(DType dtype) const {
+    return dtype_ == dtype && stride_ == size_of(dtype);
+  }
+  [[nodiscard]] FUSEWISE_INLINE char* data() const { return data_; }
+
   FUSEWISE_INLINE void begin_reading_row() {
     if (stride_ == 0 && present()) value_ = Lanes::first(Lanes::gather(data_, dtype_, 0, 1));
   }
@@ -208,10 +218,18 @@ class Cursors {
     return all;
   }
 
+  [[nodiscard]] FUSEWISE_INLINE bool are_dense(DType dtype) const {
+    bool all = !kMayPair || !paired();
+    FUSEWISE_EACH(n, kCount) all = all && cursor_[n].is_dense(dtype);
+    return all;
+  }
+
   FUSEWISE_INLINE void begin_reading_row() {
     FUSEWISE_EACH(n, kCount) cursor_[n].begin_reading_row();
   }
-  FUSEWISE_INLINE void next_row() { FUSEWISE_EACH(n, kCount) cursor_[n].next_row(); }
+  FUSEWISE_INLINE void next_row() {
+    FUSEWISE_EACH(n, kCount) cursor_[n].next_row();
+  }
 
   template <bool kWhole>
   FUSEWISE_INLINE void read(int64_t first, int64_t count, V* x) const {
@@ -246,7 +264,7 @@ class Cursors {
   template <int kFirst, bool kWhole>
   FUSEWISE_INLINE void read_from(int64_t first, int64_t count, V* x) const {
     FUSEWISE_EACH(n, kCount - kFirst)
-    x[kFirst + n] = cursor_[kFirst + n].template read<kWhole>(first, count);
+      x[kFirst + n] = cursor_[kFirst + n].template read<kWhole>(first, count);
   }
 
   Cursor<Lanes> cursor_[std::max(kCount, 1)];

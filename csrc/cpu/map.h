@@ -30,16 +30,67 @@ class MapLoop {
         sums_columns_(sums_.present() && !block.sums_rows),
         sums_rows_(sums_.present() && block.sums_rows) {}
 
+  // The commonest forward calls get a loop without branches: dense operands of one dtype, no
+  // options.
+  static constexpr bool kShort = std::is_same_v<M, math::Approximate<Vec, math::Short>>;
+  template <DType kType>
+  static constexpr bool kHasPlain =
+      kVector && !Map::kBackward && (!Map::kHasShort || kShort == (kType == DType::BFloat16));
+
+  // Float64 where the block is not plain.
+  [[nodiscard]] FUSEWISE_INLINE DType plain_dtype() const {
+    const DType dtype = outputs_[0].is_dense(DType::BFloat16) ? DType::BFloat16 : DType::Float32;
+    const bool has_options = biased_ || options_.limit_at != Limit::None || options_.has_offset;
+    return !has_options && inputs_.are_dense(dtype) && outputs_.are_dense(dtype) ? dtype
+                                                                                 : DType::Float64;
+  }
+
+  // Returns the columns that it has done.
+  template <DType kType>
+  [[nodiscard]] FUSEWISE_INLINE int64_t run_plain(int64_t columns) const {
+    constexpr int kLines = int(ceil_div(kWidth * size_of(kType), 64));
+    constexpr int kAheadBytes = 1024;
+    const Options<float> options{.parameter = options_.parameter};
+    int64_t first = 0;
+    for (; first + kWidth <= columns; first += kWidth) {
+      V x[Map::kInputs];
+      V y[Map::kOutputs];
+      FUSEWISE_EACH(n, Map::kInputs) {
+        x[n] = Lanes::load(inputs_[n].data(), kType, first);
+        // Unlike the processor's own prefetcher, this crosses into the next page.
+        FUSEWISE_EACH(line, kLines)
+          __builtin_prefetch(inputs_[n].data() + first * size_of(kType) + kAheadBytes + 64 * line);
+      }
+      Map::template apply<M>(x, y, options);
+      FUSEWISE_EACH(m, Map::kOutputs) {
+        if constexpr (kType == DType::BFloat16 && Map::kNeverRounds) {
+          store_upper_halves(outputs_[m].data() + 2 * first, to_bits(y[m]));
+        } else {
+          Lanes::store(outputs_[m].data(), kType, first, y[m]);
+        }
+      }
+    }
+    return first;
+  }
+
   FUSEWISE_INLINE void run_rows(int64_t rows, int64_t columns) {
     const bool whole = inputs_.takes_whole() && biases_.takes_whole() && outputs_.takes_whole() &&
                        (sums_rows_ || sums_.takes_whole());
+    const DType plain = plain_dtype();
     for (int64_t row = 0; row < rows; ++row) {
       inputs_.begin_reading_row();
       biases_.begin_reading_row();
       V row_sums[Map::kOutputs];
       FUSEWISE_EACH(m, Map::kOutputs) row_sums[m] = V(0);
 
-      FUSEWISE_FOR_VECTORS(Lanes, 0, columns, whole, step, row, row_sums);
+      int64_t done = 0;
+      if constexpr (kHasPlain<DType::BFloat16>) {
+        if (plain == DType::BFloat16) done = run_plain<DType::BFloat16>(columns);
+      }
+      if constexpr (kHasPlain<DType::Float32>) {
+        if (plain == DType::Float32) done = run_plain<DType::Float32>(columns);
+      }
+      FUSEWISE_FOR_VECTORS(Lanes, done, columns, whole, step, row, row_sums);
 
       if (sums_rows_) {
         FUSEWISE_EACH(m, kSums) {
@@ -71,7 +122,7 @@ class MapLoop {
     if constexpr (Map::kSums) {
       if (sums_rows_) {
         FUSEWISE_EACH(m, kSums)
-        row_sums[m] = row_sums[m] + (kWhole ? y[m] : Lanes::head(y[m], count, V(0)));
+          row_sums[m] = row_sums[m] + (kWhole ? y[m] : Lanes::head(y[m], count, V(0)));
       } else if (sums_columns_) {
         if (row > 0) {
           V so_far[kSums];

@@ -144,7 +144,11 @@ class Quantise {
   [[nodiscard]] FUSEWISE_INLINE Bits narrowed(Vec x) const {
     if (output_.dtype == DType::E4M3) return to_float8_bits<3, 7>(x, largest_of(DType::E4M3));
     if (output_.dtype == DType::E5M2) return to_float8_bits<2, 15>(x, largest_of(DType::E5M2));
-    return math::to_int8_bits(x, options_);
+    // The bounds are whole, so clamping may come before rounding.
+    const Vec bounded =
+        select(x == x, math::clamp(x, Vec(options_.qmin), Vec(options_.qmax)), Vec(0));
+    return to_bits((options_.rounds_away ? math::ties_moved_away(bounded) : bounded) +
+                   Vec(math::kRoundingShift));
   }
 
   Cursor<Lanes> z_;

@@ -10,12 +10,16 @@ template <class F, class M, class Lanes>
 class RowLoop {
  public:
   static void run(const Block& block, const RowOptions<double>& options) {
+    if constexpr (Lanes::kCount > 1 && !F::kSumsColumns) {
+      if (block.columns <= kNarrow) return run_narrow(block, options);
+    }
     RowLoop loop(block, options);
     for (int64_t row = 0; row < block.rows; ++row) {
       loop.inputs_.begin_reading_row();
       V sums[F::kSums];
       loop.add_up(sums);
-      loop.emit(F::template factors<M>(sums, V(double(loop.columns_)), loop.options_), row == 0);
+      loop.emit(F::template factors<M>(sums, V(1 / double(loop.columns_)), loop.options_),
+                row == 0);
       loop.inputs_.next_row();
       loop.outputs_.next_row();
     }
@@ -26,6 +30,35 @@ class RowLoop {
   static constexpr int kStored = F::kOutputs - (F::kSumsColumns ? 1 : 0);
   // A lane adds few enough terms for float32; the runs of a row are added in float64.
   static constexpr int64_t kRun = 32 * Lanes::kCount;
+
+  static constexpr int64_t kNarrow = 12;
+
+  // Such a row would waste most of a vector, so each lane takes a row of its own.
+  static void run_narrow(const Block& block, const RowOptions<double>& options) {
+    Block turned = block;
+    for (Strip& strip : turned.strip) std::swap(strip.stride, strip.row_stride);
+    for (int64_t first = 0; first < block.rows; first += Lanes::kCount) {
+      const int64_t count = std::min<int64_t>(Lanes::kCount, block.rows - first);
+      RowLoop loop(turned, options);
+      typename F::template Held<V> held[kNarrow];
+      V sums[F::kSums];
+      FUSEWISE_EACH(s, F::kSums) sums[s] = V(0);
+      for (int64_t column = 0; column < block.columns; ++column, loop.inputs_.next_row()) {
+        loop.inputs_.begin_reading_row();
+        held[column] = loop.template hold<false>(first, count);
+        V terms[F::kSums];
+        F::terms(held[column], terms);
+        FUSEWISE_EACH(s, F::kSums) sums[s] = sums[s] + terms[s];
+      }
+      const auto factors =
+          F::template factors<M>(sums, V(1 / double(block.columns)), loop.options_);
+      for (int64_t column = 0; column < block.columns; ++column, loop.outputs_.next_row()) {
+        V y[F::kOutputs];
+        F::outputs(held[column], factors, loop.options_, y);
+        loop.outputs_.template write<false>(first, count, y);
+      }
+    }
+  }
 
   FUSEWISE_INLINE RowLoop(const Block& block, const RowOptions<double>& options)
       : inputs_(block.strip + slot::kInput, Pairing::None),
@@ -57,7 +90,7 @@ class RowLoop {
     V terms[F::kSums];
     F::terms(hold<kWhole>(first, count), terms);
     FUSEWISE_EACH(s, F::kSums)
-    sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
+      sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
   }
 
   template <class Factors>

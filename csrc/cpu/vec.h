@@ -84,6 +84,7 @@ FUSEWISE_INLINE bool any_above(Vec x, float limit);
 FUSEWISE_INLINE Vec load_bfloat16(const char* from);
 FUSEWISE_INLINE Vec load_float16(const char* from);
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x);
+FUSEWISE_INLINE void store_upper_halves(char* to, Bits bits);
 FUSEWISE_INLINE void store_float16(char* to, Vec x);
 FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits);
 // Of fewer than sizeof(Vec) bytes, to or from a buffer of that size.
@@ -93,7 +94,7 @@ FUSEWISE_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return {native_fma(a.low, b.low, c.low), native_fma(a.high, b.high, c.high)};
 }
 
-using std::fma;
+using std::fma;  // For the same loops over doubles.
 
 FUSEWISE_INLINE Vec at_least(Vec x, Vec bound) {
   return {native_max(bound.low, x.low), native_max(bound.high, x.high)};
@@ -121,6 +122,8 @@ template <class Precision>
 FUSEWISE_INLINE Vec square_root(Vec x, Precision) {
   return {native_sqrt(x.low), native_sqrt(x.high)};
 }
+
+FUSEWISE_INLINE Vec reciprocal_root(Vec x) { return Vec(1) / square_root(x, math::Full{}); }
 
 // An instruction set overloads the next two where it has better.
 template <class V, class Precision>

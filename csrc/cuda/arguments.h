@@ -12,8 +12,10 @@ constexpr int kWarp = 32;
 // How a thread's consecutive elements of one operand lie in memory.
 enum class Form {
   Absent,  // For an input: a constant.
+  Splat,   // One element stands for all.
   Dense,
-  Splat,  // One element stands for all.
+  Unaligned,  // Dense, but a pack may start at any element. Only for inputs of eight 16-bit
+              // elements.
 };
 
 struct Port {
@@ -71,6 +73,7 @@ struct SumArguments {
   int64_t slice_length;
   int64_t step[slot::kCount];  // For a sum, from one slice to the next.
   uint32_t element_stride[slot::kCount];
+
   int lanes;  // Threads of a block that share a sum.
   bool along_rows;
 };

@@ -2,7 +2,9 @@
 #include "cuda/engine.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "cuda/knob.h"
 #include "cuda/launch.h"
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
@@ -19,6 +21,11 @@ const Kernels& kernels_for(FormulaId id) {
   return kernels_of<Family::Arithmetic, kDirection>(id.row);
 }
 
+bool is_small(const Plan& plan) {
+  return plan.direction == Direction::Forward &&
+         plan.elements() <= knob("SMALL", tuning::kSmallElements);
+}
+
 Ports ports_of(const Plan& plan, const Kernels& kernels) {
   const bool pairs = kernels.biases == 2;
   const bool backward = plan.direction == Direction::Backward;
@@ -29,19 +36,24 @@ Ports ports_of(const Plan& plan, const Kernels& kernels) {
   if (plan.sum_dim >= 0) ports.add(slot::kSum, kernels.outputs, Role::Loose);
   // A forward kernel of one 16-bit type has only the short approximations.
   const bool may_be_fixed = backward || plan.precision == Precision::Short;
-  ports.fit(plan, pairs ? pairing_of(plan) : Pairing::None, may_be_fixed);
+  ports.fit(plan, pairs ? pairing_of(plan) : Pairing::None,
+            {may_be_fixed, is_small(plan) ? kWidestPack / 2 : kWidestPack});
   return ports;
 }
 
 // How many threads of a block share a sum of `length` packs, of which there are `places`.
-int lanes_per_sum(bool along_rows, int64_t length, int64_t places) {
+int lanes_per_sum(bool along_rows, int64_t length, int64_t places, int width) {
   constexpr int kThreads = tuning::kSumThreads;
   if (along_rows) {
-    const int64_t wanted = std::max<int64_t>(length / tuning::kSumFewestPacks / 2, kWarp);
+    // With few sums, more threads to each fill the chip.
+    const int64_t to_fill = tuning::kSumBlocksToFill * kThreads / 2 / places;
+    const int64_t wanted =
+        std::max({length * width / tuning::kSumRowElements, to_fill, int64_t{kWarp}});
     return power_of_two_covering(std::min(length, wanted), kThreads);
   }
-  const int columns = power_of_two_covering(places, tuning::kSumColumnLanes);
-  return power_of_two_covering(length, kThreads / columns);
+  const int columns =
+      power_of_two_covering(places, knob("S_COLS", tuning::kSumBlockColumns) / width);
+  return power_of_two_covering(length, std::max(1, kThreads / columns));
 }
 
 // One kernel launch for a plan that fits the indexer.
@@ -56,16 +68,19 @@ class MapLaunch {
   void run_map(Stream stream) const {
     MapArguments args{};
     ports_.fill(plan_, args);
+    const int variant = ports_.variant();
+    const bool small = is_small(plan_) && kernels_.small[variant];
     const int64_t packs =
-        int64_t{tuning::kMapThreads} * map_packs(kVariants[ports_.variant()], kernels_.inputs);
+        int64_t{tuning::kMapThreads} * (small ? 1 : map_packs(kVariants[variant], kernels_.inputs));
     const Grid grid{ceil_div(args.indexer.count, packs), 1, tuning::kMapThreads};
     args.release_early = grid.releases_early();
-    launch(kernels_.map[ports_.variant()], grid, &args, stream);
+    launch((small ? kernels_.small : kernels_.map)[variant], grid, &args, stream);
   }
 
   void run_sum(Stream stream) const {
     SumArguments args{};
     ports_.fill(plan_, args.map);
+
     args.along_rows = plan_.sum_dim == 0;
     const int pack = args.along_rows ? ports_.width() : 1;
     const Dim& summed = plan_.dim[plan_.sum_dim];
@@ -76,7 +91,8 @@ class MapLaunch {
       args.step[p] = summed.stride[s] * (s < slot::kSum ? pack : 1);
       args.element_stride[p] = uint32_t(plan_.dim[0].stride[s]);
     }
-    args.lanes = lanes_per_sum(args.along_rows, args.slice_length, args.map.indexer.count);
+    args.lanes =
+        lanes_per_sum(args.along_rows, args.slice_length, args.map.indexer.count, ports_.width());
     const int places = tuning::kSumThreads / args.lanes;
     const Grid grid{ceil_div(args.map.indexer.count, places), plan_.slices, tuning::kSumThreads};
     args.map.release_early = grid.releases_early();
@@ -106,13 +122,14 @@ class CudaEngine final : public Engine {
     plan.sum_dim = pick_sum_dim(plan, candidates, tuning::kSumLongRow);
     // An estimate of the launch: any number of slices is right for any kernel.
     const bool along_rows = plan.sum_dim == 0;
-    const int width = plan.dim[0].size % kWidestPack == 0 ? kWidestPack : 1;
+    const int width = int(std::gcd(plan.dim[0].size, int64_t{kWidestPack}));
     const int64_t length = plan.dim[plan.sum_dim].size / (along_rows ? width : 1);
     const int64_t places = plan.elements() / width / length;
-    const int lanes = lanes_per_sum(along_rows, length, places);
+    const int lanes = lanes_per_sum(along_rows, length, places, width);
     const int64_t blocks = ceil_div(places, tuning::kSumThreads / lanes);
     const int64_t steps = ceil_div(length, lanes);
-    const int64_t for_traffic = ceil_div(steps, tuning::kSumPacksPerThread * (width == 1 ? 4 : 1));
+    const int64_t for_traffic = ceil_div(
+        steps * width, knob("S_ELEMS", tuning::sum_elements(plan.formula.family == Family::Unary)));
     const int64_t to_fill =
         std::min(ceil_div(tuning::kSumBlocksToFill, blocks), steps / tuning::kSumFewestPacks);
     // A kernel counts the packs of a slice in 32 bits.

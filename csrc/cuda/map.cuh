@@ -36,36 +36,53 @@ __global__ void __launch_bounds__(tuning::kMapThreads)
 // (blockIdx.y). Neighbouring threads always take neighbouring packs: of one sum along rows, of
 // different sums down columns.
 template <class Map, int kVariant, int kPacks>
-__global__ void __launch_bounds__(tuning::kSumThreads)
+__global__ void __launch_bounds__(tuning::kSumThreads, is_fixed(kVariants[kVariant].storage)
+                                                           ? (Map::kInputs == 2 ? 4 : 3)
+                                                           : 2)
     sum_kernel(const __grid_constant__ SumArguments sums) {
   using Thread = Stages<Map, kVariant, kPacks>;
   using S = typename Thread::S;
   constexpr int kWidth = Thread::kWidth;
   const MapArguments& args = sums.map;
 
-  const int places = tuning::kSumThreads / sums.lanes;
-  const int lane = sums.along_rows ? threadIdx.x % sums.lanes : threadIdx.x / places;
-  const uint32_t place =
-      blockIdx.x * places + (sums.along_rows ? threadIdx.x / sums.lanes : threadIdx.x % places);
+  const int lane_bits = __ffs(sums.lanes) - 1;
+  const int places = tuning::kSumThreads >> lane_bits;
+  const int lane = sums.along_rows ? threadIdx.x & (sums.lanes - 1)
+                                   : (threadIdx.x << lane_bits) / tuning::kSumThreads;
+  const uint32_t place = blockIdx.x * places +
+                         (sums.along_rows ? threadIdx.x >> lane_bits : threadIdx.x & (places - 1));
   const bool placed = place < args.indexer.count;
   uint32_t index[1] = {placed ? place : 0};
   uint32_t offset[1][Thread::kSumPort + Map::kOutputs];
   locate(args.indexer, index, offset);
 
-  const int64_t first = blockIdx.y * sums.slice_length + lane;
-  const int length = int(min(sums.slice_length - lane, sums.length - first));
-  char* start[Thread::kSumPort];
-  FUSEWISE_UNROLL(p, Thread::kSumPort) {
-    start[p] = args.port[p].data + offset[0][p] + first * sums.step[p];
-  }
+  const int64_t first = blockIdx.y * sums.slice_length;
+  const int length = int(min(sums.slice_length, sums.length - first));
+  const auto address_at = [&](int port, uint32_t at) {
+    // The slice's start is the same for all threads, and so takes none of their registers.
+    char* const slice = args.port[port].data + first * sums.step[port];
+    if constexpr (kWidth == 1) {
+      return slice + offset[0][port] + at * sums.step[port];
+    } else {
+      return slice + (offset[0][port] + at * uint32_t(sums.step[port]));
+    }
+  };
 
   wait_for_inputs(args.release_early);
+  const int turn = kPacks * sums.lanes;
+
   S sum[Map::kOutputs][kWidth] = {};
 #pragma unroll 1
-  for (int at = 0; placed && at < length; at += kPacks * sums.lanes) {
+  for (int at = lane; placed && at < length; at += turn) {
+    FUSEWISE_UNROLL(u, kPacks) {
+      const int next = at + turn + u * sums.lanes;
+      FUSEWISE_UNROLL(n, Map::kInputs) {
+        if (kWidth > 1 && next < length && sums.step[n] != 0) prefetch(address_at(n, next));
+      }
+    }
     const auto inside = [&](int u) { return u == 0 || at + u * sums.lanes < length; };
     const auto address = [&](int port, int u) {
-      return start[port] + uint32_t(inside(u) ? at + u * sums.lanes : at) * sums.step[port];
+      return address_at(port, inside(u) ? at + u * sums.lanes : at);
     };
     typename Thread::Outputs out;
     Thread::evaluate(args, address, out);
@@ -81,11 +98,18 @@ __global__ void __launch_bounds__(tuning::kSumThreads)
   FUSEWISE_UNROLL(m, Map::kOutputs) {
     const int p = Thread::kSumPort + m;
     if (args.port[p].form == Form::Absent) continue;
-    sum_lanes<tuning::kSumThreads>(sum[m], lane, sums.lanes, sums.along_rows ? 1 : places);
-    if (lane != 0 || !placed) continue;
     if (sums.along_rows) {
-      FUSEWISE_UNROLL(i, kWidth - 1) sum[m][0] += sum[m][i + 1];
+      S total[1] = {};
+      FUSEWISE_UNROLL(i, kWidth) total[0] += sum[m][i];
+      // A warp adds up its own lanes first.
+      total[0] = across_lanes(total[0], sums.lanes, Plus{});
+      if (sums.lanes > kWarp)
+        sum_lanes<tuning::kSumThreads>(total, lane / kWarp, sums.lanes / kWarp, kWarp);
+      sum[m][0] = total[0];
+    } else {
+      sum_lanes<tuning::kSumThreads>(sum[m], lane, sums.lanes, places);
     }
+    if (lane != 0 || !placed) continue;
     char* const to = args.port[p].data + offset[0][p] + blockIdx.y * sums.step[p];
     Tile<Thread::kBiasStorage, 1, kWidth>::store(
         args.port[p].dtype, [&](int i) { return to + size_t(i) * sums.element_stride[p]; },
@@ -98,8 +122,8 @@ struct KernelTable {
   template <class Formula>
   static const Kernels* visit() {
     using Map = math::Map<Formula, kDirection>;
-    static const Kernels kernels{Map::kInputs, Map::kBiased, Map::kOutputs, maps<Map>(),
-                                 sums<Map>()};
+    static const Kernels kernels{Map::kInputs, Map::kBiased,  Map::kOutputs,
+                                 maps<Map>(),  smalls<Map>(), sums<Map>()};
     return &kernels;
   }
 
@@ -111,10 +135,21 @@ struct KernelTable {
   }
 
   template <class Map>
+  static ByVariant smalls() {
+    return by_variant<Map::kPairs>([]<class Variant>(Variant) {
+      if constexpr (!Map::kBackward && has_small(kVariants[Variant::value])) {
+        return &map_kernel<Map, Variant::value, 1>;
+      } else {
+        return static_cast<const void*>(nullptr);
+      }
+    });
+  }
+
+  template <class Map>
   static ByVariant sums() {
     if constexpr (Map::kSums) {
       return by_variant<Map::kPairs>([]<class Variant>(Variant) {
-        return &sum_kernel<Map, Variant::value, sum_packs(kVariants[Variant::value], Map::kInputs)>;
+        return &sum_kernel<Map, Variant::value, sum_packs(kVariants[Variant::value])>;
       });
     } else {
       return {};

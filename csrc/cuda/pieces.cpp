@@ -28,7 +28,7 @@ Cut needed_cut(const Plan& plan) {
     }
   }
   if (axes > kMaxAxes) return {shortest, plan.dim[shortest].size / 2};
-  if (count <= INT32_MAX && *std::max_element(reach, reach + slot::kCount) <= UINT32_MAX) return {};
+  if (count <= INT32_MAX && *std::max_element(reach, reach + slot::kCount) <= INT32_MAX) return {};
   // Both halves stay aligned.
   constexpr int64_t kAlignment = 1024;
   const int64_t half = plan.dim[widest].size / 2;

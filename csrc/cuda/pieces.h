@@ -7,8 +7,8 @@
 
 namespace fusewise::cuda {
 
-// Where to cut a plan that is too large or has too many dimensions; `dim` is -1 if it fits. The
-// summed dimension is walked with 64-bit strides, and never cut.
+// Where to cut a plan that reaches over 2^31 bytes or has too many dimensions; `dim` is -1 if it
+// fits. The summed dimension is never cut.
 struct Cut {
   int dim = -1;
   int64_t at = 0;
@@ -38,6 +38,7 @@ template <class Run>
 void for_each_run_of_rows(const Plan& plan, const Run& run) {
   Plan rows = plan;
   rows.sum_dim = 0;
+  rows.slices = 1;
   for_each_piece(rows, needed_cut(rows), run);
 }
 

@@ -7,13 +7,23 @@
 namespace fusewise::cuda {
 namespace {
 
-// Whether a slot can be read or written in aligned packs, `width` elements for each `step` indices.
-bool is_packable(const Plan& plan, int slot, int width, int step) {
+// Whether a slot has `width` neighbouring elements for each `step` indices.
+bool is_dense(const Plan& plan, int slot, int width, int step) {
+  return plan.dim[0].stride[slot] * step == int64_t{size_of(plan.operand[slot].dtype)} * width;
+}
+
+bool is_aligned(const Plan& plan, int slot, int width) {
   const int64_t size = size_of(plan.operand[slot].dtype);
-  if (plan.dim[0].stride[slot] * step != size * width) return false;
   auto bits = int64_t(reinterpret_cast<uintptr_t>(plan.operand[slot].data));
   for (int d = 1; d < plan.rank; ++d) bits |= plan.dim[d].stride[slot];
   return (bits & (std::min<int64_t>(16, size * width) - 1)) == 0;
+}
+
+// How far a thread walks beyond where the indexer puts it. With packs, both add up in 32 bits.
+int64_t walked_bytes(const Plan& plan, int slot) {
+  if (plan.sum_dim < 0) return 0;
+  const Dim& dim = plan.dim[plan.sum_dim];
+  return (ceil_div(dim.size, plan.slices) + kWidestPack) * dim.stride[slot];
 }
 
 Port port_of(const Plan& plan, int slot, int width) {
@@ -45,30 +55,38 @@ int Ports::leading_slot(int port, Pairing pairing) const {
   return pair_[port] + (pairing == Pairing::Swapped ? 1 : 0);
 }
 
-bool Ports::fits(const Plan& plan, Variant variant, Pairing pairing) const {
+bool Ports::fits(const Plan& plan, Variant variant, Pairing pairing) {
+  unaligned_ = 0;
   if ((variant.storage == Storage::Any64) != (plan.precision == Precision::Double)) return false;
   if (variant.width == 1) return true;
   if (plan.dim[0].size % variant.width != 0) return false;
+
   if (variant.paired != (pairing != Pairing::None)) return false;
   for (int p = 0; p < count_; ++p) {
     const int s = slots_[p];
     if (!plan.has(s) || roles_[p] == Role::Loose) continue;
+    if (walked_bytes(plan, s) > INT32_MAX) return false;
     const bool typed = roles_[p] == Role::Data || roles_[p] == Role::Result;
     if (typed && is_fixed(variant.storage) && plan.operand[s].dtype != dtype_of(variant.storage))
       return false;
     const bool read = roles_[p] == Role::Data || roles_[p] == Role::Vector;
     if (read && plan.dim[0].stride[s] == 0) continue;
     const int elements = variant.width * (variant.paired && pair_[p] >= 0 ? 2 : 1);
-    if (!is_packable(plan, leading_slot(p, pairing), elements, variant.width)) return false;
+    const int leader = leading_slot(p, pairing);
+    if (!is_dense(plan, leader, elements, variant.width)) return false;
+    if (is_aligned(plan, leader, elements)) continue;
+    if (roles_[p] != Role::Data || variant.width != kWidestPack) return false;
+    unaligned_ |= 1U << p;
   }
   return true;
 }
 
-void Ports::fit(const Plan& plan, Pairing pairing, bool may_be_fixed) {
-  variant_ = 0;
-  while ((is_fixed(kVariants[variant_].storage) && !may_be_fixed) ||
-         !fits(plan, kVariants[variant_], pairing)) {
-    ++variant_;
+void Ports::fit(const Plan& plan, Pairing pairing, Wishes wishes) {
+  for (variant_ = 0;; ++variant_) {
+    const Variant variant = kVariants[variant_];
+    const bool wished =
+        variant.width <= wishes.widest && (wishes.may_be_fixed || !is_fixed(variant.storage));
+    if (wished && fits(plan, variant, pairing)) break;
   }
   if (!kVariants[variant_].paired) return;
   swapped_ = pairing == Pairing::Swapped;
@@ -80,7 +98,10 @@ void Ports::fill(const Plan& plan, MapArguments& args) const {
   args.precision = plan.precision;
   args.options32 = plan.options.as<float>();
   args.options64 = plan.options;
-  for (int p = 0; p < count_; ++p) args.port[p] = port_of(plan, slots_[p], width());
+  for (int p = 0; p < count_; ++p) {
+    args.port[p] = port_of(plan, slots_[p], width());
+    if ((unaligned_ >> p & 1) != 0) args.port[p].form = Form::Unaligned;
+  }
   fill_indexer(args.indexer, plan, {slots_, size_t(count_)}, width());
 }
 

@@ -20,13 +20,18 @@ enum class Role : uint8_t {
   Loose,      // Accessed one element at a time.
 };
 
+struct Wishes {
+  bool may_be_fixed = true;
+  int widest = kWidestPack;
+};
+
 class Ports {
  public:
   // With `may_pair`, the first two may be interleaved.
   void add(int first, int count, Role role, bool may_pair = false);
 
   // Without it, ports are for single elements.
-  void fit(const Plan& plan, Pairing pairing = Pairing::None, bool may_be_fixed = true);
+  void fit(const Plan& plan, Pairing pairing = Pairing::None, Wishes wishes = {});
 
   void fill(const Plan& plan, MapArguments& args) const;
   void fill(const Plan& plan, RowWalk& walk) const;
@@ -38,11 +43,12 @@ class Ports {
 
  private:
   [[nodiscard]] int leading_slot(int port, Pairing pairing) const;
-  [[nodiscard]] bool fits(const Plan& plan, Variant variant, Pairing pairing) const;
+  bool fits(const Plan& plan, Variant variant, Pairing pairing);
 
   int slots_[slot::kCount] = {};
   int pair_[slot::kCount] = {};  // The first slot of a port's pair, or -1.
   Role roles_[slot::kCount] = {};
+  unsigned unaligned_ = 0;  // A bit for each port.
   int count_ = 0;
   int variant_ = kVariantCount - 1;
   bool swapped_ = false;

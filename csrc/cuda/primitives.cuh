@@ -32,6 +32,7 @@ FUSEWISE_INLINE float square_root(float x, Short) {
   return x;
 }
 
+FUSEWISE_INLINE float reciprocal_root(float x) { return rsqrtf(x); }
 FUSEWISE_INLINE float at_most_number(float x, float bound) { return fminf(x, bound); }
 FUSEWISE_INLINE uint32_t to_bits(float x) { return __float_as_uint(x); }
 FUSEWISE_INLINE float from_bits(uint32_t bits) { return __uint_as_float(bits); }

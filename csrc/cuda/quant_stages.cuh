@@ -18,6 +18,7 @@ struct QuantArguments {
   bool dequantises;  // The input is int32, though its port says float32.
   bool finds_scales;
   bool keeps_row;  // In shared memory.
+
   int lanes;
   Divisor spans;  // Of a row.
   QuantOptions options;
@@ -26,7 +27,10 @@ struct QuantArguments {
 template <int kRow>
 constexpr bool kLeadsActs = (kActivations[kRow].uses & kAct) != 0 && first_act_like(kRow) == kRow;
 
-template <int kInputs, int kVariant>
+// A plain call has dense 16-bit inputs, no bias, limit, offset, shift or smooth, and a row that
+// shared memory can keep. These kernels are short of instructions, not of bandwidth, so it has its
+// own.
+template <int kInputs, int kVariant, bool kPlain>
 class QuantStages {
   template <template <class, class> class Activation>
   using MapOf = math::Map<
@@ -36,7 +40,8 @@ class QuantStages {
  public:
   static constexpr Storage kStorage = kVariants[kVariant].storage;
   static constexpr int kWidth = kVariants[kVariant].width;
-  static constexpr int kShares = kStorage == Storage::Any64 ? 1 : tuning::quant_shares(kInputs);
+  static constexpr int kShares =
+      kStorage == Storage::Any64 ? 1 : tuning::quant_shares(kInputs, kPlain);
   static constexpr int kOutputPort = 2 * kInputs;
   static constexpr int kColumnScalePort = kOutputPort + 1;
   static constexpr int kScalePort = kColumnScalePort + kInputs;
@@ -52,6 +57,14 @@ class QuantStages {
       : args_(args), start_(args.walk, row) {}
 
   FUSEWISE_INLINE const Port& port(int p) const { return args_.walk.map.port[p]; }
+
+  FUSEWISE_INLINE void prefetch_inputs(const Part& span) const {
+    FUSEWISE_UNROLL(n, kVariants[kVariant].paired ? 1 : kInputs) {
+      FUSEWISE_UNROLL(u, Part::kPacks) {
+        if (kWidth > 1 && port(n).form >= Form::Dense) prefetch(span.address(start_, n, u));
+      }
+    }
+  }
 
   FUSEWISE_INLINE float& scale(int64_t group) const {
     return *reinterpret_cast<float*>(start_.at(args_.walk, kScalePort, group));
@@ -77,11 +90,11 @@ class QuantStages {
 
   FUSEWISE_INLINE void shift_and_smooth(const Part& span, S* z) const {
     S vector[kCount];
-    if (port(kShiftPort).form != Form::Absent) {
+    if (!kPlain && port(kShiftPort).form != Form::Absent) {
       load_vector<kWidth>(span, kShiftPort, vector);
       FUSEWISE_UNROLL(i, kCount) z[i] += vector[i];
     }
-    if (port(kSmoothPort).form != Form::Absent) {
+    if (!kPlain && port(kSmoothPort).form != Form::Absent) {
       load_vector<kWidth>(span, kSmoothPort, vector);
       FUSEWISE_UNROLL(i, kCount) z[i] *= vector[i];
     }
@@ -110,14 +123,12 @@ class QuantStages {
     const DType dtype = port(kOutputPort).dtype;
     if (dtype == DType::E4M3) {
       FUSEWISE_UNROLL(i, kCount / 2)
-      pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E4M3);
+        pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E4M3);
     } else if (dtype == DType::E5M2) {
       FUSEWISE_UNROLL(i, kCount / 2)
-      pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E5M2);
-    } else if (args_.options.rounds_away) {
-      to_int8<true>(q, pairs);
+        pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E5M2);
     } else {
-      to_int8<false>(q, pairs);
+      to_int8(q, pairs);
     }
     FUSEWISE_UNROLL(u, Part::kPacks) {
       const uint32_t* const own = pairs + u * kWidth / 2;
@@ -129,7 +140,7 @@ class QuantStages {
 
  private:
   template <template <class, class> class Activation>
-  using StagesOf = Stages<MapOf<Activation>, kVariant, Part::kPacks>;
+  using StagesOf = Stages<MapOf<Activation>, kVariant, Part::kPacks, kPlain>;
 
   template <int kElements>
   FUSEWISE_INLINE void load_vector(const Part& span, int p, S* values) const {
@@ -148,7 +159,7 @@ class QuantStages {
       float scales[Part::kPacks * kElements];
       load_vector<kElements>(span, kColumnScalePort + input, scales);
       FUSEWISE_UNROLL(i, Part::kPacks * kElements)
-      values[i] = float(__float_as_int(values[i])) * scales[i] * row_scale;
+        values[i] = float(__float_as_int(values[i])) * scales[i] * row_scale;
     }
   }
 
@@ -158,19 +169,23 @@ class QuantStages {
       StagesOf<Activation>::template apply<math::Exact<double, math::Libm>>(
           args_.walk.map.options64, in, z);
     } else {
-      StagesOf<Activation>::template apply<math::Approximate<float, math::Full>>(
-          args_.walk.map.options32, in, z);
+      Options<float> options = args_.walk.map.options32;
+      if constexpr (kPlain) options = {.parameter = options.parameter};
+      StagesOf<Activation>::template apply<math::Approximate<float, math::Full>>(options, in, z);
     }
   }
 
-  template <bool kAway>
   FUSEWISE_INLINE void to_int8(const float* q, uint32_t* pairs) const {
-    QuantOptions options = args_.options;
-    options.rounds_away = kAway;
-    FUSEWISE_UNROLL(i, kCount / 2) {
-      pairs[i] = __byte_perm(math::to_int8_bits(q[2 * i], options),
-                             math::to_int8_bits(q[2 * i + 1], options), 0x40);
+    float bounded[kCount];
+    FUSEWISE_UNROLL(i, kCount)
+      bounded[i] = math::clamp(q[i], args_.options.qmin, args_.options.qmax);
+    if (args_.options.rounds_away) {
+      FUSEWISE_UNROLL(i, kCount) bounded[i] = math::ties_moved_away(bounded[i]);
     }
+    // The conversion rounds to even, and turns NaN into 0.
+    FUSEWISE_UNROLL(i, kCount / 2)
+      pairs[i] =
+          __byte_perm(__float2int_rn(bounded[2 * i]), __float2int_rn(bounded[2 * i + 1]), 0x40);
   }
 
   const QuantArguments& args_;

@@ -4,15 +4,16 @@
 #include <algorithm>
 
 #include "cuda/engine.h"
+
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
 
 namespace fusewise::cuda {
 namespace {
 
-// Only the kernels of one dtype get by with the registers of a full block.
+// Only wide packs of one dtype get by with the registers of a full block.
 constexpr int most_row_threads(int variant) {
-  return is_fixed(kVariants[variant].storage) ? 1024 : 512;
+  return is_fixed(kVariants[variant].storage) && kVariants[variant].width > 2 ? 1024 : 512;
 }
 
 struct Larger {
@@ -20,17 +21,18 @@ struct Larger {
 };
 
 // A flat grid of teams, each with a few chunks of one row. A chunk is a group.
-template <int kInputs, int kVariant>
+template <int kInputs, int kVariant, bool kPlain>
 __global__ void __launch_bounds__(tuning::kQuantThreads)
     group_kernel(const __grid_constant__ QuantArguments args) {
-  using Thread = QuantStages<kInputs, kVariant>;
+  using Thread = QuantStages<kInputs, kVariant, kPlain>;
   const int lane = threadIdx.x & (args.lanes - 1);
   const int lane_bits = __ffs(args.lanes) - 1;
   const uint32_t team =
       blockIdx.x * (tuning::kQuantThreads >> lane_bits) + (threadIdx.x >> lane_bits);
   const uint32_t row = divide(team, args.spans);
   const bool live = row < args.walk.map.indexer.count;
-  const int64_t first_group = int64_t(team - row * args.spans.value) * Thread::kShares;
+  const auto first_group =
+      typename Thread::Part::Column(team - row * args.spans.value) * Thread::kShares;
   const typename Thread::Part span(args.walk, first_group * kShare << lane_bits, lane, args.lanes,
                                    args.lanes);
   const Thread thread(args, row);
@@ -64,67 +66,93 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
 
 // A block for each row, which waits in shared memory for its scale. One too long for that is
 // computed twice.
-template <int kInputs, int kVariant>
+template <int kInputs, int kVariant, bool kPlain>
 __global__ void __launch_bounds__(most_row_threads(kVariant))
     row_kernel(const __grid_constant__ QuantArguments args) {
-  using Thread = QuantStages<kInputs, kVariant>;
+  using Thread = QuantStages<kInputs, kVariant, kPlain>;
+  using Column = typename Thread::Part::Column;
   constexpr int kQuads = Thread::kCount / 4;
   extern __shared__ float4 kept[];
   __shared__ float handed[kWarp];
   const Thread thread(args, blockIdx.x);
+  const auto width = Column(args.walk.width);
   const int step = blockDim.x * Thread::kCount;
-  const auto part = [&](int64_t first) {
+  const bool keeps_row = kPlain || args.keeps_row;
+  const auto part = [&](Column first) {
     return typename Thread::Part(args.walk, first, threadIdx.x, blockDim.x, kWarp);
   };
-  const auto place = [&](int64_t first, int quad) {
-    return kept + int(first) / 4 + quad * blockDim.x + threadIdx.x;
-  };
-  typename Thread::S z[1][Thread::kCount];
 
   wait_for_inputs(args.walk.map.release_early);
-  float amax = 0;
-#pragma unroll 1
-  for (int64_t first = 0; first < args.walk.width; first += step) {
-    const auto span = part(first);
-    thread.evaluate(span, z);
-    FUSEWISE_UNROLL(s, Thread::kShares)
-    amax = math::larger(amax, Thread::largest_magnitude(span, z[0], s));
-    if (!args.keeps_row) continue;
-    FUSEWISE_UNROLL(j, kQuads) {
-      const auto* four = z[0] + 4 * j;
-      *place(first, j) = {float(four[0]), float(four[1]), float(four[2]), float(four[3])};
-    }
-  }
-  amax = across_warps(across_lanes(amax, kWarp, Larger{}), handed, Larger{});
-  const math::DynamicScale<float> found(amax, thread.port(Thread::kOutputPort).dtype, args.options);
-  if (threadIdx.x == 0) thread.scale(0) = found.scale;
 
+  float amax = 0;
+  float inverse = 0;
+  // One loop for both passes, so that the formulas are compiled once.
+#pragma unroll(kPlain ? 2 : 1)
+  for (int pass = 0; pass < 2; ++pass) {
+    float4* place = kept + threadIdx.x;
 #pragma unroll 1
-  for (int64_t first = 0; first < args.walk.width; first += step) {
-    const auto span = part(first);
-    if (args.keeps_row) {
-      FUSEWISE_UNROLL(j, kQuads) {
-        const float4 four = *place(first, j);
-        z[0][4 * j] = four.x, z[0][4 * j + 1] = four.y, z[0][4 * j + 2] = four.z,
-                 z[0][4 * j + 3] = four.w;
+    for (Column first = 0; first < width; first += step, place += step / 4) {
+      const auto span = part(first);
+      typename Thread::S z[1][Thread::kCount];
+      float q[Thread::kCount];
+      if (pass == 0 || !keeps_row) {
+        if (!kPlain && first + step < width) thread.prefetch_inputs(part(first + step));
+        thread.evaluate(span, z);
+        FUSEWISE_UNROLL(i, Thread::kCount) q[i] = float(z[0][i]);
+      } else {
+        FUSEWISE_UNROLL(j, kQuads) {
+          const float4 four = place[j * blockDim.x];
+          memcpy(q + 4 * j, &four, sizeof(four));
+        }
       }
-    } else {
-      thread.evaluate(span, z);
+      if (pass == 1) {
+        FUSEWISE_UNROLL(i, Thread::kCount) q[i] *= inverse;
+        thread.store_bytes(span, q);
+        continue;
+      }
+      FUSEWISE_UNROLL(s, Thread::kShares)
+        amax = math::larger(amax, Thread::largest_magnitude(span, z[0], s));
+      if (!keeps_row) continue;
+      FUSEWISE_UNROLL(j, kQuads)
+        place[j * blockDim.x] = {q[4 * j], q[4 * j + 1], q[4 * j + 2], q[4 * j + 3]};
     }
-    float q[Thread::kCount];
-    FUSEWISE_UNROLL(i, Thread::kCount) q[i] = float(z[0][i]) * found.inverse;
-    thread.store_bytes(span, q);
+    if (pass == 1) break;
+    amax = across_warps(across_lanes(amax, kWarp, Larger{}), handed, Larger{});
+    const math::DynamicScale<float> found(amax, thread.port(Thread::kOutputPort).dtype,
+                                          args.options);
+    if (threadIdx.x == 0) thread.scale(0) = found.scale;
+    inverse = found.inverse;
   }
 }
 
-template <int kInputs>
+// Even with the columns that its last pass has beyond the end.
+bool fits_shared_memory(int64_t width) {
+  return (width + width / 8 + 1024) * sizeof(float) <= most_shared_bytes();
+}
+
+constexpr bool may_be_plain(int variant) {
+  return is_fixed(kVariants[variant].storage) && !kVariants[variant].paired;
+}
+
+template <int kInputs, bool kPlain>
 const void* kernel_for(bool whole_rows, int variant) {
-  static const ByVariant kernels[2] = {
-      by_variant < kInputs ==
-          2 > ([](auto v) { return &group_kernel<kInputs, decltype(v)::value>; }),
-      by_variant < kInputs ==
-          2 > ([](auto v) { return &row_kernel<kInputs, decltype(v)::value>; })};
-  return kernels[whole_rows][variant];
+  constexpr bool kPairs = kInputs == 2;
+  static const ByVariant groups = by_variant<kPairs>([]<class V>(V) {
+    return &group_kernel < kInputs, V::value, kPlain && may_be_plain(V::value) > ;
+  });
+  static const ByVariant rows = by_variant<kPairs>([]<class V>(V) {
+    return &row_kernel < kInputs, V::value, kPlain && may_be_plain(V::value) > ;
+  });
+  return (whole_rows ? rows : groups)[variant];
+}
+
+bool is_plain(const Plan& plan, const Port* input, int inputs, int variant, bool whole_rows) {
+  for (int n = 0; n < inputs; ++n) {
+    if (input[n].form != Form::Dense) return false;
+  }
+  return may_be_plain(variant) && !plan.has(slot::kBias) && !plan.has(slot::kShift) &&
+         !plan.has(slot::kSmooth) && plan.options.limit_at == Limit::None &&
+         !plan.options.has_offset && (!whole_rows || fits_shared_memory(plan.dim[0].size));
 }
 
 Ports ports_of(const QuantPlan& plan, const Plan& piece, int inputs) {
@@ -140,12 +168,12 @@ Ports ports_of(const QuantPlan& plan, const Plan& piece, int inputs) {
 }
 
 // `held` is the elements of a thread.
-Grid grid_for_rows(QuantArguments& args, int held, int most_threads) {
+Grid grid_for_rows(QuantArguments& args, int held, bool plain, int most_threads) {
   const int64_t rows = args.walk.map.indexer.count;
   const int64_t width = args.walk.width;
   // A long row leaves room for few blocks, which must then be larger.
   const int64_t usual =
-      std::max<int64_t>(tuning::kQuantRowThreads, width / tuning::kQuantRowElementsPerThread);
+      std::max<int64_t>(tuning::kQuantRowThreads, width / tuning::quant_row_elements(plain));
   const int64_t most = rows <= tuning::kQuantFewRows
                            ? most_threads
                            : std::min<int64_t>(usual / kWarp * kWarp, most_threads);
@@ -153,6 +181,7 @@ Grid grid_for_rows(QuantArguments& args, int held, int most_threads) {
   const int threads = int(ceil_div(width, passes * held * kWarp) * kWarp);
   const size_t bytes = ceil_div(width, threads * held) * threads * held * sizeof(float);
   args.keeps_row = bytes <= most_shared_bytes();
+
   return {rows, 1, threads, args.keeps_row ? bytes : 0};
 }
 
@@ -171,23 +200,27 @@ Grid grid_for_groups(const QuantPlan& plan, QuantArguments& args, int held, int 
 void launch_quantise(const QuantPlan& plan, Stream stream) {
   const int inputs = plan.formula.family == Family::Gated ? 2 : 1;
   const bool whole_rows = plan.scaling == Scaling::ByRow && plan.dim[0].size > kWarp * kShare;
-  const int held =
-      kShare * (plan.precision == Precision::Double ? 1 : tuning::quant_shares(inputs));
+
   for_each_run_of_rows(plan, [&](const Plan& piece) {
     const Ports ports = ports_of(plan, piece, inputs);
     QuantArguments args{};
     ports.fill(piece, args.walk);
+    const bool plain = is_plain(piece, args.walk.map.port, inputs, ports.variant(), whole_rows);
+    const int held =
+        kShare * (plan.precision == Precision::Double ? 1 : tuning::quant_shares(inputs, plain));
     args.act = first_act_like(plan.formula.row);
     args.dequantises = plan.operand[slot::kInput].dtype == DType::Int32;
     for (int n = 0; n < inputs && args.dequantises; ++n)
       args.walk.map.port[n].dtype = DType::Float32;
     args.finds_scales = plan.scaling != Scaling::Given;
     args.options = plan.quant_options;
-    const Grid grid = whole_rows ? grid_for_rows(args, held, most_row_threads(ports.variant()))
-                                 : grid_for_groups(plan, args, held, ports.width());
+    const Grid grid = whole_rows
+                          ? grid_for_rows(args, held, plain, most_row_threads(ports.variant()))
+                          : grid_for_groups(plan, args, held, ports.width());
     args.walk.map.release_early = grid.releases_early();
-    launch((inputs == 1 ? kernel_for<1> : kernel_for<2>)(whole_rows, ports.variant()), grid, &args,
-           stream);
+    const auto find = inputs == 1 ? (plain ? kernel_for<1, true> : kernel_for<1, false>)
+                                  : (plain ? kernel_for<2, true> : kernel_for<2, false>);
+    launch(find(whole_rows, ports.variant()), grid, &args, stream);
   });
 }
 

@@ -124,7 +124,7 @@ class Token {
       Tile<kStorage, 1, kShare> tiles[2];
       S in[2][kShare];
       FUSEWISE_UNROLL(n, 2)
-      tiles[n].fetch(port(n), [&](int u) { return at(n, min(first + u * kWarp, experts_ - 1)); });
+        tiles[n].fetch(port(n), [&](int u) { return at(n, min(first + u * kWarp, experts_ - 1)); });
       FUSEWISE_UNROLL(n, 2) tiles[n].decode(port(n), in[n]);
       FUSEWISE_UNROLL(u, kShare) {
         const S x[2] = {in[0][u], in[1][u]};

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/engine.h"
+
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
 #include "cuda/span.cuh"
@@ -14,8 +15,7 @@
 namespace fusewise::cuda {
 namespace {
 
-template <class F>
-constexpr int kSharesOf = tuning::row_shares(F::kSums > 1);
+constexpr int kHeld = tuning::kRowShares * kShare;
 
 // How threads share rows. It depends on the width alone, and so does the order of a row's sum.
 struct Crew {
@@ -23,9 +23,9 @@ struct Crew {
   int threads;  // For one row.
   int rows;     // Of a block.
 
-  static Crew of(int64_t width, int shares) {
+  static Crew of(int64_t width) {
     if (width > tuning::kLongestHeldRow) return {kWarp, tuning::kLongRowThreads, 1};
-    const int64_t wanted = ceil_div(width, shares * kShare);
+    const int64_t wanted = ceil_div(width, kHeld);
     if (wanted > kWarp) return {kWarp, int(ceil_div(wanted, kWarp) * kWarp), 1};
     const int lanes = power_of_two_covering(wanted, kWarp);
     return {lanes, lanes, tuning::kNarrowRowThreads / lanes};
@@ -37,6 +37,9 @@ struct RowArguments {
   RowWalk walk;
   Crew crew;
   bool accumulates;  // Column sums are added to what their slice holds.
+
+  float per_column32;
+  double per_column64;
   RowOptions<float> options32;
   RowOptions<double> options64;
 };
@@ -65,7 +68,7 @@ class RowThread {
     uint32_t first = blockIdx.x * args_.crew.rows;
     if constexpr (F::kSumsColumns) {
       for (; first < rows; first += step) {
-        if (!kLong && first + step < rows) prefetch(first + step + place_);
+        if (!kLong && args_.crew.rows == 1 && first + step < rows) prefetch_row(first + step);
         run_row(first + place_);
       }
       if (!kLong) flush_column_sums(part(0));
@@ -83,8 +86,7 @@ class RowThread {
   using S = Scalar<kStorage>;
   using M = std::conditional_t<kStorage == Storage::Any64, math::Exact<double, math::Libm>,
                                math::Approximate<float, math::Full>>;
-  using Part = Span<kWidth, kSharesOf<F>>;
-  static constexpr int kHeld = Part::kCount;
+  using Part = Span<kWidth, tuning::kRowShares>;
   using Start = RowStart<kSumPort>;
   using Held = typename F::template Held<S>;
   using Data = Tile<kStorage, kWidth, Part::kPacks>;
@@ -99,7 +101,8 @@ class RowThread {
   FUSEWISE_INLINE void for_each_part(Body body) const {
     if constexpr (kLong) {
 #pragma unroll 1
-      for (int64_t first = 0; first < args_.walk.width; first += tuning::kLongRowThreads * kHeld)
+      for (typename Part::Column first = 0; first < args_.walk.width;
+           first += tuning::kLongRowThreads * kHeld)
         body(part(first));
     } else {
       body(part(0));
@@ -109,7 +112,9 @@ class RowThread {
   FUSEWISE_INLINE void run_row(uint32_t row) {
     const Start start(args_.walk, row);
     S shares[F::kSums][kShare];
-    FUSEWISE_UNROLL(s, F::kSums) { FUSEWISE_UNROLL(i, kShare) shares[s][i] = -0.0F; }
+    FUSEWISE_UNROLL(s, F::kSums) {
+      FUSEWISE_UNROLL(i, kShare) shares[s][i] = -0.0F;
+    }
     Held held[kHeld];
     for_each_part([&](const Part& span) {
       load(start, span, held);
@@ -126,8 +131,11 @@ class RowThread {
   FUSEWISE_INLINE void load(const Start& start, const Part& span, Held* held) const {
     Data data[kData];
     S in[F::kInputs][kHeld];
+    FUSEWISE_UNROLL(n, kData) {
+      if (n > 0) data[n].announce(port(n), [&](int u) { return span.address(start, n, u); });
+    }
     FUSEWISE_UNROLL(n, kData)
-    data[n].fetch_or_zero(port(n), [&](int u) { return span.address(start, n, u); });
+      data[n].fetch_or_zero(port(n), [&](int u) { return span.address(start, n, u); });
     if constexpr (F::kWeighted) {
       Tile<any_dtype(kStorage), kWidth, Part::kPacks>::load(
           port(kData), [&](int u) { return span.address(start, kData, u); }, in[kData]);
@@ -160,18 +168,25 @@ class RowThread {
     if (args_.crew.rows == 1) {
       FUSEWISE_UNROLL(s, F::kSums) sums[s] = across_warps(sums[s], handed[turn_][s], Plus{});
     }
-    return F::template factors<M>(sums, S(args_.walk.width), options_);
+    return F::template factors<M>(
+        sums, kStorage == Storage::Any64 ? S(args_.per_column64) : S(args_.per_column32), options_);
   }
 
   template <class Factors>
   FUSEWISE_INLINE void emit(const Start& start, const Part& span, const Held* held,
                             const Factors& factors) {
     S out[F::kOutputs][kHeld];
-    FUSEWISE_UNROLL(i, kHeld) {
-      S y[F::kOutputs];
-      F::outputs(held[i], factors, options_, y);
-      FUSEWISE_UNROLL(m, F::kOutputs) out[m][i] = y[m];
-    }
+    // One branch for all elements.
+    const auto compute = [&](bool rounds) {
+      RowOptions<S> options = options_;
+      options.rounds_before_weight = rounds;
+      FUSEWISE_UNROLL(i, kHeld) {
+        S y[F::kOutputs];
+        F::outputs(held[i], factors, options, y);
+        FUSEWISE_UNROLL(m, F::kOutputs) out[m][i] = y[m];
+      }
+    };
+    F::kWeighted&& options_.rounds_before_weight ? compute(true) : compute(false);
     FUSEWISE_UNROLL(m, kStored) {
       const int p = F::kInputs + m;
       if (F::kSumsColumns && port(p).form == Form::Absent) continue;
@@ -185,15 +200,14 @@ class RowThread {
     }
   }
 
-  // A block waits for each row in turn, so the next one is called into the L2 cache meanwhile.
-  FUSEWISE_INLINE void prefetch(uint32_t row) const {
-    if constexpr (kWidth > 1) {
+  // A block waits for each row in turn. Prefetching more than this, about 4 MB in all, is slower.
+  FUSEWISE_INLINE void prefetch_row(uint32_t row) const {
+    if constexpr (is_fixed(kStorage)) {
       const Start start(args_.walk, row);
       const Part span = part(0);
-      FUSEWISE_UNROLL(n, kData) {
-        if (port(n).form != Form::Dense) continue;
-        FUSEWISE_UNROLL(u, Part::kPacks)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(span.address(start, n, u)));
+      FUSEWISE_UNROLL(n, 2) {
+        if (port(n).form < Form::Dense) continue;
+        FUSEWISE_UNROLL(u, Part::kPacks) prefetch(span.address(start, n, u));
       }
     }
   }
@@ -227,9 +241,11 @@ class RowThread {
   S column_sums_[kHeld] = {};
 };
 
+constexpr int kMostThreads =
+    std::max<int>(tuning::kLongRowThreads, tuning::kLongestHeldRow / kHeld);
+
 template <class F, int kVariant, bool kLong>
-__global__ void __launch_bounds__(kLong ? tuning::kLongRowThreads
-                                        : tuning::kLongestHeldRow / (kSharesOf<F> * kShare))
+__global__ void __launch_bounds__(kMostThreads)
     row_kernel(const __grid_constant__ RowArguments args) {
   RowThread<F, kVariant, kLong> thread(args);
   wait_for_inputs(args.walk.map.release_early);
@@ -258,8 +274,11 @@ struct RowLaunch {
 
     RowArguments args{};
     ports.fill(piece, args.walk);
-    args.crew = Crew::of(args.walk.width, kSharesOf<F>);
+    args.crew = Crew::of(args.walk.width);
     args.accumulates = accumulates(plan, piece);
+
+    args.per_column64 = 1 / double(args.walk.width);
+    args.per_column32 = float(args.per_column64);
     args.options32 = plan.row_options.as<float>();
     args.options64 = plan.row_options;
     const int64_t blocks =
@@ -278,7 +297,7 @@ struct RowLaunch {
 }  // namespace
 
 int64_t count_row_slices(const RowPlan& plan) {
-  const Crew crew = Crew::of(plan.dim[0].size, kSharesOf<math::RmsNormBackward>);
+  const Crew crew = Crew::of(plan.dim[0].size);
   const int64_t blocks = ceil_div(plan.elements() / plan.dim[0].size, crew.rows);
   // Each takes as many rows as the next, or nearly.
   return ceil_div(blocks, ceil_div(blocks, tuning::kRowThreadsToFill / (crew.threads * crew.rows)));

@@ -36,20 +36,22 @@ struct RowStart {
 template <int kWidth, int kShares>
 class Span {
  public:
+  using Column = std::conditional_t<kWidth == 1, int64_t, uint32_t>;
   static constexpr int kPacksInShare = kShare / kWidth;
   static constexpr int kPacks = kShares * kPacksInShare;
   static constexpr int kCount = kShares * kShare;
 
   // `thread` counts within the `threads` that share the row, in teams of `lanes`.
-  FUSEWISE_INLINE Span(const RowWalk& walk, int64_t first, int thread, int threads, int lanes)
+  FUSEWISE_INLINE Span(const RowWalk& walk, Column first, int thread, int threads, int lanes)
       : walk_(walk),
         first_(first),
-        left_(uint32_t(min(walk.width - first, int64_t{INT32_MAX}))),
+        left_(kWidth == 1 ? uint32_t(min(walk.width - first, int64_t{INT32_MAX}))
+                          : uint32_t(walk.width) - first),
         start_((thread & -lanes) * kShare + (thread & (lanes - 1)) * kWidth),
         pack_step_(lanes * kWidth),
         share_step_(threads * kShare) {}
 
-  FUSEWISE_INLINE int64_t first() const { return first_; }
+  FUSEWISE_INLINE Column first() const { return first_; }
 
   // Counted from `first`.
   FUSEWISE_INLINE uint32_t column(int u) const {
@@ -60,15 +62,18 @@ class Span {
   // A pack outside the row stands at `first`, which spares every load its predicate.
   template <int kPorts>
   FUSEWISE_INLINE char* address(const RowStart<kPorts>& row, int port, int u) const {
-    // The elements of a pack are neighbours, so only single ones can lie far apart.
-    using Stride = std::conditional_t<kWidth == 1, int64_t, uint32_t>;
-    return row.at(walk_, port, first_) +
-           int64_t(inside(u) ? column(u) : 0) * Stride(walk_.stride[port]);
+    const uint32_t at = inside(u) ? column(u) : 0;
+    if constexpr (kWidth == 1) {
+      return row.at(walk_, port, first_) + at * walk_.stride[port];
+    } else {
+      return walk_.map.port[port].data +
+             (row.offset[0][port] + (first_ + at) * uint32_t(walk_.stride[port]));
+    }
   }
 
  private:
   const RowWalk& walk_;
-  int64_t first_;
+  Column first_;
   uint32_t left_;
   uint32_t start_;
   uint32_t pack_step_;

@@ -9,8 +9,9 @@
 
 namespace fusewise::cuda {
 
-// `address(port, u)` is where pack u of a port starts.
-template <class Map, int kVariant, int kPacks>
+// `address(port, u)` is where pack u of a port starts. With kPlain, the inputs are dense and have
+// no bias.
+template <class Map, int kVariant, int kPacks, bool kPlain = false>
 struct Stages {
   static constexpr Storage kStorage = kVariants[kVariant].storage;
   static constexpr int kWidth = kVariants[kVariant].width;
@@ -22,6 +23,8 @@ struct Stages {
   static constexpr Storage kBiasStorage = any_dtype(kStorage);
 
   using S = Scalar<kStorage>;
+  template <int kElements>
+  using Input = Tile<kStorage, kElements, kPacks, kPlain>;
   using Inputs = S[Map::kInputs][kCount];
   using Outputs = S[Map::kOutputs][kCount];
 
@@ -62,8 +65,11 @@ struct Stages {
   static FUSEWISE_INLINE void load(const MapArguments& args, Address address, Hook before_bias,
                                    Inputs& in) {
     constexpr int kFirstSingle = kPaired ? 2 : 0;
-    Tile<kStorage, 2 * kWidth, kPacks> pair;
-    Tile<kStorage, kWidth, kPacks> single[Map::kInputs];
+    Input<2 * kWidth> pair;
+    Input<kWidth> single[Map::kInputs];
+    FUSEWISE_UNROLL(n, Map::kInputs) {
+      if (n > 0) single[n].announce(args.port[n], [&](int u) { return address(n, u); });
+    }
     if constexpr (kPaired) pair.fetch(args.port[0], [&](int u) { return address(0, u); });
     FUSEWISE_UNROLL(n, Map::kInputs) {
       if (n >= kFirstSingle) single[n].fetch(args.port[n], [&](int u) { return address(n, u); });
@@ -95,15 +101,14 @@ struct Stages {
  private:
   template <int kElements, class Address, class Hook>
   static FUSEWISE_INLINE void decode_biased(const MapArguments& args, int input, Address address,
-                                            Hook before_bias,
-                                            const Tile<kStorage, kElements, kPacks>& tile,
+                                            Hook before_bias, const Input<kElements>& tile,
                                             S* values) {
     const auto decode = [&] {
       tile.decode(args.port[input], values);
       before_bias(input, std::integral_constant<int, kElements>{}, values);
     };
     const Port& bias_port = args.port[kBiasPort + input];
-    if (input >= Map::kBiased || bias_port.form == Form::Absent) return decode();
+    if (kPlain || input >= Map::kBiased || bias_port.form == Form::Absent) return decode();
     // The bias comes from cache while the input is still on its way.
     S bias[kPacks * kElements];
     Tile<kBiasStorage, kElements, kPacks>::load(

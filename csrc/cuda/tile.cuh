@@ -44,6 +44,19 @@ FUSEWISE_INLINE void load_words(const char* from, uint32_t* words) {
   }
 }
 
+// Sixteen bytes at any even address, and none beside them.
+FUSEWISE_INLINE void load_unaligned(const char* from, uint32_t* words) {
+  const auto skew = uint32_t(reinterpret_cast<uintptr_t>(from) & 2);
+  const auto* middle = reinterpret_cast<const uint32_t*>(from + skew);
+  const uint32_t a = middle[0], b = middle[1], c = middle[2];
+  const uint32_t lone = *reinterpret_cast<const uint16_t*>(from + (skew != 0 ? 0 : 12));
+  const uint32_t last = *reinterpret_cast<const uint16_t*>(from + 14);
+  words[0] = __funnelshift_l(lone << 16, a, 8 * skew);
+  words[1] = __funnelshift_l(a, b, 8 * skew);
+  words[2] = __funnelshift_l(b, c, 8 * skew);
+  words[3] = (skew != 0 ? c >> 16 : lone) | last << 16;
+}
+
 // Wide stores are written out, because the compiler may split an assignment.
 template <int kBytes>
 FUSEWISE_INLINE void store_words(char* to, const uint32_t* words) {
@@ -143,19 +156,32 @@ FUSEWISE_INLINE void store_one(char* to, DType dtype, S value) {
   with_dtype<kStorage>(dtype, [&](auto type) { store_pack<decltype(type)::value, 1>(to, &value); });
 }
 
+// For a kernel that loads in a loop: calls a later turn's data into the L2 cache, which keeps
+// memory busy at no cost in registers.
+FUSEWISE_INLINE void prefetch(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 FUSEWISE_INLINE uint32_t divide(uint32_t dividend, const Divisor& divisor) {
   return (__umulhi(dividend, divisor.multiplier) + dividend) >> divisor.shift;
 }
 
-template <Storage kStorage, int kWidth, int kPacks>
+template <Storage kStorage, int kWidth, int kPacks, bool kKnownDense = false>
 class Tile {
  public:
   using S = Scalar<kStorage>;
 
+  // An unaligned fetch waits for its data, so every operand should be on its way before the first.
+  template <class Address>
+  static FUSEWISE_INLINE void announce(const Port& port, Address address) {
+    if (!is_unaligned(port)) return;
+    FUSEWISE_UNROLL(u, kPacks) prefetch(address(u));
+  }
+
   template <class Address>
   FUSEWISE_INLINE void fetch(const Port& port, Address address) {
     if (is_dense(port)) {
-      fetch_elements<kWidth>(port.dtype, address);
+      fetch_dense(port, address);
     } else if (kWidth > 1 && port.form == Form::Splat) {
       fetch_elements<1>(port.dtype, address);
     }
@@ -177,7 +203,7 @@ class Tile {
   // decoding has no branch, and can wait until each value is needed.
   template <class Address>
   FUSEWISE_INLINE void fetch_or_zero(const Port& port, Address address) {
-    if (is_dense(port)) return fetch_elements<kWidth>(port.dtype, address);
+    if (is_dense(port)) return fetch_dense(port, address);
     const bool narrow = is_fixed(kStorage) || size_of(port.dtype) == 2;
     uint32_t word = 0x80000000;
     if (kWidth > 1 && port.form == Form::Splat) {
@@ -212,10 +238,24 @@ class Tile {
   }
 
  private:
+  static constexpr bool kMayBeUnaligned =
+      is_fixed(kStorage) && kWidth == kWidestPack && !kKnownDense;
   static constexpr int kWidest = is_fixed(kStorage) ? 2 : sizeof(S);
 
   static FUSEWISE_INLINE bool is_dense(const Port& port) {
-    return __builtin_expect(port.form == Form::Dense, 1);
+    return kKnownDense || __builtin_expect(port.form >= Form::Dense, 1);
+  }
+
+  static FUSEWISE_INLINE bool is_unaligned(const Port& port) {
+    return kMayBeUnaligned && __builtin_expect(port.form == Form::Unaligned, 0);
+  }
+
+  template <class Address>
+  FUSEWISE_INLINE void fetch_dense(const Port& port, Address address) {
+    if (!is_unaligned(port)) return fetch_elements<kWidth>(port.dtype, address);
+    if constexpr (kMayBeUnaligned) {
+      FUSEWISE_UNROLL(u, kPacks) load_unaligned(address(u), words_[u]);
+    }
   }
 
   template <int kCount, class Address>
@@ -248,7 +288,9 @@ class Tile {
 template <int kPorts, int kPacks>
 FUSEWISE_INLINE void locate(const Indexer& indexer, uint32_t (&index)[kPacks],
                             uint32_t (&offset)[kPacks][kPorts]) {
-  FUSEWISE_UNROLL(u, kPacks) { FUSEWISE_UNROLL(p, kPorts) offset[u][p] = 0; }
+  FUSEWISE_UNROLL(u, kPacks) {
+    FUSEWISE_UNROLL(p, kPorts) offset[u][p] = 0;
+  }
   const auto peel = [&](const Indexer::Axis& axis) {
     FUSEWISE_UNROLL(u, kPacks) {
       const uint32_t outer = divide(index[u], axis.size);

@@ -8,11 +8,13 @@ namespace fusewise::cuda::tuning {
 constexpr int kMapThreads = 128;
 
 // Memory saturates at about 32 bytes of loads in flight for each thread.
-constexpr int packs_per_thread(int pack_elements, int inputs) {
-  if (pack_elements == 1) return inputs <= 2 ? 8 : 4;
-  if (pack_elements == 8) return inputs == 1 ? 2 : 1;
-  return 2;
+constexpr int packs_per_thread(int pack_elements, int access_bytes, int inputs) {
+  if (access_bytes == 4) return inputs == 1 || (inputs == 2 && pack_elements == 1) ? 8 : 4;
+  return pack_elements == 8 && inputs > 1 ? 1 : 2;
 }
+
+// Up to here a thread's instructions set the time, not memory, so each takes few elements.
+constexpr int64_t kSmallElements = 1 << 16;
 
 // From this length on, an odd-sized dense tensor repays a second launch for its last few elements.
 constexpr int64_t kSplitTailElements = 1 << 20;
@@ -21,33 +23,34 @@ constexpr int64_t kSplitTailElements = 1 << 20;
 constexpr int64_t kEarlyReleaseBlocks = 512;
 
 constexpr int kSumThreads = 256;
-constexpr int kSumColumnLanes = 32;         // 512 bytes of a row for each warp.
-constexpr int64_t kSumPacksPerThread = 16;  // Keeps the partial sums near 2% of the traffic.
-constexpr int64_t kSumFewestPacks = 4;      // Of a thread, when more slices would fill the chip.
+constexpr int kSumBlockColumns = 128;
+// For each thread. More leave the last blocks running alone; fewer spend more on partial sums.
+constexpr int64_t sum_elements(bool one_sum) { return one_sum ? 64 : 128; }
+constexpr int64_t kSumRowElements = 64;  // For each thread, along a row.
+constexpr int64_t kSumFewestPacks = 4;   // Of a thread, when more slices would fill the chip.
 constexpr int64_t kSumBlocksToFill = 512;
 constexpr int64_t kSumMostSlices = 2048;
 constexpr int64_t kSumLongRow = 512;  // Elements from which adding along a row is the better way.
 
-constexpr int sum_packs(int pack_elements, int inputs) {
-  if (pack_elements == 1) return 4;
-  return pack_elements == 8 && inputs == 3 ? 1 : 2;
+constexpr int sum_packs(int access_bytes, bool narrow_dtype) {
+  if (access_bytes == 4) return 4;
+  return narrow_dtype ? 1 : 2;
 }
 
 constexpr int kTotalThreads = 256;
 
-// These three fix the order of a row's sum, and so the last bit of results. A share is eight
-// elements; a gradient needs twice the registers for each.
-constexpr int row_shares(bool backward) { return backward ? 1 : 2; }
+// These three fix the order of a row's sum, and so the last bit of results.
+constexpr int kRowShares = 2;              // Of eight elements, for each thread.
 constexpr int64_t kLongestHeldRow = 8192;  // A longer one is read again, from cache.
 constexpr int kLongRowThreads = 512;
 
-constexpr int kNarrowRowThreads = 128;             // Of a block that takes several rows.
-constexpr int64_t kRowThreadsToFill = 132 * 1024;  // Each keeps its columns' sums over many rows.
+constexpr int kNarrowRowThreads = 128;            // Of a block that takes several rows.
+constexpr int64_t kRowThreadsToFill = 132 * 512;  // Each keeps its columns' sums over many rows.
 
 constexpr int kQuantThreads = 128;
-constexpr int quant_shares(int inputs) { return inputs == 1 ? 2 : 1; }
+constexpr int quant_shares(int inputs, bool plain) { return inputs == 1 || plain ? 2 : 1; }
 constexpr int kQuantRowThreads = 256;  // Several rows to an SM, so that some always load.
-constexpr int kQuantRowElementsPerThread = 56;
+constexpr int quant_row_elements(bool plain) { return plain ? 32 : 56; }  // For each thread.
 constexpr int64_t kQuantFewRows = 132;  // Up to here each row has an SM, and takes all its threads.
 
 constexpr int kWeightedSumThreads = 128;

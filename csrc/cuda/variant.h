@@ -16,17 +16,20 @@ enum class Storage : uint8_t { BFloat16, Float16, Any32, Any64 };
 
 struct Variant {
   Storage storage;
-  int width;    // Elements in a pack: as many as make the widest access 16 bytes, or 1 for any
-                // strides.
+  int width;    // Elements in a pack; 1 takes any strides.
   bool paired;  // The first two inputs are interleaved, and load as one.
 };
 
 // In order of preference.
+// clang-format off
 constexpr Variant kVariants[] = {
-    {Storage::BFloat16, 8, false}, {Storage::Float16, 8, false}, {Storage::Any32, 4, false},
-    {Storage::BFloat16, 4, true},  {Storage::Float16, 4, true},  {Storage::Any32, 2, true},
+    {Storage::BFloat16, 8, false}, {Storage::Float16, 8, false},
+    {Storage::BFloat16, 4, true},  {Storage::Float16, 4, true},
+    {Storage::BFloat16, 2, false}, {Storage::Float16, 2, false},
+    {Storage::Any32, 4, false},    {Storage::Any32, 2, true},
     {Storage::Any32, 1, false},    {Storage::Any64, 1, false},
 };
+// clang-format on
 constexpr int kWidestPack = 8;
 constexpr int kVariantCount = sizeof(kVariants) / sizeof(Variant);
 
@@ -44,12 +47,24 @@ constexpr Storage any_dtype(Storage storage) {
   return storage == Storage::Any64 ? storage : Storage::Any32;
 }
 
-constexpr int map_packs(Variant variant, int inputs) {
-  return variant.storage == Storage::Any64 ? 1 : tuning::packs_per_thread(variant.width, inputs);
+// Of one access to an input, at its widest.
+constexpr int access_bytes(Variant variant) {
+  return variant.width * (is_fixed(variant.storage) ? 2 : 4) * (variant.paired ? 2 : 1);
 }
 
-constexpr int sum_packs(Variant variant, int inputs) {
-  return variant.storage == Storage::Any64 ? 1 : tuning::sum_packs(variant.width, inputs);
+constexpr int map_packs(Variant variant, int inputs) {
+  if (variant.storage == Storage::Any64) return 1;
+  return tuning::packs_per_thread(variant.width, access_bytes(variant), inputs);
+}
+
+constexpr int sum_packs(Variant variant) {
+  if (variant.storage == Storage::Any64) return 1;
+  return tuning::sum_packs(access_bytes(variant), is_fixed(variant.storage));
+}
+
+// Whether it has a forward kernel of one pack to a thread, for small tensors.
+constexpr bool has_small(Variant variant) {
+  return variant.width > 1 && variant.width < kWidestPack;
 }
 
 using ByVariant = std::array<const void*, kVariantCount>;
@@ -74,6 +89,7 @@ struct Kernels {
   int biases;
   int outputs;
   ByVariant map;
+  ByVariant small;
   ByVariant sum;
 };
 

@@ -39,6 +39,7 @@ __global__ void __launch_bounds__(tuning::kWeightedSumThreads)
              min(u, count - 1) * args.term_stride[p];
     };
     Tile<kStorage, kWidth, 1> tiles[kTerms];
+    FUSEWISE_UNROLL(u, kTerms) tiles[u].announce(port[0], [&](int) { return address(0, u); });
     FUSEWISE_UNROLL(u, kTerms) tiles[u].fetch_or_zero(port[0], [&](int) { return address(0, u); });
     S weights[kTerms];
     Tile<any_dtype(kStorage), 1, kTerms>::load(

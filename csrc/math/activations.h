@@ -3,7 +3,8 @@
 //   value(x, k)        f(x), where k is the op's one parameter (a slope, a beta), if it has one
 //   gradient(x, k, g)  g f'(x), with PyTorch's choices at kinks and for NaN
 //
-// kGradientIgnoresInput spares saving x for backward. table.h turns a struct into an op.
+// Two optional flags only save work: kGradientIgnoresInput, and kNeverRounds, which says that the
+// value is exact in the dtype of x. table.h turns a struct into an op.
 #pragma once
 
 #include "math/common.h"
@@ -19,6 +20,7 @@ struct Identity {
 
 template <class M, class V>
 struct Neg {
+  static constexpr bool kNeverRounds = true;
   static constexpr bool kGradientIgnoresInput = true;
   static FUSEWISE_INLINE V value(V x, V) { return -x; }
   static FUSEWISE_INLINE V gradient(V, V, V g) { return -g; }
@@ -26,6 +28,7 @@ struct Neg {
 
 template <class M, class V>
 struct Step {
+  static constexpr bool kNeverRounds = true;
   static constexpr bool kGradientIgnoresInput = true;
   static FUSEWISE_INLINE V value(V x, V) { return select(x > V(0), V(1), V(0)); }
   static FUSEWISE_INLINE V gradient(V, V, V) { return V(0); }
@@ -40,6 +43,7 @@ struct Sign : Step<M, V> {
 
 template <class M, class V>
 struct Abs {
+  static constexpr bool kNeverRounds = true;
   static FUSEWISE_INLINE V value(V x, V) { return abs(x); }
   static FUSEWISE_INLINE V gradient(V x, V k, V g) { return g * Sign<M, V>::value(x, k); }
 };
@@ -101,6 +105,7 @@ struct Sigmoid {
 
 template <class M, class V>
 struct Relu {
+  static constexpr bool kNeverRounds = true;
   static FUSEWISE_INLINE V value(V x, V) { return at_least(x, V(0)); }
   static FUSEWISE_INLINE V gradient(V x, V, V g) { return select(x <= V(0), V(0), g); }
 };
@@ -113,6 +118,7 @@ struct Relu2 {
 
 template <class M, class V>
 struct Relu6 {
+  static constexpr bool kNeverRounds = true;
   static FUSEWISE_INLINE V value(V x, V) { return clamp(x, V(0), V(6)); }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
     return select(x > V(0), select(x < V(6), g, V(0)), V(0));

@@ -4,7 +4,7 @@
 //
 //   fast_exp2(x, precision)        2^x; may flush subnormal results
 //   fast_reciprocal(x, precision)  1 / x for x >= 1, and 0 at infinity
-//   square_root(x, precision), copysign(x, sign)
+//   square_root(x, precision), reciprocal_root(x), copysign(x, sign)
 //   at_most_number(x, c)           min(x, c), and c where x is NaN
 //   to_bits(x), from_bits(i), to_float(i), shift_left<n>(i), shift_right<n>(i) (signed)
 //   patch_large(result, x, limit, F{})  result, but F::at(x) where |x| > limit
@@ -51,6 +51,8 @@ struct Approximate {
   static constexpr bool kShort = std::is_same_v<Precision, Short>;
 
   static FUSEWISE_INLINE V sqrt(V x) { return square_root(x, Precision{}); }
+
+  static FUSEWISE_INLINE V rsqrt(V x) { return reciprocal_root(x); }
 
   // The rounding of x log2(e) grows with |x|, as it would for an input that is off by an ulp.
   static FUSEWISE_INLINE V conditioned_exp(V x) {

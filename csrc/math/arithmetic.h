@@ -62,6 +62,7 @@ struct Div {
 // The gradient goes to the winner, in halves at a tie, and whole to both beside a NaN.
 template <bool kLargest>
 struct Extremum {
+  static constexpr bool kNeverRounds = true;
   static constexpr unsigned kReads[] = {0b11, 0b11};
   template <class V>
   static FUSEWISE_INLINE V value(const V* x, V) {

@@ -11,6 +11,7 @@ namespace fusewise::math {
 template <class V, class Elementary>
 struct Exact : Elementary {
   static FUSEWISE_INLINE V reciprocal(V x) { return V(1) / x; }
+  static FUSEWISE_INLINE V rsqrt(V x) { return V(1) / Elementary::sqrt(x); }
   static FUSEWISE_INLINE V conditioned_exp(V x) { return Elementary::exp(x); }
   static FUSEWISE_INLINE V expm1_nonpositive(V x) { return Elementary::expm1(x); }
   static FUSEWISE_INLINE V gaussian(V x) { return Elementary::exp(x * x * V(-0.5)); }

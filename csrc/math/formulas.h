@@ -22,6 +22,7 @@ struct Unary {
   static constexpr bool kApproximates = true;
   static constexpr bool kIgnoresInput =
       requires { Activation<void, float>::kGradientIgnoresInput; };
+  static constexpr bool kNeverRounds = requires { Activation<void, float>::kNeverRounds; };
   static constexpr unsigned kReads[] = {kIgnoresInput ? 0U : 1U};
 
   template <class M, class V, class S>
@@ -129,6 +130,7 @@ struct Map {
   static constexpr int kBiased = F::kBiased;
   // Whether Precision::Short is another computation. A derivative's zeros need the full one.
   static constexpr bool kHasShort = F::kApproximates && !kBackward;
+  static constexpr bool kNeverRounds = !kBackward && requires { requires F::kNeverRounds; };
   // Whether the first two inputs, with their biases and gradients, may lie interleaved.
   static constexpr bool kPairs = kBiased == 2;
   // Whether an input may be broadcast, so that its gradient is a sum.

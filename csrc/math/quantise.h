@@ -19,21 +19,15 @@ struct DynamicScale {
       const V rounded_up = from_bits((to_bits(scale) + Bits(0x7fffff)) & Bits(0x7f800000));
       scale = select(scale == scale, rounded_up, scale);
     }
-    // Finite even for a subnormal scale, so that zeros stay zeros.
-    inverse = at_most(V(1) / scale, V(0x1p127));
+    inverse = V(1) / scale;
   }
 };
 
-// The int8 is the low byte. The bounds are whole, so clamping may come before rounding.
+// After this, rounding to even rounds ties away from zero. For |x| < 2^22.
 template <class V>
-FUSEWISE_INLINE auto to_int8_bits(V x, const QuantOptions& options) {
-  V bounded = select(x == x, clamp(x, V(options.qmin), V(options.qmax)), V(0));
-  if (options.rounds_away) {
-    const V nearest = (bounded + V(kRoundingShift)) - V(kRoundingShift);
-    bounded =
-        select(abs(bounded - nearest) == V(0.5), bounded + copysign(V(0.5), bounded), bounded);
-  }
-  return to_bits(bounded + V(kRoundingShift));
+FUSEWISE_INLINE V ties_moved_away(V x) {
+  const V nearest = (x + V(kRoundingShift)) - V(kRoundingShift);
+  return select(abs(x - nearest) == V(0.5), x + copysign(V(0.5), x), x);
 }
 
 }  // namespace fusewise::math

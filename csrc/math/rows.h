@@ -5,7 +5,8 @@
 //   kSumsColumns                     whether the last output is added up over the rows, not stored
 //   hold<M>(x, options)              what is kept of an element between the two passes
 //   terms(held, t)                   its share of each of the row's kSums sums
-//   factors<M>(sums, width, options) what the row's elements have in common
+//   factors<M>(sums, per_column, options)
+//                                    what the row's elements share; per_column is 1 / width
 //   outputs(held, factors, options, y)
 //
 // Beyond common.h, V needs round_to(x, dtype).
@@ -19,8 +20,8 @@
 namespace fusewise::math {
 
 template <class M, class V, class S>
-FUSEWISE_INLINE V inverse_rms(V sum_of_squares, V width, const RowOptions<S>& options) {
-  return V(1) / M::sqrt(sum_of_squares / width + V(options.eps));
+FUSEWISE_INLINE V inverse_rms(V sum_of_squares, V per_column, const RowOptions<S>& options) {
+  return M::rsqrt(fma(sum_of_squares, per_column, V(options.eps)));
 }
 
 template <class V, class S>
@@ -56,8 +57,8 @@ struct RmsNorm {
     t[0] = held.h * held.h;
   }
   template <class M, class V, class S>
-  static FUSEWISE_INLINE V factors(const V* sums, V width, const RowOptions<S>& options) {
-    return inverse_rms<M>(sums[0], width, options);
+  static FUSEWISE_INLINE V factors(const V* sums, V per_column, const RowOptions<S>& options) {
+    return inverse_rms<M>(sums[0], per_column, options);
   }
   template <class V, class S>
   static FUSEWISE_INLINE void outputs(const Held<V>& held, const V& r, const RowOptions<S>& options,
@@ -98,9 +99,10 @@ struct RmsNormBackward {
     t[1] = held.h * held.grad_n;
   }
   template <class M, class V, class S>
-  static FUSEWISE_INLINE Factors<V> factors(const V* sums, V width, const RowOptions<S>& options) {
-    const V r = inverse_rms<M>(sums[0], width, options);
-    return {r, -(sums[1] / width * r * r)};
+  static FUSEWISE_INLINE Factors<V> factors(const V* sums, V per_column,
+                                            const RowOptions<S>& options) {
+    const V r = inverse_rms<M>(sums[0], per_column, options);
+    return {r, -(sums[1] * per_column * r * r)};
   }
   template <class V, class S>
   static FUSEWISE_INLINE void outputs(const Held<V>& held, const Factors<V>& f,
@@ -170,8 +172,9 @@ struct NormalizeSumBackward {
     t[1] = held.p * held.grad;
   }
   template <class M, class V, class S>
-  static FUSEWISE_INLINE Factors<V> factors(const V* sums, V width, const RowOptions<S>& options) {
-    return {NormalizeSum::factors<M>(sums, width, options),
+  static FUSEWISE_INLINE Factors<V> factors(const V* sums, V per_column,
+                                            const RowOptions<S>& options) {
+    return {NormalizeSum::factors<M>(sums, per_column, options),
             options.normalizes ? sums[1] / (sums[0] + V(options.eps)) : V(0)};
   }
   template <class V, class S>

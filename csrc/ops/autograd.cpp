@@ -182,15 +182,20 @@ InputMask having_tangents(Args args) {
   return tensors_where(args, [](const Tensor& t) { return torch::autograd::isFwGradDefined(t); });
 }
 
-Tensors record(const PublicOp& op, const Call& call, InputMask wanted,
+Tensors record(const PublicOp& op, const Call& call, InputMask wanted, bool tangents,
                c10::function_ref<Tensors()> kernel) {
   // Inputs are saved first, so that a checkpoint's recomputation can stop before the kernel.
   const InputMask saves = op.saves(call, wanted);
   const auto node = compat::make_node<FusedBackward>(op, call, saves);
-  Tensors results = kernel();
-  for (const Tensor& result : results) {
-    torch::autograd::set_history(result.is_floating_point() ? result : Tensor(), node);
-  }
+  const auto fused = [&] {
+    Tensors results = kernel();
+    for (const Tensor& result : results) {
+      torch::autograd::set_history(result.is_floating_point() ? result : Tensor(), node);
+    }
+    return results;
+  };
+  // A result is saved with the tangent that it has by then.
+  Tensors results = tangents ? op.with_tangents(call, fused) : fused();
   for (int r = 0; r < int(results.size()); ++r) {
     if (has_bit(saves, op.inputs() + r)) node->save_result(r, results[r]);
   }

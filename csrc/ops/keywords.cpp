@@ -70,8 +70,9 @@ void Keywords::read_activation(const Call& call, Family family, Settings& settin
     fail(call, name, " is ", parameter, ", but has no effect with act='", entry.name,
          "'; it belongs to act='swish'");
   }
-  if (settings.row == int(ActivationRow::swish) && !(parameter > 0 && std::isfinite(parameter))) {
-    fail(call, name, " is ", parameter, ", but must be positive and finite");
+  if (settings.row == int(ActivationRow::swish) &&
+      !(parameter > 0 && std::isnormal(float(parameter)))) {
+    fail(call, name, " is ", parameter, ", but must be positive and finite in float32");
   }
   settings.options.parameter = parameter;
 }

@@ -71,7 +71,8 @@ class ScaledAct final : public QuantOp {
     for (int position = rounding; position < arguments(); ++position) {
       if (position == rounding ? !away : call.args[position].isNone()) continue;
       if (dtype != at::kChar) {
-        fail(call, name_of(position), " is ", call.args[position],
+        fail(call, name_of(position), " is ",
+             position == rounding ? "'away'" : c10::str(call.args[position]),
              ", but has no effect with out_dtype ", dtype_name(dtype), "; it is for int8");
       }
       if (position == rounding) continue;
@@ -84,6 +85,9 @@ class ScaledAct final : public QuantOp {
     return {.qmin = float(bounds[0]), .qmax = float(bounds[1]), .rounds_away = away};
   }
 };
+
+// Keeps every scale, and its reciprocal, a normal float32.
+constexpr double kLeastAmax = 1e-30;
 
 class ActQuant final : public QuantOp {
  public:
@@ -132,8 +136,9 @@ class ActQuant final : public QuantOp {
     const double min_amax = call.args[out_dtype_ + 2].toDouble();
     plan.quant_options = {.min_amax = float(min_amax),
                           .pow2_scale = call.args[out_dtype_ + 3].toBool()};
-    if (!(plan.quant_options.min_amax > 0 && std::isfinite(plan.quant_options.min_amax))) {
-      fail(call, "min_amax is ", min_amax, ", but must be positive and finite in float32");
+    if (!(min_amax >= kLeastAmax && std::isfinite(plan.quant_options.min_amax))) {
+      fail(call, "min_amax is ", min_amax,
+           ", but must be positive and finite in float32, and at least ", kLeastAmax);
     }
   }
 

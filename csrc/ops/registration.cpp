@@ -76,8 +76,8 @@ void differentiate(const Frame& frame) {
   if (wanted == 0 && !tangents) return frame.pass_below_autograd();
   const auto& op = static_cast<const PublicOp&>(call.op);
   const auto kernel = [&] { return frame.results_below_autograd(); };
-  const auto fused = [&] { return wanted == 0 ? kernel() : record(op, call, wanted, kernel); };
-  frame.finish(tangents ? op.with_tangents(call, fused) : fused());
+  frame.finish(wanted == 0 ? op.with_tangents(call, kernel)
+                           : record(op, call, wanted, tangents, kernel));
 }
 
 void differentiate_backward(const Frame& frame) {

@@ -21,11 +21,11 @@ struct Compose {
     const auto held = F::template hold<TensorMath>(x.data(), call.options);
     std::array<TensorValue, F::kSums> sums;
     F::terms(held, sums.data());
-    const TensorValue width(like.new_full({}, sums[0].tensor(like).sym_size(-1)));
+    const TensorValue per_column(like.new_full({}, sums[0].tensor(like).sym_size(-1)).reciprocal());
     for (TensorValue& sum : sums) sum = TensorValue(sum.tensor(like).sum(-1, /*keepdim=*/true));
 
     std::array<TensorValue, F::kOutputs> y;
-    F::outputs(held, F::template factors<TensorMath>(sums.data(), width, call.options),
+    F::outputs(held, F::template factors<TensorMath>(sums.data(), per_column, call.options),
                call.options, y.data());
     Tensors outputs;
     for (const TensorValue& output : y) outputs.push_back(output.tensor(like));
