@@ -29,15 +29,11 @@ FUSEWISE_INLINE Vec load_bfloat16(const char* from) {
                                        Words(_mm256_cvtepu16_epi32(load_eight(from, 1)))}));
 }
 
-FUSEWISE_INLINE void store_upper_halves(char* to, Bits bits) {
-  const Bits halves = shift_right<16>(bits);
+FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
+  const Bits halves = shift_right<16>(round_to_bfloat16(x));
   const __m256i by_half = _mm256_packs_epi32(__m256i(halves.low), __m256i(halves.high));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
                       _mm256_permute4x64_epi64(by_half, 0b11011000));
-}
-
-FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
-  store_upper_halves(to, round_to_bfloat16(x));
 }
 
 FUSEWISE_INLINE Vec load_float16(const char* from) {

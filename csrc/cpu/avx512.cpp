@@ -62,12 +62,6 @@ FUSEWISE_INLINE __m512i rounded_upper_halves(Floats x) {
                                bits, _mm512_set1_epi32(0x8000));
 }
 
-FUSEWISE_INLINE void store_upper_halves(char* to, Bits bits) {
-  const Words upper_halves = (kLaneNumbers * 4 + 1) | (kLaneNumbers * 4 + 3) << 16;
-  _mm512_storeu_si512(
-      to, _mm512_permutex2var_epi16(__m512i(bits.low), __m512i(upper_halves), __m512i(bits.high)));
-}
-
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
   // The instruction would flush a subnormal.
   constexpr int kSubnormal = 0x20;
@@ -79,8 +73,10 @@ FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
     asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(packed) : "v"(x.low), "v"(x.high));
     _mm512_storeu_si512(to, packed);
   } else {
-    store_upper_halves(to,
-                       {Words(rounded_upper_halves(x.low)), Words(rounded_upper_halves(x.high))});
+    const Words upper_halves = (kLaneNumbers * 4 + 1) | (kLaneNumbers * 4 + 3) << 16;
+    _mm512_storeu_si512(
+        to, _mm512_permutex2var_epi16(rounded_upper_halves(x.low), __m512i(upper_halves),
+                                      rounded_upper_halves(x.high)));
   }
 }
 

@@ -62,12 +62,8 @@ FUSEWISE_INLINE Vec load_bfloat16(const char* from) {
   return from_bits(shift_left<16>(load_halves(from)));
 }
 
-FUSEWISE_INLINE void store_upper_halves(char* to, Bits bits) {
-  store_halves(to, shift_right<16>(bits));
-}
-
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x) {
-  store_upper_halves(to, round_to_bfloat16(x));
+  store_halves(to, shift_right<16>(round_to_bfloat16(x)));
 }
 
 constexpr uint32_t kHalfRebias = (127 - 15) << 23;

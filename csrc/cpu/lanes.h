@@ -5,7 +5,7 @@
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 
-// Volatile keeps accesses in rising order, without which an Intel core streams a fifth slower.
+// Volatile keeps accesses in rising order, which the processor's prefetcher follows best.
 using Unaligned =
     float __attribute__((vector_size(FUSEWISE_REGISTER_BYTES), aligned(4), may_alias));
 using InMemory = volatile Unaligned;
@@ -263,8 +263,9 @@ class Cursors {
 
   template <int kFirst, bool kWhole>
   FUSEWISE_INLINE void read_from(int64_t first, int64_t count, V* x) const {
-    FUSEWISE_EACH(n, kCount - kFirst)
+    FUSEWISE_EACH(n, kCount - kFirst) {
       x[kFirst + n] = cursor_[kFirst + n].template read<kWhole>(first, count);
+    }
   }
 
   Cursor<Lanes> cursor_[std::max(kCount, 1)];

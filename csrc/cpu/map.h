@@ -1,7 +1,7 @@
 // The map loop, with its biases and sums.
 #pragma once
 
-#include "cpu/lanes.h"
+#include "cpu/plain.h"
 #include "math/table.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
@@ -40,7 +40,8 @@ class MapLoop {
   // Float64 where the block is not plain.
   [[nodiscard]] FUSEWISE_INLINE DType plain_dtype() const {
     const DType dtype = outputs_[0].is_dense(DType::BFloat16) ? DType::BFloat16 : DType::Float32;
-    const bool has_options = biased_ || options_.limit_at != Limit::None || options_.has_offset;
+    const bool has_options = biased_ || options_.limit_at != Limit::None || options_.has_offset ||
+                             std::isnan(options_.parameter);
     return !has_options && inputs_.are_dense(dtype) && outputs_.are_dense(dtype) ? dtype
                                                                                  : DType::Float64;
   }
@@ -48,7 +49,7 @@ class MapLoop {
   // Returns the columns that it has done.
   template <DType kType>
   [[nodiscard]] FUSEWISE_INLINE int64_t run_plain(int64_t columns) const {
-    constexpr int kLines = int(ceil_div(kWidth * size_of(kType), 64));
+    constexpr int kLines = int(ceil_div(int64_t{kWidth} * size_of(kType), 64));
     constexpr int kAheadBytes = 1024;
     const Options<float> options{.parameter = options_.parameter};
     int64_t first = 0;
@@ -56,18 +57,16 @@ class MapLoop {
       V x[Map::kInputs];
       V y[Map::kOutputs];
       FUSEWISE_EACH(n, Map::kInputs) {
-        x[n] = Lanes::load(inputs_[n].data(), kType, first);
+        x[n] = Plain<kType>::load(inputs_[n].data() + first * size_of(kType));
         // Unlike the processor's own prefetcher, this crosses into the next page.
-        FUSEWISE_EACH(line, kLines)
+        FUSEWISE_EACH(line, kLines) {
           __builtin_prefetch(inputs_[n].data() + first * size_of(kType) + kAheadBytes + 64 * line);
+        }
       }
       Map::template apply<M>(x, y, options);
       FUSEWISE_EACH(m, Map::kOutputs) {
-        if constexpr (kType == DType::BFloat16 && Map::kNeverRounds) {
-          store_upper_halves(outputs_[m].data() + 2 * first, to_bits(y[m]));
-        } else {
-          Lanes::store(outputs_[m].data(), kType, first, y[m]);
-        }
+        Plain<kType>::template store<!Map::kNeverRounds>(
+            outputs_[m].data() + first * size_of(kType), y[m]);
       }
     }
     return first;
@@ -121,8 +120,9 @@ class MapLoop {
 
     if constexpr (Map::kSums) {
       if (sums_rows_) {
-        FUSEWISE_EACH(m, kSums)
+        FUSEWISE_EACH(m, kSums) {
           row_sums[m] = row_sums[m] + (kWhole ? y[m] : Lanes::head(y[m], count, V(0)));
+        }
       } else if (sums_columns_) {
         if (row > 0) {
           V so_far[kSums];

@@ -58,8 +58,9 @@ class Router {
       return std::clamp<int64_t>(index(row, j), 0, experts_ - 1);
     };
     for (int64_t row = 0; row < block_.rows; ++row) {
-      for (int j = 0; j < k_; ++j)
+      for (int j = 0; j < k_; ++j) {
         std::memcpy(at(picked, row, j), at(logits, row, expert(row, j)), size);
+      }
     }
 
     Block chosen = chosen_block(picked);
@@ -69,8 +70,9 @@ class Router {
 
     for (int64_t row = 0; row < block_.rows; ++row) {
       std::memset(at(gradient, row, 0), 0, experts_ * size);
-      for (int j = 0; j < k_; ++j)
+      for (int j = 0; j < k_; ++j) {
         std::memcpy(at(gradient, row, expert(row, j)), at(picked, row, j), size);
+      }
     }
   }
 

@@ -89,8 +89,9 @@ class RowLoop {
   FUSEWISE_INLINE void add_terms(int64_t first, int64_t count, V* sums) const {
     V terms[F::kSums];
     F::terms(hold<kWhole>(first, count), terms);
-    FUSEWISE_EACH(s, F::kSums)
+    FUSEWISE_EACH(s, F::kSums) {
       sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
+    }
   }
 
   template <class Factors>

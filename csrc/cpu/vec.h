@@ -84,7 +84,7 @@ FUSEWISE_INLINE bool any_above(Vec x, float limit);
 FUSEWISE_INLINE Vec load_bfloat16(const char* from);
 FUSEWISE_INLINE Vec load_float16(const char* from);
 FUSEWISE_INLINE void store_bfloat16(char* to, Vec x);
-FUSEWISE_INLINE void store_upper_halves(char* to, Bits bits);
+
 FUSEWISE_INLINE void store_float16(char* to, Vec x);
 FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits);
 // Of fewer than sizeof(Vec) bytes, to or from a buffer of that size.

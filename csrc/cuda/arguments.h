@@ -14,8 +14,7 @@ enum class Form {
   Absent,  // For an input: a constant.
   Splat,   // One element stands for all.
   Dense,
-  Unaligned,  // Dense, but a pack may start at any element. Only for inputs of eight 16-bit
-              // elements.
+  Unaligned,  // Dense, but a pack may start at any element. Only for inputs in packs of eight.
 };
 
 struct Port {

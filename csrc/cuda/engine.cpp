@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cuda/knob.h"
 #include "cuda/launch.h"
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
@@ -22,8 +21,7 @@ const Kernels& kernels_for(FormulaId id) {
 }
 
 bool is_small(const Plan& plan) {
-  return plan.direction == Direction::Forward &&
-         plan.elements() <= knob("SMALL", tuning::kSmallElements);
+  return plan.direction == Direction::Forward && plan.elements() <= tuning::kSmallElements;
 }
 
 Ports ports_of(const Plan& plan, const Kernels& kernels) {
@@ -51,8 +49,7 @@ int lanes_per_sum(bool along_rows, int64_t length, int64_t places, int width) {
         std::max({length * width / tuning::kSumRowElements, to_fill, int64_t{kWarp}});
     return power_of_two_covering(std::min(length, wanted), kThreads);
   }
-  const int columns =
-      power_of_two_covering(places, knob("S_COLS", tuning::kSumBlockColumns) / width);
+  const int columns = power_of_two_covering(places, tuning::kSumBlockColumns / width);
   return power_of_two_covering(length, std::max(1, kThreads / columns));
 }
 
@@ -128,8 +125,8 @@ class CudaEngine final : public Engine {
     const int lanes = lanes_per_sum(along_rows, length, places, width);
     const int64_t blocks = ceil_div(places, tuning::kSumThreads / lanes);
     const int64_t steps = ceil_div(length, lanes);
-    const int64_t for_traffic = ceil_div(
-        steps * width, knob("S_ELEMS", tuning::sum_elements(plan.formula.family == Family::Unary)));
+    const int64_t for_traffic =
+        ceil_div(steps * width, tuning::sum_elements(plan.formula.family == Family::Unary));
     const int64_t to_fill =
         std::min(ceil_div(tuning::kSumBlocksToFill, blocks), steps / tuning::kSumFewestPacks);
     // A kernel counts the packs of a slice in 32 bits.

@@ -26,6 +26,14 @@ void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+int attribute(cudaDeviceAttr which) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
 // Asks about the code, not the card: a new card may run PTX made for an old one, without the wait.
 bool kernels_wait(const void* kernel) {
   enum Answer : uint8_t { Unknown, No, Yes };
@@ -51,19 +59,18 @@ std::string toolkit_version() {
 
 std::vector<std::string> architectures() {
   std::vector<std::string> names;
-  for (const int architecture : {__CUDA_ARCH_LIST__})
+  for (const int architecture : {__CUDA_ARCH_LIST__}) {
     names.push_back("sm_" + std::to_string(architecture / 10));
+  }
   return names;
 }
 
 bool Grid::releases_early() const { return blocks_x * blocks_y <= tuning::kEarlyReleaseBlocks; }
 
+int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
+
 size_t most_shared_bytes() {
-  int device = 0;
-  int bytes = 0;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return bytes - kStaticSharedBytes;
+  return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
 }
 
 void fill_with_zeros(void* data, size_t bytes, Stream stream) {

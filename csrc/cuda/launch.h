@@ -20,6 +20,8 @@ struct Grid {
 // `kernel` takes one parameter, and calls wait_for_inputs() before it touches global memory.
 void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream);
 
+int multiprocessors();  // Of the current device.
+
 // The most dynamic shared memory that a block may have on the current device.
 size_t most_shared_bytes();
 

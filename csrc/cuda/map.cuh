@@ -103,8 +103,9 @@ __global__ void __launch_bounds__(tuning::kSumThreads, is_fixed(kVariants[kVaria
       FUSEWISE_UNROLL(i, kWidth) total[0] += sum[m][i];
       // A warp adds up its own lanes first.
       total[0] = across_lanes(total[0], sums.lanes, Plus{});
-      if (sums.lanes > kWarp)
+      if (sums.lanes > kWarp) {
         sum_lanes<tuning::kSumThreads>(total, lane / kWarp, sums.lanes / kWarp, kWarp);
+      }
       sum[m][0] = total[0];
     } else {
       sum_lanes<tuning::kSumThreads>(sum[m], lane, sums.lanes, places);

@@ -67,15 +67,16 @@ bool Ports::fits(const Plan& plan, Variant variant, Pairing pairing) {
     if (!plan.has(s) || roles_[p] == Role::Loose) continue;
     if (walked_bytes(plan, s) > INT32_MAX) return false;
     const bool typed = roles_[p] == Role::Data || roles_[p] == Role::Result;
-    if (typed && is_fixed(variant.storage) && plan.operand[s].dtype != dtype_of(variant.storage))
+    if (typed && is_fixed(variant.storage) && plan.operand[s].dtype != dtype_of(variant.storage)) {
       return false;
+    }
     const bool read = roles_[p] == Role::Data || roles_[p] == Role::Vector;
     if (read && plan.dim[0].stride[s] == 0) continue;
     const int elements = variant.width * (variant.paired && pair_[p] >= 0 ? 2 : 1);
     const int leader = leading_slot(p, pairing);
     if (!is_dense(plan, leader, elements, variant.width)) return false;
     if (is_aligned(plan, leader, elements)) continue;
-    if (roles_[p] != Role::Data || variant.width != kWidestPack) return false;
+    if (!read || elements != kWidestPack) return false;
     unaligned_ |= 1U << p;
   }
   return true;

@@ -19,6 +19,7 @@ struct QuantArguments {
   bool finds_scales;
   bool keeps_row;  // In shared memory.
 
+  uint32_t rows_ahead;  // To prefetch; more than there are, if rows are not evenly spaced.
   int lanes;
   Divisor spans;  // Of a row.
   QuantOptions options;
@@ -58,10 +59,13 @@ class QuantStages {
 
   FUSEWISE_INLINE const Port& port(int p) const { return args_.walk.map.port[p]; }
 
-  FUSEWISE_INLINE void prefetch_inputs(const Part& span) const {
+  FUSEWISE_INLINE void prefetch_inputs(const Part& span, uint32_t rows_ahead = 0) const {
     FUSEWISE_UNROLL(n, kVariants[kVariant].paired ? 1 : kInputs) {
       FUSEWISE_UNROLL(u, Part::kPacks) {
-        if (kWidth > 1 && port(n).form >= Form::Dense) prefetch(span.address(start_, n, u));
+        if (kWidth > 1 && port(n).form >= Form::Dense) {
+          prefetch(span.address(start_, n, u) +
+                   rows_ahead * args_.walk.map.indexer.outer_stride[n]);
+        }
       }
     }
   }
@@ -73,6 +77,7 @@ class QuantStages {
   // One kernel serves every activation: a branch costs less than a library ten times the size.
   FUSEWISE_INLINE void evaluate(const Part& span, S (&z)[1][kCount]) const {
     S in[kInputs][kCount];
+
     StagesOf<math::Identity>::load(
         args_.walk.map, [&](int p, int u) { return span.address(start_, p, u); },
         [&](int input, auto elements, S* values) {
@@ -122,11 +127,13 @@ class QuantStages {
     uint32_t pairs[kCount / 2];  // Two bytes each, in the low half.
     const DType dtype = port(kOutputPort).dtype;
     if (dtype == DType::E4M3) {
-      FUSEWISE_UNROLL(i, kCount / 2)
+      FUSEWISE_UNROLL(i, kCount / 2) {
         pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E4M3);
+      }
     } else if (dtype == DType::E5M2) {
-      FUSEWISE_UNROLL(i, kCount / 2)
+      FUSEWISE_UNROLL(i, kCount / 2) {
         pairs[i] = __nv_cvt_float2_to_fp8x2({q[2 * i], q[2 * i + 1]}, __NV_SATFINITE, __NV_E5M2);
+      }
     } else {
       to_int8(q, pairs);
     }
@@ -158,8 +165,9 @@ class QuantStages {
       }
       float scales[Part::kPacks * kElements];
       load_vector<kElements>(span, kColumnScalePort + input, scales);
-      FUSEWISE_UNROLL(i, Part::kPacks * kElements)
+      FUSEWISE_UNROLL(i, Part::kPacks * kElements) {
         values[i] = float(__float_as_int(values[i])) * scales[i] * row_scale;
+      }
     }
   }
 
@@ -177,15 +185,17 @@ class QuantStages {
 
   FUSEWISE_INLINE void to_int8(const float* q, uint32_t* pairs) const {
     float bounded[kCount];
-    FUSEWISE_UNROLL(i, kCount)
+    FUSEWISE_UNROLL(i, kCount) {
       bounded[i] = math::clamp(q[i], args_.options.qmin, args_.options.qmax);
+    }
     if (args_.options.rounds_away) {
       FUSEWISE_UNROLL(i, kCount) bounded[i] = math::ties_moved_away(bounded[i]);
     }
     // The conversion rounds to even, and turns NaN into 0.
-    FUSEWISE_UNROLL(i, kCount / 2)
+    FUSEWISE_UNROLL(i, kCount / 2) {
       pairs[i] =
           __byte_perm(__float2int_rn(bounded[2 * i]), __float2int_rn(bounded[2 * i + 1]), 0x40);
+    }
   }
 
   const QuantArguments& args_;

@@ -39,6 +39,9 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
   const DType dtype = thread.port(Thread::kOutputPort).dtype;
 
   wait_for_inputs(args.walk.map.release_early);
+  if (!kPlain && live && args.rows_ahead < args.walk.map.indexer.count - row) {
+    thread.prefetch_inputs(span, args.rows_ahead);
+  }
   const float given = !args.finds_scales && is_quantised(dtype) ? thread.scale(0) : 1;
   typename Thread::S z[1][Thread::kCount];
   thread.evaluate(span, z);
@@ -48,8 +51,9 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
       const float amax =
           across_lanes(Thread::largest_magnitude(span, z[0], s), args.lanes, Larger{});
       const math::DynamicScale<float> found(amax, dtype, args.options);
-      if (live && lane == 0 && span.inside(s * Thread::Part::kPacksInShare))
+      if (live && lane == 0 && span.inside(s * Thread::Part::kPacksInShare)) {
         thread.scale(first_group + s) = found.scale;
+      }
       FUSEWISE_UNROLL(i, kShare) q[s * kShare + i] = float(z[0][s * kShare + i]) * found.inverse;
     }
   } else {
@@ -110,11 +114,13 @@ __global__ void __launch_bounds__(most_row_threads(kVariant))
         thread.store_bytes(span, q);
         continue;
       }
-      FUSEWISE_UNROLL(s, Thread::kShares)
+      FUSEWISE_UNROLL(s, Thread::kShares) {
         amax = math::larger(amax, Thread::largest_magnitude(span, z[0], s));
+      }
       if (!keeps_row) continue;
-      FUSEWISE_UNROLL(j, kQuads)
+      FUSEWISE_UNROLL(j, kQuads) {
         place[j * blockDim.x] = {q[4 * j], q[4 * j + 1], q[4 * j + 2], q[4 * j + 3]};
+      }
     }
     if (pass == 1) break;
     amax = across_warps(across_lanes(amax, kWarp, Larger{}), handed, Larger{});
@@ -171,10 +177,11 @@ Ports ports_of(const QuantPlan& plan, const Plan& piece, int inputs) {
 Grid grid_for_rows(QuantArguments& args, int held, bool plain, int most_threads) {
   const int64_t rows = args.walk.map.indexer.count;
   const int64_t width = args.walk.width;
-  // A long row leaves room for few blocks, which must then be larger.
+  // A long row leaves room for few blocks, which must then be larger. So must one with an SM to
+  // itself.
   const int64_t usual =
       std::max<int64_t>(tuning::kQuantRowThreads, width / tuning::quant_row_elements(plain));
-  const int64_t most = rows <= tuning::kQuantFewRows
+  const int64_t most = rows <= multiprocessors()
                            ? most_threads
                            : std::min<int64_t>(usual / kWarp * kWarp, most_threads);
   const int64_t passes = ceil_div(width, most * held);
@@ -190,6 +197,10 @@ Grid grid_for_groups(const QuantPlan& plan, QuantArguments& args, int held, int 
   // Where chunks are no groups, short ones waste less at the end of a row.
   if (plan.scaling == Scaling::Given && pack >= 4) args.lanes = std::min(args.lanes, kWarp / 2);
   const int64_t spans = ceil_div(args.walk.width, args.lanes * held);
+  const int64_t row_bytes = args.walk.width * size_of(plan.operand[slot::kInput].dtype) *
+                            (plan.formula.family == Family::Gated ? 2 : 1);
+  args.rows_ahead =
+      args.walk.map.indexer.inner_axes == 0 ? tuning::rows_ahead(row_bytes) : UINT32_MAX;
   args.spans = Divisor::of(uint32_t(spans));
   return {ceil_div(spans * args.walk.map.indexer.count * args.lanes, tuning::kQuantThreads), 1,
           tuning::kQuantThreads};
@@ -210,8 +221,9 @@ void launch_quantise(const QuantPlan& plan, Stream stream) {
         kShare * (plan.precision == Precision::Double ? 1 : tuning::quant_shares(inputs, plain));
     args.act = first_act_like(plan.formula.row);
     args.dequantises = plan.operand[slot::kInput].dtype == DType::Int32;
-    for (int n = 0; n < inputs && args.dequantises; ++n)
+    for (int n = 0; n < inputs && args.dequantises; ++n) {
       args.walk.map.port[n].dtype = DType::Float32;
+    }
     args.finds_scales = plan.scaling != Scaling::Given;
     args.options = plan.quant_options;
     const Grid grid = whole_rows

@@ -123,8 +123,9 @@ class Token {
     for (int first = lane_; first < experts_; first += kShare * kWarp) {
       Tile<kStorage, 1, kShare> tiles[2];
       S in[2][kShare];
-      FUSEWISE_UNROLL(n, 2)
+      FUSEWISE_UNROLL(n, 2) {
         tiles[n].fetch(port(n), [&](int u) { return at(n, min(first + u * kWarp, experts_ - 1)); });
+      }
       FUSEWISE_UNROLL(n, 2) tiles[n].decode(port(n), in[n]);
       FUSEWISE_UNROLL(u, kShare) {
         const S x[2] = {in[0][u], in[1][u]};
@@ -146,8 +147,9 @@ class Token {
     for (int first = 0; first < groups; first += teams) {
       const int group = first + lane_ / lanes;
       typename Ranking::TwoBest best;
-      for (int i = lane_ % lanes; group < groups && i < size; i += lanes)
+      for (int i = lane_ % lanes; group < groups && i < size; i += lanes) {
         best.add(keys[group * size + i]);
+      }
       for (int distance = 1; distance < lanes; distance *= 2) {
         const Key theirs = __shfl_xor_sync(kWholeWarp, best.first, distance);
         best.add(__shfl_xor_sync(kWholeWarp, best.second, distance));

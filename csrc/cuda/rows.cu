@@ -38,6 +38,7 @@ struct RowArguments {
   Crew crew;
   bool accumulates;  // Column sums are added to what their slice holds.
 
+  uint32_t rows_ahead;
   float per_column32;
   double per_column64;
   RowOptions<float> options32;
@@ -73,6 +74,9 @@ class RowThread {
       }
       if (!kLong) flush_column_sums(part(0));
     } else {
+      if (kData == 1 && !kLong && args_.rows_ahead < rows - first) {
+        prefetch_row(first + args_.rows_ahead + place_);
+      }
       run_row(first + place_);
     }
   }
@@ -134,8 +138,9 @@ class RowThread {
     FUSEWISE_UNROLL(n, kData) {
       if (n > 0) data[n].announce(port(n), [&](int u) { return span.address(start, n, u); });
     }
-    FUSEWISE_UNROLL(n, kData)
+    FUSEWISE_UNROLL(n, kData) {
       data[n].fetch_or_zero(port(n), [&](int u) { return span.address(start, n, u); });
+    }
     if constexpr (F::kWeighted) {
       Tile<any_dtype(kStorage), kWidth, Part::kPacks>::load(
           port(kData), [&](int u) { return span.address(start, kData, u); }, in[kData]);
@@ -200,12 +205,12 @@ class RowThread {
     }
   }
 
-  // A block waits for each row in turn. Prefetching more than this, about 4 MB in all, is slower.
+  // With more than two 16-bit inputs, too much would be on its way at once.
   FUSEWISE_INLINE void prefetch_row(uint32_t row) const {
     if constexpr (is_fixed(kStorage)) {
       const Start start(args_.walk, row);
       const Part span = part(0);
-      FUSEWISE_UNROLL(n, 2) {
+      FUSEWISE_UNROLL(n, kData > 1 ? 2 : 1) {
         if (port(n).form < Form::Dense) continue;
         FUSEWISE_UNROLL(u, Part::kPacks) prefetch(span.address(start, n, u));
       }
@@ -215,8 +220,9 @@ class RowThread {
   FUSEWISE_INLINE void flush_column_sums(const Part& span) {
     if (port(kSumPort).form == Form::Absent) return;
     const Crew& crew = args_.crew;
-    if (!kLong && crew.rows > 1)
+    if (!kLong && crew.rows > 1) {
       sum_lanes<tuning::kNarrowRowThreads>(column_sums_, place_, crew.rows, crew.lanes);
+    }
     S* const slice =
         reinterpret_cast<S*>(port(kSumPort).data) + blockIdx.x * args_.walk.width + span.first();
     constexpr DType kPartial = kStorage == Storage::Any64 ? DType::Float64 : DType::Float32;
@@ -277,6 +283,8 @@ struct RowLaunch {
     args.crew = Crew::of(args.walk.width);
     args.accumulates = accumulates(plan, piece);
 
+    args.rows_ahead =
+        tuning::rows_ahead(args.walk.width * size_of(plan.operand[slot::kInput].dtype));
     args.per_column64 = 1 / double(args.walk.width);
     args.per_column32 = float(args.per_column64);
     args.options32 = plan.row_options.as<float>();
@@ -299,8 +307,10 @@ struct RowLaunch {
 int64_t count_row_slices(const RowPlan& plan) {
   const Crew crew = Crew::of(plan.dim[0].size);
   const int64_t blocks = ceil_div(plan.elements() / plan.dim[0].size, crew.rows);
+  const int64_t resident = int64_t{multiprocessors()} *
+                           std::max(1, tuning::kColumnSumThreads / (crew.threads * crew.rows));
   // Each takes as many rows as the next, or nearly.
-  return ceil_div(blocks, ceil_div(blocks, tuning::kRowThreadsToFill / (crew.threads * crew.rows)));
+  return ceil_div(blocks, ceil_div(blocks, resident));
 }
 
 void launch_rows(const RowPlan& plan, Stream stream) {

@@ -238,8 +238,7 @@ class Tile {
   }
 
  private:
-  static constexpr bool kMayBeUnaligned =
-      is_fixed(kStorage) && kWidth == kWidestPack && !kKnownDense;
+  static constexpr bool kMayBeUnaligned = kWidth == kWidestPack && !kKnownDense;
   static constexpr int kWidest = is_fixed(kStorage) ? 2 : sizeof(S);
 
   static FUSEWISE_INLINE bool is_dense(const Port& port) {
@@ -254,7 +253,13 @@ class Tile {
   FUSEWISE_INLINE void fetch_dense(const Port& port, Address address) {
     if (!is_unaligned(port)) return fetch_elements<kWidth>(port.dtype, address);
     if constexpr (kMayBeUnaligned) {
-      FUSEWISE_UNROLL(u, kPacks) load_unaligned(address(u), words_[u]);
+      FUSEWISE_UNROLL(u, kPacks) {
+        if (is_fixed(kStorage) || port.dtype != DType::Float32) {
+          load_unaligned(address(u), words_[u]);
+        } else {
+          FUSEWISE_UNROLL(w, kWords) load_words<4>(address(u) + 4 * w, words_[u] + w);
+        }
+      }
     }
   }
 

@@ -44,14 +44,21 @@ constexpr int kRowShares = 2;              // Of eight elements, for each thread
 constexpr int64_t kLongestHeldRow = 8192;  // A longer one is read again, from cache.
 constexpr int kLongRowThreads = 512;
 
-constexpr int kNarrowRowThreads = 128;            // Of a block that takes several rows.
-constexpr int64_t kRowThreadsToFill = 132 * 512;  // Each keeps its columns' sums over many rows.
+constexpr int kNarrowRowThreads = 128;  // Of a block that takes several rows.
+// What an SM holds of the kernel that sums columns. Its blocks all run at once, over many rows
+// each.
+constexpr int kColumnSumThreads = 512;
+
+// A kernel with too few loads in flight prefetches a later row. From 1 to 4 MB ahead works alike.
+constexpr uint32_t rows_ahead(int64_t row_bytes) {
+  constexpr int64_t kAheadBytes = 2 << 20;
+  return row_bytes > kAheadBytes ? UINT32_MAX : uint32_t(kAheadBytes / row_bytes);
+}
 
 constexpr int kQuantThreads = 128;
 constexpr int quant_shares(int inputs, bool plain) { return inputs == 1 || plain ? 2 : 1; }
 constexpr int kQuantRowThreads = 256;  // Several rows to an SM, so that some always load.
 constexpr int quant_row_elements(bool plain) { return plain ? 32 : 56; }  // For each thread.
-constexpr int64_t kQuantFewRows = 132;  // Up to here each row has an SM, and takes all its threads.
 
 constexpr int kWeightedSumThreads = 128;
 constexpr int kWeightedSumTerms = 8;  // Loaded at once.

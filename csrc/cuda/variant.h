@@ -74,8 +74,9 @@ template <bool kPairs = false, class KernelOf>
 ByVariant by_variant(KernelOf kernel_of) {
   ByVariant kernels{};
   const auto add = [&]<int kVariant>(std::integral_constant<int, kVariant> variant) {
-    if constexpr (kPairs || !kVariants[kVariant].paired)
+    if constexpr (kPairs || !kVariants[kVariant].paired) {
       kernels[kVariant] = reinterpret_cast<const void*>(kernel_of(variant));
+    }
   };
   [&]<int... kVariant>(std::integer_sequence<int, kVariant...>) {
     (add(std::integral_constant<int, kVariant>{}), ...);

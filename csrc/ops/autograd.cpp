@@ -19,8 +19,9 @@ template <class Test>
 InputMask tensors_where(Args args, Test test) {
   InputMask found = 0;
   for (size_t i = 0; i < args.size(); ++i) {
-    if (args[i].isTensor() && args[i].toTensor().defined() && test(args[i].toTensor()))
+    if (args[i].isTensor() && args[i].toTensor().defined() && test(args[i].toTensor())) {
       found |= 1U << i;
+    }
   }
   return found;
 }
@@ -62,8 +63,9 @@ struct Recipe {
     const auto same = [](const c10::SymInt& a, const c10::SymInt& b) {
       return TORCH_STATICALLY_KNOWN_TRUE(a.sym_eq(b));
     };
-    if (grad.scalar_type() == dtype && std::ranges::equal(grad.sym_sizes(), sizes, same))
+    if (grad.scalar_type() == dtype && std::ranges::equal(grad.sym_sizes(), sizes, same)) {
       return grad;
+    }
     return grad.new_empty({}, dtype).expand_symint(sizes);
   }
 };

@@ -27,8 +27,9 @@ Stack backward_arguments(const Tensors& grads, Args parameters, InputMask wanted
 
 void check_gradients(const Call& call, int count, c10::SymIntArrayRef shape) {
   for (int g = 0; g < count; ++g) {
-    if (const Tensor* grad = float_input(call, g))
+    if (const Tensor* grad = float_input(call, g)) {
       check_shape(call, call.op.name_of(g), *grad, shape);
+    }
   }
 }
 

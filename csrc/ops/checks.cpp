@@ -30,15 +30,17 @@ ScalarType promoted_dtype(const Call& call, InputMask inputs) {
 
 void check_dtype(const Call& call, int position, ScalarType dtype) {
   const ScalarType given = call.tensor(position)->scalar_type();
-  if (given != dtype)
+  if (given != dtype) {
     fail(call, call.op.name_of(position), " is ", dtype_name(given), ", but must be ",
          dtype_name(dtype));
+  }
 }
 
 double non_negative(const Call& call, int position) {
   const double value = call.args[position].toDouble();
-  if (!(value >= 0))
+  if (!(value >= 0)) {
     fail(call, call.op.name_of(position), " is ", value, ", but must be zero or positive");
+  }
   return value;
 }
 

@@ -14,8 +14,9 @@ int find_act(const Call& call, std::string_view name) {
   }
   std::string accepted;
   for (const ActivationEntry& entry : kActivations) {
-    if ((entry.uses & kAct) != 0)
+    if ((entry.uses & kAct) != 0) {
       accepted += c10::str(accepted.empty() ? "'" : ", '", entry.name, "'");
+    }
   }
   fail(call, "act is '", name, "', but must be one of ", accepted);
 }
@@ -80,8 +81,9 @@ void Keywords::read_activation(const Call& call, Family family, Settings& settin
 void Keywords::read_gate(const Call& call, bool packed, Settings& settings) const {
   settings.swap = call.option(swap_, false);
   settings.interleaved = call.option(interleaved_, packed && settings.interleaved);
-  if (settings.interleaved && !packed)
+  if (settings.interleaved && !packed) {
     fail(call, "interleaved is True, but has no effect with up; it is for a packed x");
+  }
 
   Options<double>& options = settings.options;
   options.offset = call.option(offset_, options.offset);
@@ -92,8 +94,9 @@ void Keywords::read_gate(const Call& call, bool packed, Settings& settings) cons
     return;
   }
   options.limit = call.args[limit_].toDouble();
-  if (!(options.limit > 0))
+  if (!(options.limit > 0)) {
     fail(call, "limit is ", options.limit, ", but must be positive or None");
+  }
   if (std::isfinite(options.limit)) options.limit_at = after ? Limit::After : Limit::Before;
 }
 

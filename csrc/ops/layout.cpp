@@ -13,8 +13,9 @@ Order moving_dims(const Tensor& tensor) {
   for (int64_t d = tensor.dim() - 1; d >= 0; --d) {
     if (is_one(sizes[d]) || TORCH_GUARD_OR_FALSE(strides[d].sym_eq(0))) continue;
     auto* place = dims.end();
-    while (place != dims.begin() && TORCH_GUARD_OR_FALSE(strides[d].sym_lt(strides[place[-1]])))
+    while (place != dims.begin() && TORCH_GUARD_OR_FALSE(strides[d].sym_lt(strides[place[-1]]))) {
       --place;
+    }
     dims.insert(place, d);
   }
   return dims;
@@ -38,8 +39,9 @@ Shape broadcast_shape(const Call& call, InputMask inputs) {
            c10::SymIntArrayRef(shape), ", the shape of ", earlier);
     }
     for (size_t back = 1; back <= shared; ++back) {
-      if (is_one(shape[shape.size() - back]))
+      if (is_one(shape[shape.size() - back])) {
         shape[shape.size() - back] = sizes[sizes.size() - back];
+      }
     }
     shape.insert(shape.begin(), sizes.begin(), sizes.end() - shared);
     earlier = earlier.empty() ? std::string_view(call.op.name_of(i)) : "the inputs before it";
@@ -90,8 +92,9 @@ Shape strides_like(const Tensor* model, c10::SymIntArrayRef shape, const Order& 
   const c10::SymIntArrayRef theirs = model->sym_strides();
   for (size_t d = 0; d < shape.size(); ++d) {
     if (!TORCH_STATICALLY_KNOWN_TRUE(sizes[d].sym_eq(shape[d]))) return strides;
-    if (!is_one(shape[d]) && !TORCH_STATICALLY_KNOWN_TRUE(theirs[d].sym_eq(strides[d])))
+    if (!is_one(shape[d]) && !TORCH_STATICALLY_KNOWN_TRUE(theirs[d].sym_eq(strides[d]))) {
       return strides;
+    }
   }
   return Shape(theirs.begin(), theirs.end());
 }

@@ -62,8 +62,9 @@ class GradientPasses {
     }
     space.merge_dims();
     for (int s = 0; s < slot::kCount; ++s) {
-      if (plan.has(s) && plan.operand[s].dtype == DType::Float64)
+      if (plan.has(s) && plan.operand[s].dtype == DType::Float64) {
         plan.precision = Precision::Double;
+      }
     }
     sums.empty() ? target.engine().map(plan, target.stream()) : map_with_sums(target, plan, sums);
   }

@@ -8,8 +8,9 @@ namespace fusewise::ops {
 unsigned MapCall::fed_by(InputMask arguments) const {
   const bool with_bias = bias >= 0 && has_bit(arguments, bias);
   unsigned inputs = 0;
-  for (int n = 0; n < arity(); ++n)
+  for (int n = 0; n < arity(); ++n) {
     inputs |= unsigned(with_bias || has_bit(arguments, argument(n))) << n;
+  }
   return inputs;
 }
 
@@ -21,8 +22,9 @@ View MapCall::view(const Tensor& tensor, bool as_bias, int n) const {
 
 unsigned MapCall::place_inputs(Space& space, unsigned read) const {
   bool only_host_scalars = true;
-  for (int i = 0; i < operands; ++i)
+  for (int i = 0; i < operands; ++i) {
     only_host_scalars &= !call.tensor(i) || is_host_scalar(*call.tensor(i));
+  }
 
   unsigned dtypes = 0;
   for (int n = 0; n < arity(); ++n) {

@@ -21,8 +21,9 @@ struct FactsOf {
 Precision forward_precision(const MapCall& map, unsigned read_dtypes, ScalarType usual,
                             ScalarType result) {
   const bool wide_bias = map.bias >= 0 && map.call.tensor(map.bias)->scalar_type() == at::kDouble;
-  if (result == at::kDouble || wide_bias || has_bit(read_dtypes, int(DType::Float64)))
+  if (result == at::kDouble || wide_bias || has_bit(read_dtypes, int(DType::Float64))) {
     return Precision::Double;
+  }
   const bool one_dtype = result == usual && read_dtypes == 1U << int(engine_dtype(result));
   return one_dtype && result != at::kFloat ? Precision::Short : Precision::Full;
 }
@@ -53,8 +54,9 @@ Tensors MapOp::run(const Call& call) const {
       call.outs.empty() ? map.order() : memory_order(&call.outs[0].toTensor(), map.rank());
   const Shape strides = strides_like(call.tensor(0), map.shape, order);
   Tensors results;
-  for (int r = 0; r < signature().results; ++r)
+  for (int r = 0; r < signature().results; ++r) {
     results.push_back(target.result(r, map.shape, strides, dtype));
+  }
   if (!target.computes() || results[0].numel() == 0) return results;
 
   Plan plan;
@@ -62,7 +64,7 @@ Tensors MapOp::run(const Call& call) const {
   plan.options = map.settings.options;
   Space space(plan, concrete(map.shape), order);
   for (int r = 0; r < signature().results; ++r) {
-    space.place(slot::kOutput + r, View::of(writable(results[r]), map.rank()));
+    space.place(slot::kOutput + r, View::to_write(results[r], map.rank()));
   }
   plan.precision = forward_precision(map, map.place_inputs(space, ~0U), usual, dtype);
   space.merge_dims();

@@ -72,8 +72,9 @@ class MultiAdd final : public PublicOp {
   static const Tensor& checked_x(const Call& call) {
     const Tensor& x = *float_input(call, 0);
     check_rank(call, 0, 2);
-    if (const Tensor* weights = float_input(call, 1))
+    if (const Tensor* weights = float_input(call, 1)) {
       check_shape(call, "weights", *weights, x.sym_sizes().slice(0, x.dim() - 1));
+    }
     return x;
   }
 

@@ -36,11 +36,13 @@ class NormBackward final : public Op {
     const Order order = memory_order(&h, h.dim());
     const Tensor* weight = call.tensor(kWeight);
     Tensors found(2);
-    if (wants(call, 0))
+    if (wants(call, 0)) {
       found[0] =
           target.empty(h.sym_sizes(), strides_like(&h, h.sym_sizes(), order), h.scalar_type());
-    if (wants(call, 1) && weight)
+    }
+    if (wants(call, 1) && weight) {
       found[1] = target.empty(weight->sym_sizes(), weight->scalar_type());
+    }
     if (target.computes()) row.run(target, h.sizes(), order, {found[0]}, found[1]);
     return target.fill_unwanted(std::move(found));
   }
@@ -50,8 +52,9 @@ class NormBackward final : public Op {
     const Tensor* weight = call.tensor(kWeight);
     Tensors found(2);
     if (wants(call, 0)) found[0] = wide[0].to(call.tensor(kH)->scalar_type());
-    if (wants(call, 1) && weight)
+    if (wants(call, 1) && weight) {
       found[1] = wide[1].sum_to_size_symint(weight->sym_sizes()).to(weight->scalar_type());
+    }
     return fill_unwanted(std::move(found), wide[0]);
   }
 
@@ -94,8 +97,9 @@ class Norm final : public PublicOp {
         {call.outs.empty() ? call.tensor(0) : &call.outs[0].toTensor(), call.tensor(1)}, rank);
     const Shape strides = strides_like(call.tensor(0), shape, order);
     Tensors results;
-    for (int r = 0; r < signature().results; ++r)
+    for (int r = 0; r < signature().results; ++r) {
       results.push_back(target.result(r, shape, strides, dtypes[r]));
+    }
     if (target.computes()) row.run(target, concrete(shape), order, results);
     return results;
   }

@@ -12,8 +12,9 @@ Op::Op(Signature signature) : signature_(std::move(signature)) {
   for (const c10::Argument& argument : parsed.arguments()) {
     names_.push_back(argument.name());
     const c10::Type& type = *argument.type();
-    if (type.isSubtypeOf(*c10::OptionalType::ofTensor()) || type == *c10::NumberType::get())
+    if (type.isSubtypeOf(*c10::OptionalType::ofTensor()) || type == *c10::NumberType::get()) {
       ++inputs_;
+    }
   }
 }
 
@@ -28,8 +29,9 @@ std::string Op::schema(bool with_outs) const {
                     results > 1 ? "(" + returns + ")" : returns);
   }
   std::string written = parameters.find('*') == std::string::npos ? ", *" : "";
-  for (size_t i = 0; i < outs.size(); ++i)
+  for (size_t i = 0; i < outs.size(); ++i) {
     written += c10::str(", Tensor(", char('a' + i), "!) ", outs[i]);
+  }
   // torch.compile cannot functionalise a custom op that returns its own argument.
   return c10::str(name, ".", overload, overload.empty() ? "" : "_", "out(", parameters, written,
                   ") -> ()");
@@ -54,8 +56,9 @@ Tensors Op::dispatch(Stack stack) const {
 Tensors Op::pop_results(Stack& stack) const {
   Tensors results;
   const auto first = stack.end() - signature_.results;
-  for (auto result = first; result != stack.end(); ++result)
+  for (auto result = first; result != stack.end(); ++result) {
     results.push_back(std::move(*result).toTensor());
+  }
   stack.erase(first, stack.end());
   return results;
 }

@@ -35,8 +35,9 @@ class StrideSums {
     if (high / divisor * divisor < low) return false;
     const int64_t fewest = std::max<int64_t>(low - rest + stride - 1, 0) / stride;
     for (int64_t times = fewest; times <= std::min(most, high / stride); ++times) {
-      if (--steps_left_ < 0 || reach(low - times * stride, high - times * stride, first + 1))
+      if (--steps_left_ < 0 || reach(low - times * stride, high - times * stride, first + 1)) {
         return true;
+      }
     }
     return false;
   }
@@ -53,8 +54,9 @@ class StrideSums {
 // From the first element to the last, in bytes.
 int64_t span_of(const Footprint& tensor) {
   int64_t span = 0;
-  for (size_t d = 0; d < tensor.sizes.size(); ++d)
+  for (size_t d = 0; d < tensor.sizes.size(); ++d) {
     span += (tensor.sizes[d] - 1) * tensor.strides[d];
+  }
   return span * tensor.element_bytes;
 }
 

@@ -38,8 +38,9 @@ void check_int32_input(const Call& call) {
   const Tensor* columns = call.tensor(kDequantScale);
   if (!columns) fail(call, "dequant_scale is None, but an int32 x needs one");
   check_dtype(call, kDequantScale, at::kFloat);
-  if (columns->dim() > 1 || !is_one(columns->sym_numel()))
+  if (columns->dim() > 1 || !is_one(columns->sym_numel())) {
     check_vector(call, kDequantScale, x.sym_size(-1), "column of x");
+  }
   if (const Tensor* rows = call.tensor(kRowScale)) {
     check_dtype(call, kRowScale, at::kFloat);
     check_shape(call, "row_scale", *rows, with_last(x.sym_sizes(), 1));
@@ -92,7 +93,7 @@ void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
   plan.options = map.settings.options;
   plan.precision = dtype == at::kDouble ? Precision::Double : Precision::Full;
   Space space(plan, concrete(map.shape), map.order(), /*rows=*/true);
-  space.place(slot::kOutput, View::of(writable(output), map.rank()));
+  space.place(slot::kOutput, View::to_write(output, map.rank()));
 
   // The float32 kernels read no float64, and such a vector never widens the computation.
   Tensors narrowed;
@@ -103,9 +104,10 @@ void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
   };
   map.place_inputs(space, ~0U);
   for (int n = 0; n < map.arity(); ++n) {
-    if (plan.has(slot::kInput + n))
+    if (plan.has(slot::kInput + n)) {
       space.place(slot::kInput + n,
                   map.view(readable(*map.call.tensor(map.argument(n))), false, n));
+    }
   }
   for (const auto& [first, position] :
        {std::pair{slot::kBias, map.bias}, std::pair{slot::kColumnScale, kDequantScale}}) {
@@ -113,11 +115,13 @@ void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
     const Tensor vector = readable(*map.call.tensor(position));
     for (int n = 0; n < map.arity(); ++n) space.place(first + n, map.view(vector, true, n));
   }
-  if (const Tensor* rows = map.call.tensor(kRowScale))
+  if (const Tensor* rows = map.call.tensor(kRowScale)) {
     space.place(slot::kRowScale, View::of(*rows, map.rank()));
+  }
   for (const auto& [place, tensor] : others) {
-    if (tensor)
+    if (tensor) {
       space.place(place, View::of(readable(*tensor), std::max(map.rank(), tensor->dim())));
+    }
   }
   space.merge_dims();
   target.engine().quantise(plan, target.stream());
@@ -128,8 +132,9 @@ Tensors QuantOp::gradients(const Call& call, const Tensors&, const Tensors& grad
   const Tensor& grad = *std::ranges::find_if(grads, &Tensor::defined);
   Tensors found(inputs());
   for (int i = 0; i < inputs(); ++i) {
-    if (has_bit(wanted, i))
+    if (has_bit(wanted, i)) {
       found[i] = no_gradient_->dispatch({grad, call.args[i], signature().name})[0];
+    }
   }
   return found;
 }

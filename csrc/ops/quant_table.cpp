@@ -41,10 +41,13 @@ class ScaledAct final : public QuantOp {
 
   [[nodiscard]] ScalarType checked_dtype(const Call& call, ScalarType usual) const {
     const ScalarType dtype = call.option(out_dtype_, usual);
-    if (call.args[out_dtype_].isNone() && usual == at::kInt)
+    if (call.args[out_dtype_].isNone() && usual == at::kInt) {
       fail(call, "out_dtype is None, but an int32 x needs one named");
-    if (is_quantised(dtype) || (is_float(dtype) && (dtype != at::kDouble || usual == at::kDouble)))
+    }
+    if (is_quantised(dtype) ||
+        (is_float(dtype) && (dtype != at::kDouble || usual == at::kDouble))) {
       return dtype;
+    }
     fail(call, "out_dtype is ", dtype_name(dtype),
          ", but must be float32, float16, bfloat16, int8, float8_e4m3fn or float8_e5m2, or float64 "
          "for a float64 x");
@@ -53,15 +56,17 @@ class ScaledAct final : public QuantOp {
   static void check_scale(const Call& call, ScalarType dtype) {
     const Tensor* scale = call.tensor(kScale);
     if (!is_quantised(dtype)) {
-      if (scale)
+      if (scale) {
         fail(call, "scale is given, but has no effect with out_dtype ", dtype_name(dtype),
              "; it is for int8 and float8");
+      }
       return;
     }
     if (!scale) fail(call, "scale is None, but out_dtype ", dtype_name(dtype), " needs one");
     check_dtype(call, kScale, at::kFloat);
-    if (!holds(scale->sym_numel().sym_eq(1)))
+    if (!holds(scale->sym_numel().sym_eq(1))) {
       fail(call, "scale has shape ", scale->sym_sizes(), ", but must have one element");
+    }
   }
 
   [[nodiscard]] QuantOptions checked_rounding(const Call& call, ScalarType dtype) const {
@@ -77,11 +82,13 @@ class ScaledAct final : public QuantOp {
       }
       if (position == rounding) continue;
       const int64_t bound = bounds[position - rounding - 1] = call.args[position].toInt();
-      if (bound < -128 || bound > 127)
+      if (bound < -128 || bound > 127) {
         fail(call, name_of(position), " is ", bound, ", but must be from -128 to 127");
+      }
     }
-    if (bounds[0] > bounds[1])
+    if (bounds[0] > bounds[1]) {
       fail(call, "qmin is ", bounds[0], ", but must not be above qmax, which is ", bounds[1]);
+    }
     return {.qmin = float(bounds[0]), .qmax = float(bounds[1]), .rounds_away = away};
   }
 };
@@ -102,9 +109,10 @@ class ActQuant final : public QuantOp {
   [[nodiscard]] Tensors store(const Front& front) const override {
     const Call& call = front.map.call;
     const ScalarType dtype = call.args[out_dtype_].toScalarType();
-    if (!is_quantised(dtype))
+    if (!is_quantised(dtype)) {
       fail(call, "out_dtype is ", dtype_name(dtype),
            ", but must be float8_e4m3fn, float8_e5m2 or int8");
+    }
     QuantPlan plan;
     read_options(call, plan);
     const c10::SymInt& width = front.map.shape.back();
@@ -129,8 +137,9 @@ class ActQuant final : public QuantOp {
     plan.scaling = group.isNone() ? Scaling::ByRow : Scaling::ByGroup;
     if (!group.isNone()) {
       const int64_t size = group.toInt();
-      if (size != 32 && size != 64 && size != 128)
+      if (size != 32 && size != 64 && size != 128) {
         fail(call, "group_size is ", size, ", but must be 32, 64, 128 or None");
+      }
       plan.group_size = int(size);
     }
     const double min_amax = call.args[out_dtype_ + 2].toDouble();

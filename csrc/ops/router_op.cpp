@@ -116,8 +116,9 @@ class Router final : public PublicOp {
     plan.row_options = weight_options(call, kNormalize, false);
     const Shape shape = with_last(logits.sym_sizes(), plan.sizes.k);
     Tensors results{target.empty(shape, weights_dtype(logits)), target.empty(shape, at::kLong)};
-    if (target.computes())
+    if (target.computes()) {
       route(target, plan, {logits, no_wider_than(logits, bias), Tensor(), results[0], results[1]});
+    }
     return results;
   }
 

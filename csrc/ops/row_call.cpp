@@ -57,7 +57,7 @@ void RowCall::run(const Target& target, c10::IntArrayRef shape, const Order& ord
   plan.precision = precision_of({inputs, outputs});
   Space space(plan, shape, order, /*rows=*/true);
   for (int m = 0; m < int(outputs.size()); ++m) {
-    if (outputs[m].defined()) space.place(slot::kOutput + m, View::of(writable(outputs[m]), rank));
+    if (outputs[m].defined()) space.place(slot::kOutput + m, View::to_write(outputs[m], rank));
   }
   for (int n = 0; n < int(inputs.size()); ++n) {
     space.place(slot::kInput + n, inputs[n].defined()

@@ -25,10 +25,16 @@ View View::of(const Tensor& tensor, int64_t rank) {
   const c10::IntArrayRef sizes = tensor.sizes();
   const c10::IntArrayRef strides = tensor.strides();
   for (size_t d = 0; d < sizes.size(); ++d) {
-    if (sizes[d] > 1)
+    if (sizes[d] > 1) {
       view.strides[rank - sizes.size() + d] = strides[d] * size_of(view.operand.dtype);
+    }
   }
   return view;
+}
+
+View View::to_write(const Tensor& tensor, int64_t rank) {
+  static_cast<void>(tensor.mutable_data_ptr());
+  return of(tensor, rank);
 }
 
 View View::along(const Tensor& vector, int64_t dim, int64_t rank) {

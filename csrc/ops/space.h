@@ -20,6 +20,8 @@ struct View {
 
   // Broadcast to `rank` dimensions.
   static View of(const Tensor& tensor, int64_t rank);
+  // The same, for an engine to write to: a copy-on-write tensor gets its own memory.
+  static View to_write(const Tensor& tensor, int64_t rank);
   // A 1-D tensor that runs along `dim`.
   static View along(const Tensor& vector, int64_t dim, int64_t rank);
   static View constant(double value, int64_t rank);
@@ -27,12 +29,6 @@ struct View {
   // Half 0 or 1 along `dim`, which then has `size` elements.
   [[nodiscard]] View half(int which, int64_t dim, int64_t size, bool interleaved) const;
 };
-
-// Before an engine writes to a tensor: a copy-on-write one gets its own memory.
-inline const Tensor& writable(const Tensor& tensor) {
-  static_cast<void>(tensor.mutable_data_ptr());
-  return tensor;
-}
 
 class Space {
  public:

@@ -47,12 +47,14 @@ Target::Target(const Call& call, HostScalars host_scalars) : call_(call) {
   };
   for (int i = 0; i < call.op.inputs(); ++i) {
     const Tensor* input = call.tensor(i);
-    if (input && (host_scalars == HostScalars::Refused || !is_host_scalar(*input)))
+    if (input && (host_scalars == HostScalars::Refused || !is_host_scalar(*input))) {
       join(call.op.name_of(i), *input);
+    }
   }
   if (!first) first = &call.op.name_of(0);
-  for (size_t i = 0; i < call.outs.size(); ++i)
+  for (size_t i = 0; i < call.outs.size(); ++i) {
     join(call.op.signature().outs[i], call.outs[i].toTensor());
+  }
   if (device_.is_cuda()) guard_.reset_device(device_);
 }
 
