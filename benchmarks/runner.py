@@ -16,6 +16,9 @@ from .suites import Row
 # Each costs an import of torch. Past this many, the fault is not in one row.
 MOST_RESTARTS = 6
 # Eager hands some ops to MKL and oneDNN, which choose their instructions themselves.
+# Otherwise small cached blocks decide, by chance, which contender gets its own output memory back
+# and which alternates between two. That changes the time of a float32 op by a third.
+_MERGE_FREED_BLOCKS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 _AVX2 = {
     "FUSEWISE_CPU_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -75,6 +78,8 @@ def _time_rows(rows: Sequence[Row], settings: Settings, log: Log) -> None:
 def run(rows: Sequence[Row], settings: Settings, jobs: int, log: Log) -> None:
     """`rows` are all for one device and instruction set."""
     environment = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": str(settings.threads)}
+    if settings.device == "cpu":
+        environment |= _MERGE_FREED_BLOCKS
     if rows[0].suite == "avx2":
         environment |= _AVX2
     with mock.patch.dict(os.environ, environment):
