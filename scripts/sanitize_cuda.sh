@@ -17,17 +17,19 @@ command -v compute-sanitizer >/dev/null || { echo "compute-sanitizer is not on P
 choose_python
 
 # The caching allocator would hide overruns and stale reads inside its large blocks.
-# CUDA graphs cannot be captured without it.
+# Without it, CUDA graphs cannot be captured and memory use cannot be counted.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 failed=()
 for tool in "${tools[@]}"; do
   echo "== $tool"
+  # API errors are off: ours raise, and CUDA's Python bindings cause some as they load.
   # Checking torch's own kernels is slow, but initcheck has to see what they write.
   only_ours=(--kernel-name kns=fusewise)
   [[ $tool != initcheck ]] || only_ours=()
   compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 --target-processes all \
+    --report-api-errors no \
     "${only_ours[@]}" "$PYTHON" -m pytest "${KERNEL_TESTS[@]}" --sample 6 \
-    -m 'cuda and not huge and not compiles' -k 'not graph' "$@" || failed+=("$tool")
+    -m 'cuda and not huge and not compiles' -k 'not graph and not test_memory' "$@" || failed+=("$tool")
 done
 fail_if_any "${failed[@]}"

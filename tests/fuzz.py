@@ -23,7 +23,7 @@ import torch
 import op_table as table
 import oracle
 from backends import BACKENDS, DEVICES, using
-from bounds import assert_none, assert_same_bits
+from bounds import FLUSHED_BELOW, assert_none, assert_same_bits
 from expectations import check_gradients, check_results, draw_grads, gradients_of
 from layouts import assert_guards_intact, guarded, strides_for
 from op_table import as_tuple, float_tensors, is_float
@@ -173,15 +173,28 @@ def placed(dice, x, device):
     return memory.as_strided(x.shape, view.stride(), view.storage_offset()).detach()
 
 
+def has_flushed_factor(case, inputs, result):
+    """Where an infinity meets an activation so small that it may be flushed, which gives NaN."""
+
+    def finite(x):
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        return wide.nan_to_num(torch.nan, 1 / FLUSHED_BELOW, -1 / FLUSHED_BELOW)
+
+    results = as_tuple(case.reference(*(finite(x) if is_float(x) else x for x in inputs)))
+    return results[result].double().abs() < 1
+
+
 def check_non_finite(case, inputs, results):
     """NaN and infinities are where the reference has them."""
-    for found, expected in zip(results, as_tuple(case.reference(*inputs)), strict=True):
-        found, expected = found.detach().cpu().double(), expected.double()
+    for r, expected in enumerate(as_tuple(case.reference(*inputs))):
+        found, expected = results[r].detach().cpu().double(), expected.double()
         # A finite value that the reference rounds to infinity may stay finite here, and vice versa.
         near_overflow = (found.abs() > 6e4) & (found.sign() == expected.sign())
         near_overflow &= expected.abs() > 6e4
         differ = (found.isnan() != expected.isnan()) | (found.isinf() != expected.isinf())
         differ |= found.isinf() & (found != expected)
+        if case.family in ("gated", "quantised") and differ.any():
+            differ &= ~(found.isnan() & expected.isinf() & has_flushed_factor(case, inputs, r))
         assert_none(differ & ~near_overflow, "non-finite values", got=found, reference=expected)
 
 
