@@ -176,12 +176,16 @@ def placed(dice, x, device):
 def has_flushed_factor(case, inputs, result):
     """Where an infinity meets an activation so small that it may be flushed, which gives NaN."""
 
-    def finite(x):
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        return wide.nan_to_num(torch.nan, 1 / FLUSHED_BELOW, -1 / FLUSHED_BELOW)
+    def with_infinity_as(large):
+        wide = [
+            x.to(torch.promote_types(x.dtype, torch.float32)) if is_float(x) else x for x in inputs
+        ]
+        finite = [x.nan_to_num(torch.nan, large, -large) if is_float(x) else x for x in wide]
+        return as_tuple(case.reference(*finite))[result].double()
 
-    results = as_tuple(case.reference(*(finite(x) if is_float(x) else x for x in inputs)))
-    return results[result].double().abs() < 1
+    # A dequantising scale is multiplied by an accumulator before it meets the activation.
+    large = 2.0**-20 / FLUSHED_BELOW
+    return (with_infinity_as(large) - with_infinity_as(large / 2)).abs() < 1
 
 
 def check_non_finite(case, inputs, results):
