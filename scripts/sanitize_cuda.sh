@@ -27,7 +27,7 @@ for tool in "${tools[@]}"; do
   # Checking torch's own kernels is slow, but initcheck has to see what they write.
   only_ours=(--kernel-name kns=fusewise)
   [[ $tool != initcheck ]] || only_ours=()
-  # On Hopper, racecheck crashes in cuBLAS's kernels, and initcheck does not see their stores.
+  # On Hopper, racecheck with a kernel filter crashes in cuBLAS, and initcheck does not see their stores.
   wanted='not graph and not test_memory'
   [[ $tool == memcheck ]] || wanted+=' and not checkpointing and not consumers'
   compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 --target-processes all \

@@ -153,3 +153,11 @@ def test_transposed_operand(device):
     case = arithmetic("sub")
     a, b = case.make(device, torch.float16, (1025, 1031))
     assert_same_bits(fusewise.sub(a, laid_out(b, [0, 1])), a - b)
+
+
+@each_dtype()
+@each([case for case in CASES if case.name == "scaled_act"])
+def test_a_few_long_rows_with_a_given_scale(case, dtype, device):
+    """CUDA has a kernel of its own for these."""
+    for width in (1032, 1030):
+        check_repeated_rows(case, case.make(device, dtype, (3, width)))

@@ -31,7 +31,8 @@ constexpr bool kLeadsActs = (kActivations[kRow].uses & kAct) != 0 && first_act_l
 // A plain call has dense 16-bit inputs, no bias, limit, offset, shift or smooth, and a row that
 // shared memory can keep. These kernels are short of instructions, not of bandwidth, so it has its
 // own.
-template <int kInputs, int kVariant, bool kPlain>
+// With kOnePack a thread takes no more than that, for small tensors with a given scale.
+template <int kInputs, int kVariant, bool kPlain, bool kOnePack = false>
 class QuantStages {
   template <template <class, class> class Activation>
   using MapOf = math::Map<
@@ -51,7 +52,7 @@ class QuantStages {
   static constexpr int kSmoothPort = kScalePort + 3;
 
   using S = Scalar<kStorage>;
-  using Part = Span<kWidth, kShares>;
+  using Part = std::conditional_t<kOnePack, Span<kWidth, 1, kWidth>, Span<kWidth, kShares>>;
   static constexpr int kCount = Part::kCount;
 
   FUSEWISE_INLINE QuantStages(const QuantArguments& args, uint32_t row)
@@ -91,6 +92,19 @@ class QuantStages {
     FUSEWISE_ACTIVATIONS(FUSEWISE_CASE)
 #undef FUSEWISE_CASE
     __builtin_unreachable();
+  }
+
+  FUSEWISE_INLINE float given_scale() const {
+    return !args_.finds_scales && is_quantised(port(kOutputPort).dtype) ? scale(0) : 1;
+  }
+
+  FUSEWISE_INLINE void store_with_scale(const Part& span, float given, S* z) const {
+    shift_and_smooth(span, z);
+    if (!is_quantised(port(kOutputPort).dtype)) return store_floats(span, z);
+    const float inverse = 1 / given;
+    float q[kCount];
+    FUSEWISE_UNROLL(i, kCount) q[i] = float(z[i]) * inverse;
+    store_bytes(span, q);
   }
 
   FUSEWISE_INLINE void shift_and_smooth(const Part& span, S* z) const {

@@ -42,30 +42,40 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
   if (!kPlain && live && args.rows_ahead < args.walk.map.indexer.count - row) {
     thread.prefetch_inputs(span, args.rows_ahead);
   }
-  const float given = !args.finds_scales && is_quantised(dtype) ? thread.scale(0) : 1;
+  const float given = thread.given_scale();
   typename Thread::S z[1][Thread::kCount];
   thread.evaluate(span, z);
-  float q[Thread::kCount];
-  if (args.finds_scales) {
-    FUSEWISE_UNROLL(s, Thread::kShares) {
-      const float amax =
-          across_lanes(Thread::largest_magnitude(span, z[0], s), args.lanes, Larger{});
-      const math::DynamicScale<float> found(amax, dtype, args.options);
-      if (live && lane == 0 && span.inside(s * Thread::Part::kPacksInShare)) {
-        thread.scale(first_group + s) = found.scale;
-      }
-      FUSEWISE_UNROLL(i, kShare) q[s * kShare + i] = float(z[0][s * kShare + i]) * found.inverse;
-    }
-  } else {
-    thread.shift_and_smooth(span, z[0]);
-    if (!is_quantised(dtype)) {
-      if (live) thread.store_floats(span, z[0]);
-      return;
-    }
-    const float inverse = 1 / given;
-    FUSEWISE_UNROLL(i, Thread::kCount) q[i] = float(z[0][i]) * inverse;
+  if (!args.finds_scales) {
+    if (live) thread.store_with_scale(span, given, z[0]);
+    return;
   }
+  float q[Thread::kCount];
+  FUSEWISE_UNROLL(s, Thread::kShares) {
+    const float amax = across_lanes(Thread::largest_magnitude(span, z[0], s), args.lanes, Larger{});
+    const math::DynamicScale<float> found(amax, dtype, args.options);
+    if (live && lane == 0 && span.inside(s * Thread::Part::kPacksInShare)) {
+      thread.scale(first_group + s) = found.scale;
+    }
+    FUSEWISE_UNROLL(i, kShare) q[s * kShare + i] = float(z[0][s * kShare + i]) * found.inverse;
+  }
+
   if (live) thread.store_bytes(span, q);
+}
+
+// For a small tensor with a given scale: blockIdx.x is the row, and a thread takes one pack of it.
+template <int kInputs, int kVariant>
+__global__ void __launch_bounds__(tuning::kQuantThreads)
+    small_kernel(const __grid_constant__ QuantArguments args) {
+  using Thread = QuantStages<kInputs, kVariant, false, true>;
+  const typename Thread::Part span(args.walk, blockIdx.y * tuning::kQuantThreads * Thread::kCount,
+                                   threadIdx.x, tuning::kQuantThreads, kWarp);
+  const Thread thread(args, blockIdx.x);
+
+  wait_for_inputs(args.walk.map.release_early);
+  const float given = thread.given_scale();
+  typename Thread::S z[1][Thread::kCount];
+  thread.evaluate(span, z);
+  thread.store_with_scale(span, given, z[0]);
 }
 
 // A block for each row, which waits in shared memory for its scale. One too long for that is
@@ -152,6 +162,24 @@ const void* kernel_for(bool whole_rows, int variant) {
   return (whole_rows ? rows : groups)[variant];
 }
 
+template <int kInputs>
+const void* small_kernel_for(int variant) {
+  static const ByVariant kernels = by_variant<(kInputs > 1)>([]<class V>(V) {
+    if constexpr (has_small(kVariants[V::value])) {
+      return &small_kernel<kInputs, V::value>;
+    } else {
+      return static_cast<const void*>(nullptr);
+    }
+  });
+  return kernels[variant];
+}
+
+// Its rows must be long enough to fill a block.
+bool is_small(const QuantPlan& plan) {
+  return plan.scaling == Scaling::Given && plan.elements() <= tuning::kSmallElements &&
+         plan.dim[0].size >= 4 * tuning::kQuantThreads;
+}
+
 bool is_plain(const Plan& plan, const Port* input, int inputs, int variant, bool whole_rows) {
   for (int n = 0; n < inputs; ++n) {
     if (input[n].form != Form::Dense) return false;
@@ -169,7 +197,7 @@ Ports ports_of(const QuantPlan& plan, const Plan& piece, int inputs) {
   ports.add(slot::kColumnScale, inputs, Role::Vector, true);
   ports.add(slot::kScale, 2, Role::Loose);
   ports.add(slot::kShift, 2, Role::Vector);
-  ports.fit(piece, plan.pairing());
+  ports.fit(piece, plan.pairing(), {.widest = is_small(plan) ? kWidestPack / 2 : kWidestPack});
   return ports;
 }
 
@@ -226,6 +254,14 @@ void launch_quantise(const QuantPlan& plan, Stream stream) {
     }
     args.finds_scales = plan.scaling != Scaling::Given;
     args.options = plan.quant_options;
+    if (is_small(plan) && has_small(kVariants[ports.variant()])) {
+      const Grid grid{args.walk.map.indexer.count,
+                      ceil_div(args.walk.width, int64_t{tuning::kQuantThreads} * ports.width()),
+                      tuning::kQuantThreads};
+      args.walk.map.release_early = grid.releases_early();
+      return launch((inputs == 1 ? small_kernel_for<1> : small_kernel_for<2>)(ports.variant()),
+                    grid, &args, stream);
+    }
     const Grid grid = whole_rows
                           ? grid_for_rows(args, held, plain, most_row_threads(ports.variant()))
                           : grid_for_groups(plan, args, held, ports.width());

@@ -33,13 +33,13 @@ struct RowStart {
 
 // kShares shares, of chunks that lie `threads` shares apart. The first chunk of thread 0 starts at
 // column `first`, which is inside the row.
-template <int kWidth, int kShares>
+template <int kWidth, int kShares, int kShareElements = kShare>
 class Span {
  public:
   using Column = std::conditional_t<kWidth == 1, int64_t, uint32_t>;
-  static constexpr int kPacksInShare = kShare / kWidth;
+  static constexpr int kPacksInShare = kShareElements / kWidth;
   static constexpr int kPacks = kShares * kPacksInShare;
-  static constexpr int kCount = kShares * kShare;
+  static constexpr int kCount = kShares * kShareElements;
 
   // `thread` counts within the `threads` that share the row, in teams of `lanes`.
   FUSEWISE_INLINE Span(const RowWalk& walk, Column first, int thread, int threads, int lanes)
@@ -47,9 +47,9 @@ class Span {
         first_(first),
         left_(kWidth == 1 ? uint32_t(min(walk.width - first, int64_t{INT32_MAX}))
                           : uint32_t(walk.width) - first),
-        start_((thread & -lanes) * kShare + (thread & (lanes - 1)) * kWidth),
+        start_((thread & -lanes) * kShareElements + (thread & (lanes - 1)) * kWidth),
         pack_step_(lanes * kWidth),
-        share_step_(threads * kShare) {}
+        share_step_(threads * kShareElements) {}
 
   FUSEWISE_INLINE Column first() const { return first_; }
 

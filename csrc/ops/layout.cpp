@@ -5,6 +5,17 @@
 namespace fusewise::ops {
 namespace {
 
+// The usual case, for which symbolic comparisons would show in a call's cost.
+bool is_plainly_contiguous(const Tensor& tensor) {
+  return !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.is_contiguous();
+}
+
+bool plainly_equal(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
+  return std::ranges::equal(a, b, [](const c10::SymInt& x, const c10::SymInt& y) {
+    return !x.is_heap_allocated() && x.as_int_unchecked() == y.as_int_unchecked();
+  });
+}
+
 // The dimensions along which a tensor really moves, innermost first.
 Order moving_dims(const Tensor& tensor) {
   const c10::SymIntArrayRef sizes = tensor.sym_sizes();
@@ -21,30 +32,42 @@ Order moving_dims(const Tensor& tensor) {
   return dims;
 }
 
+// Broadcasts `shape`, which is that of `earlier`, with input i.
+void widen(const Call& call, int i, std::string_view earlier, Shape& shape) {
+  const c10::SymIntArrayRef sizes = call.tensor(i)->sym_sizes();
+  const size_t shared = std::min(sizes.size(), shape.size());
+  for (size_t back = 1; back <= shared; ++back) {
+    const c10::SymInt& size = sizes[sizes.size() - back];
+    const c10::SymInt& so_far = shape[shape.size() - back];
+    if (is_one(size) || is_one(so_far) || holds(size.sym_eq(so_far))) continue;
+    fail(call, call.op.name_of(i), " has shape ", sizes, ", but must broadcast with ",
+         c10::SymIntArrayRef(shape), ", the shape of ", earlier);
+  }
+  for (size_t back = 1; back <= shared; ++back) {
+    if (is_one(shape[shape.size() - back])) {
+      shape[shape.size() - back] = sizes[sizes.size() - back];
+    }
+  }
+  shape.insert(shape.begin(), sizes.begin(), sizes.end() - shared);
+}
+
 }  // namespace
 
 Shape broadcast_shape(const Call& call, InputMask inputs) {
   Shape shape;
+
   std::string_view earlier;
   for (int i = 0; i < call.op.inputs(); ++i) {
     const Tensor* input = has_bit(inputs, i) ? call.tensor(i) : nullptr;
     if (!input) continue;
     const c10::SymIntArrayRef sizes = input->sym_sizes();
-    const size_t shared = std::min(sizes.size(), shape.size());
-    for (size_t back = 1; back <= shared; ++back) {
-      const c10::SymInt& size = sizes[sizes.size() - back];
-      const c10::SymInt& so_far = shape[shape.size() - back];
-      if (is_one(size) || is_one(so_far) || holds(size.sym_eq(so_far))) continue;
-      fail(call, call.op.name_of(i), " has shape ", sizes, ", but must broadcast with ",
-           c10::SymIntArrayRef(shape), ", the shape of ", earlier);
+    if (earlier.empty()) {
+      shape.assign(sizes.begin(), sizes.end());
+      earlier = call.op.name_of(i);
+      continue;
     }
-    for (size_t back = 1; back <= shared; ++back) {
-      if (is_one(shape[shape.size() - back])) {
-        shape[shape.size() - back] = sizes[sizes.size() - back];
-      }
-    }
-    shape.insert(shape.begin(), sizes.begin(), sizes.end() - shared);
-    earlier = earlier.empty() ? std::string_view(call.op.name_of(i)) : "the inputs before it";
+    if (!plainly_equal(sizes, shape)) widen(call, i, earlier, shape);
+    earlier = "the inputs before it";
   }
   return shape;
 }
@@ -56,6 +79,10 @@ Order row_major(int64_t rank) {
 }
 
 Order memory_order(c10::ArrayRef<const Tensor*> tensors, int64_t rank) {
+  if (std::ranges::all_of(tensors,
+                          [](const Tensor* t) { return !t || is_plainly_contiguous(*t); })) {
+    return row_major(rank);
+  }
   Order moving;
   for (const Tensor* tensor : tensors) {
     if (!tensor || tensor->dim() <= int64_t(moving.size())) continue;
@@ -86,6 +113,10 @@ Shape dense_strides(c10::SymIntArrayRef shape, const Order& order) {
 }
 
 Shape strides_like(const Tensor* model, c10::SymIntArrayRef shape, const Order& order) {
+  if (model && is_plainly_contiguous(*model) && model->numel() > 0 &&
+      plainly_equal(model->sym_sizes(), shape) && std::ranges::is_sorted(order, std::greater<>())) {
+    return Shape(model->sym_strides().begin(), model->sym_strides().end());
+  }
   Shape strides = dense_strides(shape, order);
   if (!model || model->dim() != int64_t(shape.size())) return strides;
   const c10::SymIntArrayRef sizes = model->sym_sizes();
