@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import reference
-from ._overloads import Function, plain_and_out
+from ._overloads import Function, plain_and_out, quick, quicken_packet
 from ._switch import is_unfused, switch
 from .reference._common import promoted
 
@@ -16,7 +16,7 @@ from .reference._common import promoted
 def _with_one_out(name: str) -> Function:
     formula = getattr(reference, name)
     traced, traced_out = plain_and_out(name)
-    direct, direct_out = plain_and_out(name, traceable=False)
+    direct, direct_out = quick(name, traced), quick(name, traced_out)
 
     def call(*args: Any, out: Any = None, **keywords: Any) -> Any:
         if switch.blocks and is_unfused():
@@ -35,7 +35,7 @@ def _with_one_out(name: str) -> Function:
 def _with_residual_out(name: str) -> Function:
     formula = getattr(reference, name)
     traced, traced_out = plain_and_out(name)
-    direct, direct_out = plain_and_out(name, traceable=False)
+    direct, direct_out = quick(name, traced), quick(name, traced_out)
 
     def call(*args: Any, out: Any = None, residual_out: Any = None, **keywords: Any) -> Any:
         if switch.blocks and is_unfused():
@@ -75,6 +75,7 @@ def _residual_dtype(
 
 
 def _function(name: str) -> Function:
+    quicken_packet(name)
     call = (_with_residual_out if name == "add_rms_norm" else _with_one_out)(name)
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.
     call.__code__ = call.__code__.replace(co_name=name)

@@ -1,35 +1,46 @@
-"""Calls the overload of an op that fits the arguments.
+"""Calls the overload of an op that fits the arguments, as cheaply as Python can."""
 
-`torch.ops.fusewise.NAME` finds it too, but by trying each in turn, which takes microseconds.
-"""
-
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
 
-from . import _extension  # noqa: F401
+from ._extension import quick_call
 
 Function = Callable[..., Any]
 
 _TENSORS = (torch.Tensor, torch.fx.Proxy)
 
 
-def plain_and_out(name: str, *, traceable: bool = True) -> tuple[Function, Function]:
-    """The op that returns its results, and the one that writes to `out`.
-
-    Those that Dynamo need not trace skip a Python frame, which is a seventh of a small call.
-    """
+def plain_and_out(name: str) -> tuple[Function, Function]:
+    """The op that returns its results, and the one that writes to `out`. Dynamo can trace both."""
     packet = getattr(torch.ops.fusewise, name)
     ops = {overload: getattr(packet, overload) for overload in packet.overloads()}
-    if not traceable:
-        ops = {overload: op._op for overload, op in ops.items()}
     if "Scalar" not in ops:
         return ops["default"], ops.get("out") or _without_out(name)
     return (
         _by_operands(ops["default"], ops["Scalar"], ops["Scalar_Tensor"]),
         _by_operands(ops["out"], ops["Scalar_out"], ops["Scalar_Tensor_out"]),
     )
+
+
+def quick(name: str, general: Function) -> Function:
+    """`general`, but calls with plain arguments skip torch's parser. Dynamo cannot trace it."""
+    return quick_call(name, getattr(torch.ops.fusewise, name).overloads(), general)
+
+
+def quicken_packet(name: str) -> None:
+    """Let `torch.ops.fusewise.NAME` skip the parser too. Its hash changes, so this comes first."""
+    packet: OpOverloadPacket = getattr(torch.ops.fusewise, name)
+    # These are private to torch. Where they are gone, only speed is lost.
+    with contextlib.suppress(AttributeError):
+        function = quick(name, packet._op)
+        function.__module__ = packet._op.__module__
+        # TorchScript knows an op by the identity of this function.
+        torch.jit._builtins._register_builtin(function, f"fusewise::{name}")
+        packet._op = function
 
 
 def _without_out(name: str) -> Function:

@@ -5,6 +5,7 @@
 
 #include "cpu/isa.h"
 #include "math/table.h"
+#include "python/quick_call.h"
 
 #ifdef FUSEWISE_WITH_CUDA
 #include "cuda/engine.h"
@@ -45,5 +46,6 @@ py::list activations() {
 PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("activations", &activations);
+  module.def("quick_call", &fusewise::python::quick_call);
   module.def("use_cpu_isa", &fusewise::cpu::use_isa);
 }
