@@ -44,7 +44,11 @@ def backward_bytes(
     tensors: Sequence[Tensor | None],
     gradients_read: Sequence[Tensor],
 ) -> int:
+    def is_written(spec: Input, tensor: Tensor) -> bool:
+        # An incoming gradient can be handed on only if it has the input's dtype.
+        return spec.own_gradient or all(g.dtype != tensor.dtype for g in gradients_read)
+
     pairs = [(spec, tensor) for spec, tensor in zip(specs, tensors, strict=True) if spec]
-    written = size_in_bytes(t for spec, t in pairs if spec.trained and spec.own_gradient)
+    written = size_in_bytes(t for spec, t in pairs if spec.trained and is_written(spec, t))
     reread = size_in_bytes(t for spec, t in pairs if spec.reread)
     return size_in_bytes(gradients_read) + reread + written if written else 0

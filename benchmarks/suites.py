@@ -77,6 +77,10 @@ def _awkward() -> Iterator[Row]:
         yield from _with_backward(Row("awkward", name, WORKLOADS[name].large))
 
 
+def _in_each_dtype(rows: Iterable[Row]) -> Iterator[Row]:
+    return (replace(row, dtype=dtype) for dtype, row in itertools.product(DTYPES, rows))
+
+
 def _one_token(suite: str) -> Iterator[Row]:
     for name, workload in WORKLOADS.items():
         if not workload.images:
@@ -105,8 +109,8 @@ def _scaling() -> Iterator[Row]:
 SUITES: dict[str, Callable[[], Iterator[Row]]] = {
     "headline": lambda: _large("headline", HEADLINE),
     "large": lambda: _large("large", [name for name in WORKLOADS if name not in HEADLINE]),
-    "awkward": _awkward,
-    "token": _token,
+    "awkward": lambda: _in_each_dtype(_awkward()),
+    "token": lambda: _in_each_dtype(_token()),
     "call": lambda: _one_token("call"),
     "scaling": _scaling,
     "cpu": lambda: _cpu("cpu"),

@@ -161,3 +161,12 @@ def test_a_few_long_rows_with_a_given_scale(case, dtype, device):
     """CUDA has a kernel of its own for these."""
     for width in (1032, 1030):
         check_repeated_rows(case, case.make(device, dtype, (3, width)))
+
+
+@pytest.mark.parametrize("rows", [32, 67, 70])
+@each([case for case in CASES if case.name == "scaled_act"])
+def test_many_rows_with_a_given_scale(case, rows, device):
+    """With float32 or int32, a CUDA thread takes several rows, of which the last may be missing."""
+    inputs = case.make(device, torch.float32, (rows, 2052))
+    apart = [laid_out(x, step=2) for x in inputs]
+    assert_same_bits(check(case, inputs), case.fused(*apart))

@@ -72,11 +72,12 @@ def test_row_does_not_depend_on_its_batch(case, dtype, backend):
             assert_same_bits(as_tuple(case.fused(*some)), [r[part] for r in whole])
 
 
+@each_dtype([torch.float32, torch.bfloat16])
 @each([case for case in CASES if case in ONE_PER_OP or case.variant in ("bias", "broadcast")])
-def test_narrow_rows(case, backend):
+def test_narrow_rows(case, dtype, backend):
     """On the CPU, rows of a few columns have a loop of their own."""
-    for width in (1, 2, 3, 8, 12, 13):
-        inputs = case.make(backend, torch.bfloat16, (2, 35, width), grad=case.differentiable)
+    for width in (1, 2, 3, 4, 8, 12, 13):
+        inputs = case.make(backend, dtype, (2, 35, width), grad=case.differentiable)
         apart = [laid_out(x, gaps=[3]) for x in inputs]
         assert_same_bits(check(case, apart), case.fused(*inputs))
 

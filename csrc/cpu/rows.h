@@ -1,7 +1,7 @@
 // The row loop: one pass for a row's sums, and one, from cache, for its results.
 #pragma once
 
-#include "cpu/lanes.h"
+#include "cpu/columns.h"
 #include "math/rows.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
@@ -11,7 +11,7 @@ class RowLoop {
  public:
   static void run(const Block& block, const RowOptions<double>& options) {
     if constexpr (Lanes::kCount > 1 && !F::kSumsColumns) {
-      if (block.columns <= kNarrow) return run_narrow(block, options);
+      if (block.columns <= kMostColumns) return run_narrow(block, options);
     }
     RowLoop loop(block, options);
     for (int64_t row = 0; row < block.rows; ++row) {
@@ -31,31 +31,35 @@ class RowLoop {
   // A lane adds few enough terms for float32; the runs of a row are added in float64.
   static constexpr int64_t kRun = 32 * Lanes::kCount;
 
-  static constexpr int64_t kNarrow = 12;
-
   // Such a row would waste most of a vector, so each lane takes a row of its own.
   static void run_narrow(const Block& block, const RowOptions<double>& options) {
-    Block turned = block;
-    for (Strip& strip : turned.strip) std::swap(strip.stride, strip.row_stride);
+    const RowOptions<float> narrowed = options.as<float>();
     for (int64_t first = 0; first < block.rows; first += Lanes::kCount) {
       const int64_t count = std::min<int64_t>(Lanes::kCount, block.rows - first);
-      RowLoop loop(turned, options);
-      typename F::template Held<V> held[kNarrow];
+      V in[F::kInputs][kMostColumns];
+      FUSEWISE_EACH(n, F::kInputs) {
+        NarrowRows(block.strip[slot::kInput + n], block.columns, first, count).read(in[n]);
+      }
+      typename F::template Held<V> held[kMostColumns];
       V sums[F::kSums];
       FUSEWISE_EACH(s, F::kSums) sums[s] = V(0);
-      for (int64_t column = 0; column < block.columns; ++column, loop.inputs_.next_row()) {
-        loop.inputs_.begin_reading_row();
-        held[column] = loop.template hold<false>(first, count);
+      for (int64_t column = 0; column < block.columns; ++column) {
+        V x[F::kInputs];
+        FUSEWISE_EACH(n, F::kInputs) x[n] = in[n][column];
+        held[column] = F::template hold<M>(x, narrowed);
         V terms[F::kSums];
         F::terms(held[column], terms);
         FUSEWISE_EACH(s, F::kSums) sums[s] = sums[s] + terms[s];
       }
-      const auto factors =
-          F::template factors<M>(sums, V(1 / double(block.columns)), loop.options_);
-      for (int64_t column = 0; column < block.columns; ++column, loop.outputs_.next_row()) {
+      const auto factors = F::template factors<M>(sums, V(1 / double(block.columns)), narrowed);
+      V out[F::kOutputs][kMostColumns];
+      for (int64_t column = 0; column < block.columns; ++column) {
         V y[F::kOutputs];
-        F::outputs(held[column], factors, loop.options_, y);
-        loop.outputs_.template write<false>(first, count, y);
+        F::outputs(held[column], factors, narrowed, y);
+        FUSEWISE_EACH(m, F::kOutputs) out[m][column] = y[m];
+      }
+      FUSEWISE_EACH(m, F::kOutputs) {
+        NarrowRows(block.strip[slot::kOutput + m], block.columns, first, count).write(out[m]);
       }
     }
   }

@@ -40,16 +40,17 @@ Ports ports_of(const Plan& plan, const Kernels& kernels) {
 }
 
 // How many threads of a block share a sum of `length` packs, of which there are `places`.
-int lanes_per_sum(bool along_rows, int64_t length, int64_t places, int width) {
+int lanes_per_sum(const Plan& plan, int64_t length, int64_t places, int width) {
   constexpr int kThreads = tuning::kSumThreads;
-  if (along_rows) {
+  if (plan.sum_dim == 0) {
     // With few sums, more threads to each fill the chip.
     const int64_t to_fill = tuning::kSumBlocksToFill * kThreads / 2 / places;
     const int64_t wanted =
         std::max({length * width / tuning::kSumRowElements, to_fill, int64_t{kWarp}});
     return power_of_two_covering(std::min(length, wanted), kThreads);
   }
-  const int columns = power_of_two_covering(places, tuning::kSumBlockColumns / width);
+  const int most_columns = tuning::sum_block_columns(plan.elements());
+  const int columns = power_of_two_covering(places, most_columns / width);
   return power_of_two_covering(length, std::max(1, kThreads / columns));
 }
 
@@ -77,7 +78,6 @@ class MapLaunch {
   void run_sum(Stream stream) const {
     SumArguments args{};
     ports_.fill(plan_, args.map);
-
     args.along_rows = plan_.sum_dim == 0;
     const int pack = args.along_rows ? ports_.width() : 1;
     const Dim& summed = plan_.dim[plan_.sum_dim];
@@ -88,8 +88,7 @@ class MapLaunch {
       args.step[p] = summed.stride[s] * (s < slot::kSum ? pack : 1);
       args.element_stride[p] = uint32_t(plan_.dim[0].stride[s]);
     }
-    args.lanes =
-        lanes_per_sum(args.along_rows, args.slice_length, args.map.indexer.count, ports_.width());
+    args.lanes = lanes_per_sum(plan_, args.slice_length, args.map.indexer.count, ports_.width());
     const int places = tuning::kSumThreads / args.lanes;
     const Grid grid{ceil_div(args.map.indexer.count, places), plan_.slices, tuning::kSumThreads};
     args.map.release_early = grid.releases_early();
@@ -122,11 +121,10 @@ class CudaEngine final : public Engine {
     const int width = int(std::gcd(plan.dim[0].size, int64_t{kWidestPack}));
     const int64_t length = plan.dim[plan.sum_dim].size / (along_rows ? width : 1);
     const int64_t places = plan.elements() / width / length;
-    const int lanes = lanes_per_sum(along_rows, length, places, width);
+    const int lanes = lanes_per_sum(plan, length, places, width);
     const int64_t blocks = ceil_div(places, tuning::kSumThreads / lanes);
     const int64_t steps = ceil_div(length, lanes);
-    const int64_t for_traffic =
-        ceil_div(steps * width, tuning::sum_elements(plan.formula.family == Family::Unary));
+    const int64_t for_traffic = ceil_div(steps * width, tuning::kSumElements);
     const int64_t to_fill =
         std::min(ceil_div(tuning::kSumBlocksToFill, blocks), steps / tuning::kSumFewestPacks);
     // A kernel counts the packs of a slice in 32 bits.

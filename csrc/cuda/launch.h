@@ -17,7 +17,8 @@ struct Grid {
   [[nodiscard]] bool releases_early() const;
 };
 
-// `kernel` takes one parameter, and calls wait_for_inputs() before it touches global memory.
+// `kernel` takes one parameter, and calls wait_for_inputs() (wait.cuh) before it touches global
+// memory.
 void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream);
 
 int multiprocessors();  // Of the current device.
@@ -32,15 +33,5 @@ constexpr int power_of_two_covering(int64_t n, int most) {
   while (power < n && power < most) power *= 2;
   return power;
 }
-
-#ifdef __CUDACC__
-// From sm_90 on a kernel is launched while the one before it still runs, which hides the launch.
-__device__ __forceinline__ void wait_for_inputs([[maybe_unused]] bool release_early) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (release_early) asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-#endif
 
 }  // namespace fusewise::cuda

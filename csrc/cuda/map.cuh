@@ -3,8 +3,8 @@
 
 #include "cuda/stages.cuh"
 
-#include "cuda/launch.h"
 #include "cuda/reduce.cuh"
+#include "cuda/wait.cuh"
 #include "math/table.h"
 
 namespace fusewise::cuda {
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(tuning::kMapThreads)
   locate(args.indexer, index, offset);
   const auto address = [&](int port, int u) { return args.port[port].data + offset[u][port]; };
 
-  wait_for_inputs(args.release_early);
+  wait_for_inputs<Thread::kSumPort>(args);
   typename Thread::Outputs out;
   Thread::evaluate(args, address, out);
   Thread::store(args, address, inside, out);
@@ -43,6 +43,7 @@ __global__ void __launch_bounds__(tuning::kSumThreads, is_fixed(kVariants[kVaria
   using Thread = Stages<Map, kVariant, kPacks>;
   using S = typename Thread::S;
   constexpr int kWidth = Thread::kWidth;
+  constexpr bool kPrefetches = access_bytes(kVariants[kVariant]) > 4;
   const MapArguments& args = sums.map;
 
   const int lane_bits = __ffs(sums.lanes) - 1;
@@ -68,16 +69,15 @@ __global__ void __launch_bounds__(tuning::kSumThreads, is_fixed(kVariants[kVaria
     }
   };
 
-  wait_for_inputs(args.release_early);
+  wait_for_inputs<Thread::kSumPort + Map::kOutputs>(sums);
   const int turn = kPacks * sums.lanes;
-
   S sum[Map::kOutputs][kWidth] = {};
 #pragma unroll 1
   for (int at = lane; placed && at < length; at += turn) {
     FUSEWISE_UNROLL(u, kPacks) {
       const int next = at + turn + u * sums.lanes;
       FUSEWISE_UNROLL(n, Map::kInputs) {
-        if (kWidth > 1 && next < length && sums.step[n] != 0) prefetch(address_at(n, next));
+        if (kPrefetches && next < length && sums.step[n] != 0) prefetch(address_at(n, next));
       }
     }
     const auto inside = [&](int u) { return u == 0 || at + u * sums.lanes < length; };

@@ -17,11 +17,10 @@ struct QuantArguments {
   int act;           // A row for which first_act_like() gives itself.
   bool dequantises;  // The input is int32, though its port says float32.
   bool finds_scales;
-  bool keeps_row;  // In shared memory.
-
+  bool keeps_row;       // In shared memory.
   uint32_t rows_ahead;  // To prefetch; more than there are, if rows are not evenly spaced.
   int lanes;
-  Divisor spans;  // Of a row.
+  Divisor spans;  // Or stripes, of a row.
   QuantOptions options;
 };
 
@@ -30,9 +29,8 @@ constexpr bool kLeadsActs = (kActivations[kRow].uses & kAct) != 0 && first_act_l
 
 // A plain call has dense 16-bit inputs, no bias, limit, offset, shift or smooth, and a row that
 // shared memory can keep. These kernels are short of instructions, not of bandwidth, so it has its
-// own.
-// With kOnePack a thread takes no more than that, for small tensors with a given scale.
-template <int kInputs, int kVariant, bool kPlain, bool kOnePack = false>
+// own. A thread takes a stripe of kStripeRows rows, or without them a span.
+template <int kInputs, int kVariant, bool kPlain, int kStripeRows = 0>
 class QuantStages {
   template <template <class, class> class Activation>
   using MapOf = math::Map<
@@ -50,9 +48,11 @@ class QuantStages {
   static constexpr int kRowScalePort = kScalePort + 1;
   static constexpr int kShiftPort = kScalePort + 2;
   static constexpr int kSmoothPort = kScalePort + 3;
+  static constexpr int kPorts = kSmoothPort + 1;
 
   using S = Scalar<kStorage>;
-  using Part = std::conditional_t<kOnePack, Span<kWidth, 1, kWidth>, Span<kWidth, kShares>>;
+  using Part =
+      std::conditional_t<kStripeRows == 0, Span<kWidth, kShares>, Stripe<kWidth, kStripeRows>>;
   static constexpr int kCount = Part::kCount;
 
   FUSEWISE_INLINE QuantStages(const QuantArguments& args, uint32_t row)
@@ -61,7 +61,7 @@ class QuantStages {
   FUSEWISE_INLINE const Port& port(int p) const { return args_.walk.map.port[p]; }
 
   FUSEWISE_INLINE void prefetch_inputs(const Part& span, uint32_t rows_ahead = 0) const {
-    FUSEWISE_UNROLL(n, kVariants[kVariant].paired ? 1 : kInputs) {
+    FUSEWISE_UNROLL(n, kLoads) {
       FUSEWISE_UNROLL(u, Part::kPacks) {
         if (kWidth > 1 && port(n).form >= Form::Dense) {
           prefetch(span.address(start_, n, u) +
@@ -77,12 +77,13 @@ class QuantStages {
 
   // One kernel serves every activation: a branch costs less than a library ten times the size.
   FUSEWISE_INLINE void evaluate(const Part& span, S (&z)[1][kCount]) const {
+    Dequantiser dequantiser;
+    if (dequantises()) request_scales(span, dequantiser);
     S in[kInputs][kCount];
-
     StagesOf<math::Identity>::load(
         args_.walk.map, [&](int p, int u) { return span.address(start_, p, u); },
-        [&](int input, auto elements, S* values) {
-          dequantise<decltype(elements)::value>(span, input, values);
+        [&](int input, S* values) {
+          if (dequantises()) dequantise(span, dequantiser, input, values);
         },
         in);
 #define FUSEWISE_CASE(name, Functor, ...)                                          \
@@ -94,29 +95,37 @@ class QuantStages {
     __builtin_unreachable();
   }
 
-  FUSEWISE_INLINE float given_scale() const {
-    return !args_.finds_scales && is_quantised(port(kOutputPort).dtype) ? scale(0) : 1;
+  using Vector = VectorTile<kStorage, kWidth, Part::kColumnPacks>;
+
+  // What scaled_act needs after the activation.
+  struct Epilogue {
+    float scale;
+    Vector shift;
+    Vector smooth;
+  };
+
+  // Before evaluate(), so that these loads overlap with its own.
+  FUSEWISE_INLINE void request(const Part& span, Epilogue& epilogue) const {
+    epilogue.scale = !args_.finds_scales && is_quantised(port(kOutputPort).dtype) ? scale(0) : 1;
+    epilogue.shift.request(port(kShiftPort), packs_of(span, kShiftPort));
+    epilogue.smooth.request(port(kSmoothPort), packs_of(span, kSmoothPort));
   }
 
-  FUSEWISE_INLINE void store_with_scale(const Part& span, float given, S* z) const {
-    shift_and_smooth(span, z);
+  FUSEWISE_INLINE void store_with_scale(const Part& span, Epilogue& epilogue, S* z) const {
+    S vector[Vector::kCount];
+    if (!kPlain && port(kShiftPort).form != Form::Absent) {
+      epilogue.shift.read(port(kShiftPort), packs_of(span, kShiftPort), vector);
+      FUSEWISE_UNROLL(i, kCount) z[i] += vector[i % Vector::kCount];
+    }
+    if (!kPlain && port(kSmoothPort).form != Form::Absent) {
+      epilogue.smooth.read(port(kSmoothPort), packs_of(span, kSmoothPort), vector);
+      FUSEWISE_UNROLL(i, kCount) z[i] *= vector[i % Vector::kCount];
+    }
     if (!is_quantised(port(kOutputPort).dtype)) return store_floats(span, z);
-    const float inverse = 1 / given;
+    const float inverse = 1 / epilogue.scale;
     float q[kCount];
     FUSEWISE_UNROLL(i, kCount) q[i] = float(z[i]) * inverse;
     store_bytes(span, q);
-  }
-
-  FUSEWISE_INLINE void shift_and_smooth(const Part& span, S* z) const {
-    S vector[kCount];
-    if (!kPlain && port(kShiftPort).form != Form::Absent) {
-      load_vector<kWidth>(span, kShiftPort, vector);
-      FUSEWISE_UNROLL(i, kCount) z[i] += vector[i];
-    }
-    if (!kPlain && port(kSmoothPort).form != Form::Absent) {
-      load_vector<kWidth>(span, kSmoothPort, vector);
-      FUSEWISE_UNROLL(i, kCount) z[i] *= vector[i];
-    }
   }
 
   // Of share s; NaN wins.
@@ -133,8 +142,8 @@ class QuantStages {
 
   FUSEWISE_INLINE void store_floats(const Part& span, const S* z) const {
     Tile<any_dtype(kStorage), kWidth, Part::kPacks>::store(
-        port(kOutputPort).dtype, [&](int u) { return span.address(start_, kOutputPort, u); },
-        [&](int u) { return span.inside(u); }, z);
+        port(kOutputPort).dtype, packs_of(span, kOutputPort), [&](int u) { return span.inside(u); },
+        z);
   }
 
   FUSEWISE_INLINE void store_bytes(const Part& span, const float (&q)[kCount]) const {
@@ -161,40 +170,56 @@ class QuantStages {
 
  private:
   template <template <class, class> class Activation>
-  using StagesOf = Stages<MapOf<Activation>, kVariant, Part::kPacks, kPlain>;
+  using StagesOf = Stages<MapOf<Activation>, kVariant, Part::kPacks, kPlain, Part::kColumnPacks>;
 
-  template <int kElements>
-  FUSEWISE_INLINE void load_vector(const Part& span, int p, S* values) const {
-    Tile<any_dtype(kStorage), kElements, Part::kPacks>::load(
-        port(p), [&](int u) { return span.address(start_, p, u); }, values);
+  // An interleaved pair loads as one.
+  static constexpr int kLoads = kVariants[kVariant].paired ? 1 : kInputs;
+  static constexpr int kRows = Part::kPacks / Part::kColumnPacks;
+  using ColumnScales = VectorTile<kStorage, kWidth * kInputs / kLoads, Part::kColumnPacks>;
+
+  struct Dequantiser {
+    ColumnScales columns[kLoads];
+    float rows[kRows];
+  };
+
+  FUSEWISE_INLINE auto packs_of(const Part& span, int p) const {
+    return [this, &span, p](int u) { return span.address(start_, p, u); };
   }
 
-  template <int kElements>
-  FUSEWISE_INLINE void dequantise(const Part& span, int input, S* values) const {
-    if constexpr (kStorage == Storage::Any32) {
-      if (!args_.dequantises) return;
-      float row_scale = 1;
-      if (port(kRowScalePort).form != Form::Absent) {
-        row_scale = *reinterpret_cast<const float*>(start_.at(args_.walk, kRowScalePort, 0));
-      }
-      float scales[Part::kPacks * kElements];
-      load_vector<kElements>(span, kColumnScalePort + input, scales);
-      FUSEWISE_UNROLL(i, Part::kPacks * kElements) {
-        values[i] = float(__float_as_int(values[i])) * scales[i] * row_scale;
-      }
+  FUSEWISE_INLINE bool dequantises() const {
+    return kStorage == Storage::Any32 && args_.dequantises;
+  }
+
+  FUSEWISE_INLINE void request_scales(const Part& span, Dequantiser& scales) const {
+    FUSEWISE_UNROLL(n, kLoads) {
+      const int p = kColumnScalePort + n;
+      scales.columns[n].request(port(p), packs_of(span, p));
+    }
+    FUSEWISE_UNROLL(r, kRows) {
+      const char* const scale = span.address(start_, kRowScalePort, r);
+      const bool given = port(kRowScalePort).form != Form::Absent;
+      scales.rows[r] = given ? *reinterpret_cast<const float*>(scale) : 1;
+    }
+  }
+
+  FUSEWISE_INLINE void dequantise(const Part& span, Dequantiser& scales, int input,
+                                  S* values) const {
+    constexpr int kColumns = ColumnScales::kCount;
+    const int p = kColumnScalePort + input;
+    S columns[kColumns];
+    scales.columns[input].read(port(p), packs_of(span, p), columns);
+    FUSEWISE_UNROLL(i, kRows * kColumns) {
+      values[i] =
+          float(__float_as_int(values[i])) * columns[i % kColumns] * scales.rows[i / kColumns];
     }
   }
 
   template <template <class, class> class Activation>
   FUSEWISE_INLINE void apply(const S (&in)[kInputs][kCount], S (&z)[1][kCount]) const {
-    if constexpr (kStorage == Storage::Any64) {
-      StagesOf<Activation>::template apply<math::Exact<double, math::Libm>>(
-          args_.walk.map.options64, in, z);
-    } else {
-      Options<float> options = args_.walk.map.options32;
-      if constexpr (kPlain) options = {.parameter = options.parameter};
-      StagesOf<Activation>::template apply<math::Approximate<float, math::Full>>(options, in, z);
-    }
+    const MapArguments& map = args_.walk.map;
+    Options<S> options = in_precision<kStorage>(map.options32, map.options64);
+    if constexpr (kPlain) options = {.parameter = options.parameter};
+    StagesOf<Activation>::template apply<FullMath<kStorage>>(options, in, z);
   }
 
   FUSEWISE_INLINE void to_int8(const float* q, uint32_t* pairs) const {
@@ -213,7 +238,7 @@ class QuantStages {
   }
 
   const QuantArguments& args_;
-  RowStart<kSmoothPort + 1> start_;
+  RowStart<kPorts> start_;
 };
 
 }  // namespace fusewise::cuda

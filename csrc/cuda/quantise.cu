@@ -1,19 +1,20 @@
-// The quantising pipelines: one kernel for given scales and for groups, and one for whole rows.
+// The quantising pipelines. Their kernels differ in what a thread takes: a few groups, a stripe, or
+// its part of a whole row.
 #include "cuda/quant_stages.cuh"
 
 #include <algorithm>
 
 #include "cuda/engine.h"
-
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
 
 namespace fusewise::cuda {
 namespace {
 
-// Only wide packs of one dtype get by with the registers of a full block.
-constexpr int most_row_threads(int variant) {
-  return is_fixed(kVariants[variant].storage) && kVariants[variant].width > 2 ? 1024 : 512;
+// Only wide packs get by with the registers of a full block: of one dtype, or one to a thread.
+constexpr int most_row_threads(int inputs, int variant) {
+  const auto [storage, width, paired] = kVariants[variant];
+  return width > 2 && (is_fixed(storage) || inputs == 2) ? 1024 : 512;
 }
 
 struct Larger {
@@ -38,15 +39,16 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
   const Thread thread(args, row);
   const DType dtype = thread.port(Thread::kOutputPort).dtype;
 
-  wait_for_inputs(args.walk.map.release_early);
+  wait_for_inputs<Thread::kPorts>(args);
   if (!kPlain && live && args.rows_ahead < args.walk.map.indexer.count - row) {
     thread.prefetch_inputs(span, args.rows_ahead);
   }
-  const float given = thread.given_scale();
+  typename Thread::Epilogue epilogue;
+  thread.request(span, epilogue);
   typename Thread::S z[1][Thread::kCount];
   thread.evaluate(span, z);
   if (!args.finds_scales) {
-    if (live) thread.store_with_scale(span, given, z[0]);
+    if (live) thread.store_with_scale(span, epilogue, z[0]);
     return;
   }
   float q[Thread::kCount];
@@ -58,30 +60,32 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
     }
     FUSEWISE_UNROLL(i, kShare) q[s * kShare + i] = float(z[0][s * kShare + i]) * found.inverse;
   }
-
   if (live) thread.store_bytes(span, q);
 }
 
-// For a small tensor with a given scale: blockIdx.x is the row, and a thread takes one pack of it.
-template <int kInputs, int kVariant>
+// A flat grid of stripes, for a given scale.
+template <int kInputs, int kVariant, int kRows>
 __global__ void __launch_bounds__(tuning::kQuantThreads)
-    small_kernel(const __grid_constant__ QuantArguments args) {
-  using Thread = QuantStages<kInputs, kVariant, false, true>;
-  const typename Thread::Part span(args.walk, blockIdx.y * tuning::kQuantThreads * Thread::kCount,
-                                   threadIdx.x, tuning::kQuantThreads, kWarp);
-  const Thread thread(args, blockIdx.x);
+    stripe_kernel(const __grid_constant__ QuantArguments args) {
+  using Thread = QuantStages<kInputs, kVariant, false, kRows>;
+  const uint32_t index = blockIdx.x * tuning::kQuantThreads + threadIdx.x;
+  const uint32_t band = divide(index, args.spans);
+  if (band * kRows >= args.walk.map.indexer.count) return;
+  const typename Thread::Part stripe(args.walk, band * kRows, index - band * args.spans.value);
+  const Thread thread(args, band * kRows);
 
-  wait_for_inputs(args.walk.map.release_early);
-  const float given = thread.given_scale();
+  wait_for_inputs<Thread::kPorts>(args);
+  typename Thread::Epilogue epilogue;
+  thread.request(stripe, epilogue);
   typename Thread::S z[1][Thread::kCount];
-  thread.evaluate(span, z);
-  thread.store_with_scale(span, given, z[0]);
+  thread.evaluate(stripe, z);
+  thread.store_with_scale(stripe, epilogue, z[0]);
 }
 
 // A block for each row, which waits in shared memory for its scale. One too long for that is
 // computed twice.
 template <int kInputs, int kVariant, bool kPlain>
-__global__ void __launch_bounds__(most_row_threads(kVariant))
+__global__ void __launch_bounds__(most_row_threads(kInputs, kVariant))
     row_kernel(const __grid_constant__ QuantArguments args) {
   using Thread = QuantStages<kInputs, kVariant, kPlain>;
   using Column = typename Thread::Part::Column;
@@ -96,8 +100,7 @@ __global__ void __launch_bounds__(most_row_threads(kVariant))
     return typename Thread::Part(args.walk, first, threadIdx.x, blockDim.x, kWarp);
   };
 
-  wait_for_inputs(args.walk.map.release_early);
-
+  wait_for_inputs<Thread::kPorts>(args);
   float amax = 0;
   float inverse = 0;
   // One loop for both passes, so that the formulas are compiled once.
@@ -141,32 +144,35 @@ __global__ void __launch_bounds__(most_row_threads(kVariant))
   }
 }
 
-// Even with the columns that its last pass has beyond the end.
-bool fits_shared_memory(int64_t width) {
-  return (width + width / 8 + 1024) * sizeof(float) <= most_shared_bytes();
-}
-
 constexpr bool may_be_plain(int variant) {
   return is_fixed(kVariants[variant].storage) && !kVariants[variant].paired;
+}
+
+// A 32-bit input comes with up to four vectors as wide as itself, which rows had better share.
+constexpr bool has_tall_stripes(Variant variant) {
+  return variant.storage == Storage::Any32 && variant.width > 1;
 }
 
 template <int kInputs, bool kPlain>
 const void* kernel_for(bool whole_rows, int variant) {
   constexpr bool kPairs = kInputs == 2;
   static const ByVariant groups = by_variant<kPairs>([]<class V>(V) {
-    return &group_kernel < kInputs, V::value, kPlain && may_be_plain(V::value) > ;
+    constexpr bool kIsPlain = kPlain && may_be_plain(V::value);
+    return &group_kernel<kInputs, V::value, kIsPlain>;
   });
   static const ByVariant rows = by_variant<kPairs>([]<class V>(V) {
-    return &row_kernel < kInputs, V::value, kPlain && may_be_plain(V::value) > ;
+    constexpr bool kIsPlain = kPlain && may_be_plain(V::value);
+    return &row_kernel<kInputs, V::value, kIsPlain>;
   });
   return (whole_rows ? rows : groups)[variant];
 }
 
-template <int kInputs>
-const void* small_kernel_for(int variant) {
+// Null where there is none.
+template <int kInputs, int kRows>
+const void* stripe_kernel_for(int variant) {
   static const ByVariant kernels = by_variant<(kInputs > 1)>([]<class V>(V) {
-    if constexpr (has_small(kVariants[V::value])) {
-      return &small_kernel<kInputs, V::value>;
+    if constexpr ((kRows == 1 ? has_small : has_tall_stripes)(kVariants[V::value])) {
+      return &stripe_kernel<kInputs, V::value, kRows>;
     } else {
       return static_cast<const void*>(nullptr);
     }
@@ -174,19 +180,38 @@ const void* small_kernel_for(int variant) {
   return kernels[variant];
 }
 
-// Its rows must be long enough to fill a block.
 bool is_small(const QuantPlan& plan) {
-  return plan.scaling == Scaling::Given && plan.elements() <= tuning::kSmallElements &&
-         plan.dim[0].size >= 4 * tuning::kQuantThreads;
+  return plan.scaling == Scaling::Given && plan.elements() <= tuning::kSmallElements;
 }
 
-bool is_plain(const Plan& plan, const Port* input, int inputs, int variant, bool whole_rows) {
+// False if no stripe kernel suits the plan.
+template <int kInputs>
+bool launch_stripes(const QuantPlan& plan, const Ports& ports, QuantArguments& args,
+                    Stream stream) {
+  constexpr int kTall = tuning::stripe_rows(kInputs);
+  const Indexer& rows = args.walk.map.indexer;
+  const bool small = is_small(plan);
+  // With few rows, the last stripes would waste too much.
+  const bool tall = !small && rows.inner_axes == 0 && rows.count >= 4 * kTall;
+  if (plan.scaling != Scaling::Given || !(small || tall)) return false;
+  const void* const kernel =
+      (tall ? stripe_kernel_for<kInputs, kTall> : stripe_kernel_for<kInputs, 1>)(ports.variant());
+  if (!kernel) return false;
+  args.spans = Divisor::of(uint32_t(args.walk.width / ports.width()));
+  const int64_t stripes = ceil_div(rows.count, tall ? kTall : 1) * args.spans.value;
+  const Grid grid{ceil_div(stripes, tuning::kQuantThreads), 1, tuning::kQuantThreads};
+  args.walk.map.release_early = grid.releases_early();
+  launch(kernel, grid, &args, stream);
+  return true;
+}
+
+bool is_plain(const Plan& plan, const Port* input, int inputs, int variant) {
   for (int n = 0; n < inputs; ++n) {
     if (input[n].form != Form::Dense) return false;
   }
   return may_be_plain(variant) && !plan.has(slot::kBias) && !plan.has(slot::kShift) &&
          !plan.has(slot::kSmooth) && plan.options.limit_at == Limit::None &&
-         !plan.options.has_offset && (!whole_rows || fits_shared_memory(plan.dim[0].size));
+         !plan.options.has_offset;
 }
 
 Ports ports_of(const QuantPlan& plan, const Plan& piece, int inputs) {
@@ -201,8 +226,18 @@ Ports ports_of(const QuantPlan& plan, const Plan& piece, int inputs) {
   return ports;
 }
 
-// `held` is the elements of a thread.
-Grid grid_for_rows(QuantArguments& args, int held, bool plain, int most_threads) {
+int inputs_of(const Plan& plan) { return plan.formula.family == Family::Gated ? 2 : 1; }
+
+// The elements of a thread.
+int held_by(const Plan& plan, bool plain) {
+  if (plan.precision == Precision::Double) return kShare;
+  return kShare * tuning::quant_shares(inputs_of(plan), plain);
+}
+
+// Without shared memory where a row does not fit it.
+Grid grid_for_rows(const Plan& plan, const QuantArguments& args, int variant, bool plain) {
+  const int held = held_by(plan, plain);
+  const int most_threads = most_row_threads(inputs_of(plan), variant);
   const int64_t rows = args.walk.map.indexer.count;
   const int64_t width = args.walk.width;
   // A long row leaves room for few blocks, which must then be larger. So must one with an SM to
@@ -215,9 +250,7 @@ Grid grid_for_rows(QuantArguments& args, int held, bool plain, int most_threads)
   const int64_t passes = ceil_div(width, most * held);
   const int threads = int(ceil_div(width, passes * held * kWarp) * kWarp);
   const size_t bytes = ceil_div(width, threads * held) * threads * held * sizeof(float);
-  args.keeps_row = bytes <= most_shared_bytes();
-
-  return {rows, 1, threads, args.keeps_row ? bytes : 0};
+  return {rows, 1, threads, bytes <= most_shared_bytes() ? bytes : 0};
 }
 
 Grid grid_for_groups(const QuantPlan& plan, QuantArguments& args, int held, int pack) {
@@ -225,8 +258,8 @@ Grid grid_for_groups(const QuantPlan& plan, QuantArguments& args, int held, int 
   // Where chunks are no groups, short ones waste less at the end of a row.
   if (plan.scaling == Scaling::Given && pack >= 4) args.lanes = std::min(args.lanes, kWarp / 2);
   const int64_t spans = ceil_div(args.walk.width, args.lanes * held);
-  const int64_t row_bytes = args.walk.width * size_of(plan.operand[slot::kInput].dtype) *
-                            (plan.formula.family == Family::Gated ? 2 : 1);
+  const int64_t row_bytes =
+      args.walk.width * size_of(plan.operand[slot::kInput].dtype) * inputs_of(plan);
   args.rows_ahead =
       args.walk.map.indexer.inner_axes == 0 ? tuning::rows_ahead(row_bytes) : UINT32_MAX;
   args.spans = Divisor::of(uint32_t(spans));
@@ -237,16 +270,13 @@ Grid grid_for_groups(const QuantPlan& plan, QuantArguments& args, int held, int 
 }  // namespace
 
 void launch_quantise(const QuantPlan& plan, Stream stream) {
-  const int inputs = plan.formula.family == Family::Gated ? 2 : 1;
+  const int inputs = inputs_of(plan);
   const bool whole_rows = plan.scaling == Scaling::ByRow && plan.dim[0].size > kWarp * kShare;
 
   for_each_run_of_rows(plan, [&](const Plan& piece) {
     const Ports ports = ports_of(plan, piece, inputs);
     QuantArguments args{};
     ports.fill(piece, args.walk);
-    const bool plain = is_plain(piece, args.walk.map.port, inputs, ports.variant(), whole_rows);
-    const int held =
-        kShare * (plan.precision == Precision::Double ? 1 : tuning::quant_shares(inputs, plain));
     args.act = first_act_like(plan.formula.row);
     args.dequantises = plan.operand[slot::kInput].dtype == DType::Int32;
     for (int n = 0; n < inputs && args.dequantises; ++n) {
@@ -254,17 +284,16 @@ void launch_quantise(const QuantPlan& plan, Stream stream) {
     }
     args.finds_scales = plan.scaling != Scaling::Given;
     args.options = plan.quant_options;
-    if (is_small(plan) && has_small(kVariants[ports.variant()])) {
-      const Grid grid{args.walk.map.indexer.count,
-                      ceil_div(args.walk.width, int64_t{tuning::kQuantThreads} * ports.width()),
-                      tuning::kQuantThreads};
-      args.walk.map.release_early = grid.releases_early();
-      return launch((inputs == 1 ? small_kernel_for<1> : small_kernel_for<2>)(ports.variant()),
-                    grid, &args, stream);
+    if ((inputs == 1 ? launch_stripes<1> : launch_stripes<2>)(plan, ports, args, stream)) return;
+
+    bool plain = is_plain(piece, args.walk.map.port, inputs, ports.variant());
+    Grid grid = whole_rows ? grid_for_rows(plan, args, ports.variant(), plain)
+                           : grid_for_groups(plan, args, held_by(plan, plain), ports.width());
+    if (whole_rows && plain && grid.shared_bytes == 0) {
+      plain = false;
+      grid = grid_for_rows(plan, args, ports.variant(), plain);
     }
-    const Grid grid = whole_rows
-                          ? grid_for_rows(args, held, plain, most_row_threads(ports.variant()))
-                          : grid_for_groups(plan, args, held, ports.width());
+    args.keeps_row = grid.shared_bytes > 0;
     args.walk.map.release_early = grid.releases_early();
     const auto find = inputs == 1 ? (plain ? kernel_for<1, true> : kernel_for<1, false>)
                                   : (plain ? kernel_for<2, true> : kernel_for<2, false>);

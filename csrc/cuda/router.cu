@@ -1,12 +1,12 @@
 // sigmoid_topk and its backward. A warp takes one token.
-#include "cuda/primitives.cuh"
+#include "cuda/precision.cuh"
+
+#include <bit>
 
 #include "cuda/engine.h"
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
 #include "cuda/span.cuh"
-#include "math/approximate.h"
-#include "math/exact.h"
 #include "math/formulas.h"
 #include "math/ranking.h"
 #include "math/rows.h"
@@ -19,6 +19,9 @@ enum RouterPort : int { kLogits, kBias, kLogitsGradient, kWeights, kIndices, kRo
 struct RouterArguments {
   RowWalk walk;
   RouterSizes sizes;
+  int group_packs;
+  int team_bits;          // A team of 2^team_bits lanes takes a group.
+  uint32_t shared_bytes;  // Of a warp.
   RowOptions<float> options32;
   RowOptions<double> options64;
 };
@@ -35,9 +38,16 @@ FUSEWISE_INLINE Key warp_max(Key key) {
   }
 }
 
-template <Storage kStorage>
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth) Pack {
+  T at[kWidth];
+};
+
+template <int kVariant>
 class Token {
  public:
+  static constexpr Storage kStorage = kVariants[kVariant].storage;
+  static constexpr int kWidth = kVariants[kVariant].width;
   using S = Scalar<kStorage>;
   using Ranking = math::Ranking<S>;
   using Key = typename Ranking::Key;
@@ -46,30 +56,26 @@ class Token {
       : args_(args),
         start_(args.walk, row),
         experts_(int(args.walk.width)),
-        lane_(threadIdx.x % kWarp) {
-    if constexpr (kStorage == Storage::Any64) {
-      options_ = args.options64;
-    } else {
-      options_ = args.options32;
-    }
-  }
+        lane_(threadIdx.x % kWarp),
+        options_(in_precision<kStorage>(args.options32, args.options64)) {}
 
-  static constexpr size_t shared_bytes(int64_t experts, const RouterSizes& sizes) {
-    return (2 * experts + sizes.groups + sizes.k) * sizeof(S);
-  }
-
+  // `shared` has a key and a probability for each expert, then the chosen, then the groups' keys.
   FUSEWISE_INLINE void forward(Key* shared) const {
     Key* const keys = shared;
     S* const p = reinterpret_cast<S*>(keys + experts_);
     Key* const chosen = keys + 2 * experts_;
-    score(keys, p);
-    if (args_.sizes.top_groups < args_.sizes.groups) drop_groups(keys, chosen + args_.sizes.k);
+    score(packs(keys), packs(p));
+    if (args_.sizes.top_groups < args_.sizes.groups) {
+      drop_groups(packs(keys), chosen + args_.sizes.k);
+    }
     choose(keys, chosen);
 
     S sum = 0;
+#pragma unroll 1
     for (int j = lane_; j < args_.sizes.k; j += kWarp) sum += p[chosen[j]];
     sum = across_lanes(sum, kWarp, Plus{});
     const S factor = math::NormalizeSum::factors<M>(&sum, S(0), options_);
+#pragma unroll 1
     for (int j = lane_; j < args_.sizes.k; j += kWarp) {
       math::NormalizeSum::outputs(p[chosen[j]], factor, options_,
                                   reinterpret_cast<S*>(at(kWeights, j)));
@@ -86,7 +92,13 @@ class Token {
       const S x[2] = {read(kLogits, expert(j)), read(kWeights, j)};
       return F::hold<M>(x, options_);
     };
-    for (int e = lane_; e < experts_; e += kWarp) write(kLogitsGradient, e, 0);
+    for_each_part([&](const Part& span) {
+      const S zeros[kShare] = {};
+      Share::store(
+          port(kLogitsGradient).dtype,
+          [&](int u) { return span.address(start_, kLogitsGradient, u); },
+          [&](int u) { return span.inside(u); }, zeros);
+    });
     S sums[F::kSums] = {};
     for (int j = lane_; j < args_.sizes.k; j += kWarp) {
       S terms[F::kSums];
@@ -104,8 +116,21 @@ class Token {
   }
 
  private:
-  using M = std::conditional_t<kStorage == Storage::Any64, math::Exact<double, math::Libm>,
-                               math::Approximate<float, math::Full>>;
+  using M = FullMath<kStorage>;
+  using Part = Span<kWidth, 1>;
+  using Share = Tile<kStorage, kWidth, Part::kPacks>;
+  using Keys = Pack<Key, kWidth>;
+
+  // The two best experts that a lane has left.
+  struct Offers {
+    Key key[2] = {Ranking::kOut, Ranking::kOut};
+    uint32_t expert[2] = {~0U, ~0U};
+  };
+
+  template <class T>
+  static FUSEWISE_INLINE Pack<T, kWidth>* packs(T* values) {
+    return reinterpret_cast<Pack<T, kWidth>*>(values);
+  }
 
   FUSEWISE_INLINE const Port& port(int p) const { return args_.walk.map.port[p]; }
   FUSEWISE_INLINE char* at(int p, int64_t column) const { return start_.at(args_.walk, p, column); }
@@ -119,63 +144,106 @@ class Token {
     return *reinterpret_cast<int64_t*>(at(kIndices, j));
   }
 
-  FUSEWISE_INLINE void score(Key* keys, S* p) const {
-    for (int first = lane_; first < experts_; first += kShare * kWarp) {
-      Tile<kStorage, 1, kShare> tiles[2];
+  template <class Body>
+  FUSEWISE_INLINE void for_each_part(Body body) const {
+#pragma unroll 1
+    for (int first = 0; first < experts_; first += kShare * kWarp) {
+      body(Part(args_.walk, first, lane_, kWarp, kWarp));
+    }
+  }
+
+  FUSEWISE_INLINE void score(Keys* keys, Pack<S, kWidth>* p) const {
+    for_each_part([&](const Part& span) {
+      Share tiles[2];
       S in[2][kShare];
       FUSEWISE_UNROLL(n, 2) {
-        tiles[n].fetch(port(n), [&](int u) { return at(n, min(first + u * kWarp, experts_ - 1)); });
+        tiles[n].fetch(port(n), [&](int u) { return span.address(start_, n, u); });
       }
       FUSEWISE_UNROLL(n, 2) tiles[n].decode(port(n), in[n]);
-      FUSEWISE_UNROLL(u, kShare) {
-        const S x[2] = {in[0][u], in[1][u]};
-        S y[2];
-        math::BiasedSigmoid::forward<M>(x, Options<S>{}, y);
-        const int e = first + u * kWarp;
-        if (e < experts_) p[e] = y[0], keys[e] = Ranking::key_of(y[1]);
+      FUSEWISE_UNROLL(u, Part::kPacks) {
+        Keys own_keys;
+        Pack<S, kWidth> own_p;
+        FUSEWISE_UNROLL(i, kWidth) {
+          const S x[2] = {in[0][u * kWidth + i], in[1][u * kWidth + i]};
+          S y[2];
+          math::BiasedSigmoid::forward<M>(x, Options<S>{}, y);
+          own_p.at[i] = y[0], own_keys.at[i] = Ranking::key_of(y[1]);
+        }
+        const uint32_t place = uint32_t(span.first() + span.column(u)) / kWidth;
+        if (span.inside(u)) p[place] = own_p, keys[place] = own_keys;
       }
-    }
+    });
     __syncwarp();
   }
 
-  // A team of lanes takes each group.
-  FUSEWISE_INLINE void drop_groups(Key* keys, Key* group_keys) const {
+  FUSEWISE_INLINE void drop_groups(Keys* keys, Key* group_keys) const {
     const int groups = args_.sizes.groups;
-    const int size = experts_ / groups;
-    const int teams = power_of_two_covering(groups, kWarp);
-    const int lanes = kWarp / teams;
+    const int size = args_.group_packs;
+    const int lanes = 1 << args_.team_bits;
+    const int teams = kWarp >> args_.team_bits;
+    const int team = lane_ >> args_.team_bits;
+    const int member = lane_ & (lanes - 1);
+#pragma unroll 1
     for (int first = 0; first < groups; first += teams) {
-      const int group = first + lane_ / lanes;
+      const int group = first + team;
       typename Ranking::TwoBest best;
-      for (int i = lane_ % lanes; group < groups && i < size; i += lanes) {
-        best.add(keys[group * size + i]);
+#pragma unroll 1
+      for (int i = member; group < groups && i < size; i += lanes) {
+        const Keys some = keys[group * size + i];
+        FUSEWISE_UNROLL(j, kWidth) best.add(some.at[j]);
       }
+#pragma unroll 1
       for (int distance = 1; distance < lanes; distance *= 2) {
         const Key theirs = __shfl_xor_sync(kWholeWarp, best.first, distance);
         best.add(__shfl_xor_sync(kWholeWarp, best.second, distance));
         best.add(theirs);
       }
-      if (group < groups && lane_ % lanes == 0) group_keys[group] = best.group_key();
+      if (group < groups && member == 0) group_keys[group] = best.group_key();
     }
     __syncwarp();
-    for (int group = lane_ / lanes; group < groups; group += teams) {
+    Keys out;
+    FUSEWISE_UNROLL(j, kWidth) out.at[j] = Ranking::kOut;
+#pragma unroll 1
+    for (int group = team; group < groups; group += teams) {
       if (Ranking::stays(group_keys, groups, group, args_.sizes.top_groups)) continue;
-      for (int i = lane_ % lanes; i < size; i += lanes) keys[group * size + i] = Ranking::kOut;
+#pragma unroll 1
+      for (int i = member; i < size; i += lanes) keys[group * size + i] = out;
     }
     __syncwarp();
   }
 
-  // Each lane offers the best of its own experts, and alone touches their keys.
-  FUSEWISE_INLINE void choose(Key* keys, Key* chosen) const {
-    for (int j = 0; j < args_.sizes.k; ++j) {
-      Key best = Ranking::kOut;
-      uint32_t expert = 0;
-#pragma unroll 8
-      for (int e = lane_; e < experts_; e += kWarp) {
-        if (keys[e] > best) best = keys[e], expert = e;
+  FUSEWISE_INLINE Offers offers_of(const Keys* keys) const {
+    Offers offers;
+#pragma unroll 1
+    for (int place = lane_; place * kWidth < experts_; place += kWarp) {
+      const Keys some = keys[place];
+      FUSEWISE_UNROLL(i, kWidth) {
+        const Key key = some.at[i];
+        const uint32_t expert = place * kWidth + i;
+        if (key > offers.key[1]) offers.expert[1] = expert;
+        if (key > offers.key[0]) offers.expert[1] = offers.expert[0], offers.expert[0] = expert;
+        offers.key[1] = max(offers.key[1], min(key, offers.key[0]));
+        offers.key[0] = max(offers.key[0], key);
       }
-      const uint32_t winner = ~warp_max(warp_max(best) == best ? ~expert : 0U);
-      if (winner % kWarp == lane_) keys[winner] = Ranking::kOut, chosen[j] = winner;
+    }
+    return offers;
+  }
+
+  // Each lane offers the best of its own experts, and alone touches their keys. The lanes look
+  // through them again only when one has had both its offers taken.
+  FUSEWISE_INLINE void choose(Key* keys, Key* chosen) const {
+    for (int j = 0; j < args_.sizes.k;) {
+      Offers offers = offers_of(packs(keys));
+      int taken = 0;
+      do {
+        const bool leads = warp_max(offers.key[0]) == offers.key[0];
+        const uint32_t winner = ~warp_max(leads ? ~offers.expert[0] : 0U);
+        if (winner == offers.expert[0]) {
+          keys[winner] = Ranking::kOut, chosen[j] = winner;
+          offers.key[0] = offers.key[1], offers.expert[0] = offers.expert[1];
+          ++taken;
+        }
+      } while (++j < args_.sizes.k && !__any_sync(kWholeWarp, taken == 2));
     }
     __syncwarp();
   }
@@ -187,49 +255,72 @@ class Token {
   RowOptions<S> options_;
 };
 
-template <Storage kStorage, Direction kDirection>
-__global__ void __launch_bounds__(tuning::kRouterWarps* kWarp)
+constexpr int kMostThreads = tuning::router_warps(0) * kWarp;
+
+template <int kVariant, Direction kDirection>
+__global__ void __launch_bounds__(kMostThreads)
     router_kernel(const __grid_constant__ RouterArguments args) {
-  extern __shared__ __align__(8) char shared[];
+  extern __shared__ __align__(16) char shared[];
   const uint32_t warp = threadIdx.x / kWarp;
-  const uint32_t row = blockIdx.x * tuning::kRouterWarps + warp;
+  const uint32_t row = blockIdx.x * (blockDim.x / kWarp) + warp;
   if (row >= args.walk.map.indexer.count) return;
-  const Token<kStorage> token(args, row);
-  wait_for_inputs(args.walk.map.release_early);
+  const Token<kVariant> token(args, row);
+  wait_for_inputs<kRouterPorts>(args);
   if constexpr (kDirection == Direction::Forward) {
-    char* const own = shared + warp * Token<kStorage>::shared_bytes(args.walk.width, args.sizes);
-    token.forward(reinterpret_cast<typename Token<kStorage>::Key*>(own));
+    char* const own = shared + warp * args.shared_bytes;
+    token.forward(reinterpret_cast<typename Token<kVariant>::Key*>(own));
   } else {
     token.backward();
   }
 }
 
-template <Storage kStorage>
-void launch_piece(const RouterPlan& plan, const Plan& piece, Stream stream) {
-  Ports ports;
-  ports.add(slot::kLogits, 2, Role::Loose);
-  ports.add(slot::kLogitsGradient, 3, Role::Loose);
-  RouterArguments args{{}, plan.sizes, plan.row_options.as<float>(), plan.row_options};
-  ports.fill(piece, args.walk);
+template <Direction kDirection>
+const void* kernel_for(int variant) {
+  static const ByVariant kernels = by_variant([]<class V>(V) {
+    if constexpr (is_fixed(kVariants[V::value].storage)) {
+      return static_cast<const void*>(nullptr);
+    } else {
+      return &router_kernel<V::value, kDirection>;
+    }
+  });
+  return kernels[variant];
+}
 
+void launch_piece(const RouterPlan& plan, const Plan& piece, Stream stream) {
+  const RouterSizes& sizes = plan.sizes;
+  const int experts = int(plan.dim[0].size);
+  const int group_size = experts / sizes.groups;
+  Ports ports;
+  ports.add(slot::kLogits, 2, Role::Data);
+  ports.add(slot::kLogitsGradient, 1, Role::Result);
+  ports.add(slot::kWeights, 2, Role::Loose);
+  // A pack must lie within one group.
+  ports.fit(piece, Pairing::None, {.may_be_fixed = false, .widest = group_size % 4 == 0 ? 4 : 1});
+
+  RouterArguments args{};
+  ports.fill(piece, args.walk);
+  args.sizes = sizes;
+  args.group_packs = group_size / ports.width();
+  args.team_bits = std::countr_zero(unsigned(kWarp / power_of_two_covering(sizes.groups, kWarp)));
+  args.options32 = plan.row_options.as<float>();
+  args.options64 = plan.row_options;
   const bool forward = plan.direction == Direction::Forward;
-  const size_t bytes =
-      forward ? tuning::kRouterWarps * Token<kStorage>::shared_bytes(args.walk.width, plan.sizes)
-              : 0;
-  const Grid grid{ceil_div(args.walk.map.indexer.count, tuning::kRouterWarps), 1,
-                  tuning::kRouterWarps * kWarp, bytes};
+  if (forward) {
+    const int key_bytes = plan.precision == Precision::Double ? sizeof(double) : sizeof(float);
+    args.shared_bytes = ceil_div((2 * experts + sizes.k + sizes.groups) * key_bytes, 16) * 16;
+  }
+  const int warps = tuning::router_warps(args.shared_bytes);
+  const Grid grid{ceil_div(args.walk.map.indexer.count, warps), 1, warps * kWarp,
+                  warps * args.shared_bytes};
   args.walk.map.release_early = grid.releases_early();
-  const auto kernel = forward ? router_kernel<kStorage, Direction::Forward>
-                              : router_kernel<kStorage, Direction::Backward>;
-  launch(reinterpret_cast<const void*>(kernel), grid, &args, stream);
+  const auto find = forward ? kernel_for<Direction::Forward> : kernel_for<Direction::Backward>;
+  launch(find(ports.variant()), grid, &args, stream);
 }
 
 }  // namespace
 
 void launch_router(const RouterPlan& plan, Stream stream) {
-  const auto run = plan.precision == Precision::Double ? launch_piece<Storage::Any64>
-                                                       : launch_piece<Storage::Any32>;
-  for_each_run_of_rows(plan, [&](const Plan& piece) { run(plan, piece, stream); });
+  for_each_run_of_rows(plan, [&](const Plan& piece) { launch_piece(plan, piece, stream); });
 }
 
 }  // namespace fusewise::cuda

@@ -1,21 +1,26 @@
 // The row engine: the norms and normalize_sum, forward and backward.
-#include "cuda/primitives.cuh"
+#include "cuda/precision.cuh"
 
 #include <algorithm>
 
 #include "cuda/engine.h"
-
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
 #include "cuda/span.cuh"
-#include "math/approximate.h"
-#include "math/exact.h"
 #include "math/rows.h"
 
 namespace fusewise::cuda {
 namespace {
 
-constexpr int kHeld = tuning::kRowShares * kShare;
+// Tiny rows are one thread's share. Held rows fit the registers of a block; long ones do not.
+enum class Length { Tiny, Held, Long };
+
+constexpr Length length_of(int64_t width) {
+  if (width <= kShare) return Length::Tiny;
+  return width <= tuning::kLongestHeldRow ? Length::Held : Length::Long;
+}
+
+constexpr int kMostHeld = tuning::kRowShares * kShare;  // Elements of a thread.
 
 // How threads share rows. It depends on the width alone, and so does the order of a row's sum.
 struct Crew {
@@ -24,8 +29,8 @@ struct Crew {
   int rows;     // Of a block.
 
   static Crew of(int64_t width) {
-    if (width > tuning::kLongestHeldRow) return {kWarp, tuning::kLongRowThreads, 1};
-    const int64_t wanted = ceil_div(width, kHeld);
+    if (length_of(width) == Length::Long) return {kWarp, tuning::kLongRowThreads, 1};
+    const int64_t wanted = ceil_div(width, kMostHeld);
     if (wanted > kWarp) return {kWarp, int(ceil_div(wanted, kWarp) * kWarp), 1};
     const int lanes = power_of_two_covering(wanted, kWarp);
     return {lanes, lanes, tuning::kNarrowRowThreads / lanes};
@@ -36,16 +41,15 @@ struct Crew {
 struct RowArguments {
   RowWalk walk;
   Crew crew;
-  bool accumulates;  // Column sums are added to what their slice holds.
-
-  uint32_t rows_ahead;
+  bool accumulates;     // Column sums are added to what their slice holds.
+  uint32_t rows_ahead;  // To prefetch; more than there are, for none.
   float per_column32;
   double per_column64;
   RowOptions<float> options32;
   RowOptions<double> options64;
 };
 
-template <class F, int kVariant, bool kLong>
+template <class F, int kVariant, Length kLength>
 class RowThread {
  public:
   FUSEWISE_INLINE explicit RowThread(const RowArguments& args) : args_(args) {
@@ -55,42 +59,36 @@ class RowThread {
     } else {
       thread_ = threadIdx.x;
     }
-    if constexpr (kStorage == Storage::Any64) {
-      options_ = args.options64;
-    } else {
-      options_ = args.options32;
-    }
+    options_ = in_precision<kStorage>(args.options32, args.options64);
     if constexpr (is_fixed(kStorage)) options_.dtype = dtype_of(kStorage);
   }
 
   FUSEWISE_INLINE void run() {
     const uint32_t rows = args_.walk.map.indexer.count;
-    const uint32_t step = gridDim.x * args_.crew.rows;
     uint32_t first = blockIdx.x * args_.crew.rows;
-    if constexpr (F::kSumsColumns) {
-      for (; first < rows; first += step) {
-        if (!kLong && args_.crew.rows == 1 && first + step < rows) prefetch_row(first + step);
-        run_row(first + place_);
-      }
-      if (!kLong) flush_column_sums(part(0));
-    } else {
-      if (kData == 1 && !kLong && args_.rows_ahead < rows - first) {
-        prefetch_row(first + args_.rows_ahead + place_);
-      }
-      run_row(first + place_);
+    Start start(args_.walk, first + place_);
+    wait_for_inputs<F::kInputs + F::kOutputs>(args_);
+    while (true) {
+      if (args_.rows_ahead < rows - first) prefetch_ahead(start);
+      run_row(start, first + place_ < rows);
+      first += gridDim.x * args_.crew.rows;
+      if (!F::kSumsColumns || first >= rows) break;
+      start = Start(args_.walk, first + place_);
     }
+    if constexpr (F::kSumsColumns && !kLong) flush_column_sums(part(0));
   }
 
  private:
+  static constexpr bool kLong = kLength == Length::Long;
   static constexpr Storage kStorage = kVariants[kVariant].storage;
   static constexpr int kWidth = kVariants[kVariant].width;
   static constexpr int kData = F::kInputs - (F::kWeighted ? 1 : 0);
   static constexpr int kStored = F::kOutputs - (F::kSumsColumns ? 1 : 0);
   static constexpr int kSumPort = F::kInputs + kStored;
   using S = Scalar<kStorage>;
-  using M = std::conditional_t<kStorage == Storage::Any64, math::Exact<double, math::Libm>,
-                               math::Approximate<float, math::Full>>;
-  using Part = Span<kWidth, tuning::kRowShares>;
+  using M = FullMath<kStorage>;
+  using Part = Span<kWidth, kLength == Length::Tiny ? 1 : tuning::kRowShares>;
+  static constexpr int kHeld = Part::kCount;
   using Start = RowStart<kSumPort>;
   using Held = typename F::template Held<S>;
   using Data = Tile<kStorage, kWidth, Part::kPacks>;
@@ -113,8 +111,7 @@ class RowThread {
     }
   }
 
-  FUSEWISE_INLINE void run_row(uint32_t row) {
-    const Start start(args_.walk, row);
+  FUSEWISE_INLINE void run_row(const Start& start, bool live) {
     S shares[F::kSums][kShare];
     FUSEWISE_UNROLL(s, F::kSums) {
       FUSEWISE_UNROLL(i, kShare) shares[s][i] = -0.0F;
@@ -124,8 +121,11 @@ class RowThread {
       load(start, span, held);
       add_terms(span, held, shares);
     });
+    if constexpr (!kLong && F::kEarlyOutput >= 0) {
+      if (live) emit_early(start, part(0), held);
+    }
     const auto factors = row_factors(shares);
-    if (row >= args_.walk.map.indexer.count) return;
+    if (!live) return;
     for_each_part([&](const Part& span) {
       if constexpr (kLong) load(start, span, held);
       emit(start, span, held, factors);
@@ -143,7 +143,8 @@ class RowThread {
     }
     if constexpr (F::kWeighted) {
       Tile<any_dtype(kStorage), kWidth, Part::kPacks>::load(
-          port(kData), [&](int u) { return span.address(start, kData, u); }, in[kData]);
+          port(kData), [&](int u) { return span.address(start, kData, u); }, in[kData],
+          /*in_loop=*/kLong || F::kSumsColumns);
     }
     FUSEWISE_UNROLL(n, kData) data[n].decode_or_zero(port(n), in[n]);
     FUSEWISE_UNROLL(i, kHeld) {
@@ -173,8 +174,8 @@ class RowThread {
     if (args_.crew.rows == 1) {
       FUSEWISE_UNROLL(s, F::kSums) sums[s] = across_warps(sums[s], handed[turn_][s], Plus{});
     }
-    return F::template factors<M>(
-        sums, kStorage == Storage::Any64 ? S(args_.per_column64) : S(args_.per_column32), options_);
+    const S per_column = in_precision<kStorage>(args_.per_column32, args_.per_column64);
+    return F::template factors<M>(sums, per_column, options_);
   }
 
   template <class Factors>
@@ -191,13 +192,15 @@ class RowThread {
         FUSEWISE_UNROLL(m, F::kOutputs) out[m][i] = y[m];
       }
     };
-    F::kWeighted&& options_.rounds_before_weight ? compute(true) : compute(false);
+    if (F::kWeighted && options_.rounds_before_weight) {
+      compute(true);
+    } else {
+      compute(false);
+    }
     FUSEWISE_UNROLL(m, kStored) {
       const int p = F::kInputs + m;
       if (F::kSumsColumns && port(p).form == Form::Absent) continue;
-      Data::store(
-          port(p).dtype, [&](int u) { return span.address(start, p, u); },
-          [&](int u) { return span.inside(u); }, out[m]);
+      if (kLong || m != F::kEarlyOutput) store(start, span, p, out[m]);
     }
     if constexpr (F::kSumsColumns) {
       FUSEWISE_UNROLL(i, kHeld) column_sums_[i] += out[kStored][i];
@@ -205,14 +208,31 @@ class RowThread {
     }
   }
 
-  // With more than two 16-bit inputs, too much would be on its way at once.
-  FUSEWISE_INLINE void prefetch_row(uint32_t row) const {
-    if constexpr (is_fixed(kStorage)) {
-      const Start start(args_.walk, row);
-      const Part span = part(0);
+  FUSEWISE_INLINE void store(const Start& start, const Part& span, int p, const S* values) const {
+    Data::store(
+        port(p).dtype, [&](int u) { return span.address(start, p, u); },
+        [&](int u) { return span.inside(u); }, values);
+  }
+
+  // While the row is added up, memory has this to do.
+  FUSEWISE_INLINE void emit_early(const Start& start, const Part& span, const Held* held) const {
+    S out[kHeld];
+    FUSEWISE_UNROLL(i, kHeld) {
+      S y[F::kOutputs];
+      F::outputs(held[i], S(0), options_, y);
+      out[i] = y[F::kEarlyOutput];
+    }
+    store(start, span, F::kInputs + F::kEarlyOutput, out);
+  }
+
+  FUSEWISE_INLINE void prefetch_ahead(const Start& start) const {
+    if constexpr (is_fixed(kStorage) && !kLong && (kData == 1 || F::kSumsColumns)) {
+      // A thread's elements would fill one 32-byte sector.
+      const uint32_t column = min(uint32_t(thread_ * kHeld), uint32_t(args_.walk.width) - 1);
       FUSEWISE_UNROLL(n, kData > 1 ? 2 : 1) {
-        if (port(n).form < Form::Dense) continue;
-        FUSEWISE_UNROLL(u, Part::kPacks) prefetch(span.address(start, n, u));
+        const uint32_t ahead = args_.rows_ahead * args_.walk.map.indexer.outer_stride[n];
+        prefetch(port(n).data +
+                 (start.offset[0][n] + ahead + column * uint32_t(args_.walk.stride[n])));
       }
     }
   }
@@ -247,25 +267,37 @@ class RowThread {
   S column_sums_[kHeld] = {};
 };
 
-constexpr int kMostThreads =
-    std::max<int>(tuning::kLongRowThreads, tuning::kLongestHeldRow / kHeld);
-
-template <class F, int kVariant, bool kLong>
-__global__ void __launch_bounds__(kMostThreads)
-    row_kernel(const __grid_constant__ RowArguments args) {
-  RowThread<F, kVariant, kLong> thread(args);
-  wait_for_inputs(args.walk.map.release_early);
-  thread.run();
+// How many threads an SM must hold, which limits the registers of each.
+constexpr int resident_threads(bool sums_columns, Length length, int variant) {
+  if (sums_columns && length == Length::Held) {
+    return tuning::column_sum_threads(is_fixed(kVariants[variant].storage));
+  }
+  return std::max<int>(tuning::kLongRowThreads, tuning::kLongestHeldRow / kMostHeld);
 }
 
-template <class F, bool kLong>
+template <class F, int kVariant, Length kLength>
+__global__ void __launch_bounds__(resident_threads(F::kSumsColumns, kLength, kVariant))
+    row_kernel(const __grid_constant__ RowArguments args) {
+  RowThread<F, kVariant, kLength>(args).run();
+}
+
+template <class F, Length kLength>
 const void* kernel_for(int variant) {
-  static const ByVariant kernels =
-      by_variant([](auto v) { return &row_kernel<F, decltype(v)::value, kLong>; });
+  static const ByVariant kernels = by_variant([]<class V>(V) {
+    // Only a router's weights have tiny rows, and in float32 they gain nothing.
+    constexpr bool kMayBeTiny = !F::kWeighted && is_fixed(kVariants[V::value].storage);
+    constexpr Length kChosen = kLength == Length::Tiny && !kMayBeTiny ? Length::Held : kLength;
+    return &row_kernel<F, V::value, kChosen>;
+  });
   return kernels[variant];
 }
 
-bool is_long(const Plan& plan) { return plan.dim[0].size > tuning::kLongestHeldRow; }
+template <class F>
+const void* kernel_for(Length length, int variant) {
+  if (length == Length::Tiny) return kernel_for<F, Length::Tiny>(variant);
+  return length == Length::Long ? kernel_for<F, Length::Long>(variant)
+                                : kernel_for<F, Length::Held>(variant);
+}
 
 struct RowLaunch {
   template <class F>
@@ -282,23 +314,33 @@ struct RowLaunch {
     ports.fill(piece, args.walk);
     args.crew = Crew::of(args.walk.width);
     args.accumulates = accumulates(plan, piece);
-
-    args.rows_ahead =
-        tuning::rows_ahead(args.walk.width * size_of(plan.operand[slot::kInput].dtype));
     args.per_column64 = 1 / double(args.walk.width);
     args.per_column32 = float(args.per_column64);
     args.options32 = plan.row_options.as<float>();
     args.options64 = plan.row_options;
-    const int64_t blocks =
-        plan.has(slot::kSum) ? plan.slices : ceil_div(args.walk.map.indexer.count, args.crew.rows);
+    const int64_t all_blocks = ceil_div(args.walk.map.indexer.count, args.crew.rows);
+    const int64_t blocks = plan.has(slot::kSum) ? plan.slices : all_blocks;
     const Grid grid{blocks, 1, args.crew.threads * args.crew.rows};
-    args.walk.map.release_early = grid.releases_early();
-    launch((is_long(plan) ? kernel_for<F, true> : kernel_for<F, false>)(ports.variant()), grid,
-           &args, stream);
+    // Blocks that take many rows in turn run too long for that.
+    args.walk.map.release_early = grid.releases_early() && blocks == all_blocks;
+    args.rows_ahead = rows_ahead(piece, args, F::kSumsColumns, blocks);
+    launch(kernel_for<F>(length_of(args.walk.width), ports.variant()), grid, &args, stream);
+  }
+
+  // One or two 16-bit inputs are too few bytes on their way to keep memory busy.
+  static uint32_t rows_ahead(const Plan& piece, const RowArguments& args, bool norm_backward,
+                             int64_t blocks) {
+    const bool lacks_input = norm_backward && !piece.has(slot::kInput + 1);
+    if (lacks_input || args.walk.map.indexer.inner_axes > 0) return UINT32_MAX;
+    // A block that takes many rows in turn prefetches its own next one.
+    if (piece.has(slot::kSum)) return args.crew.rows == 1 ? uint32_t(blocks) : UINT32_MAX;
+    const int64_t row_bytes = args.walk.width * size_of(piece.operand[slot::kInput].dtype);
+    return tuning::rows_ahead(norm_backward ? 2 * row_bytes : row_bytes);
   }
 
   static bool accumulates(const RowPlan& plan, const Plan& piece) {
-    return plan.has(slot::kSum) && (piece.elements() < plan.elements() || is_long(plan));
+    return plan.has(slot::kSum) &&
+           (piece.elements() < plan.elements() || length_of(plan.dim[0].size) == Length::Long);
   }
 };
 
@@ -307,8 +349,9 @@ struct RowLaunch {
 int64_t count_row_slices(const RowPlan& plan) {
   const Crew crew = Crew::of(plan.dim[0].size);
   const int64_t blocks = ceil_div(plan.elements() / plan.dim[0].size, crew.rows);
-  const int64_t resident = int64_t{multiprocessors()} *
-                           std::max(1, tuning::kColumnSumThreads / (crew.threads * crew.rows));
+  const int threads = tuning::column_sum_threads(size_of(plan.operand[slot::kInput].dtype) == 2);
+  const int64_t resident =
+      int64_t{multiprocessors()} * std::max(1, threads / (crew.threads * crew.rows));
   // Each takes as many rows as the next, or nearly.
   return ceil_div(blocks, ceil_div(blocks, resident));
 }

@@ -7,6 +7,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/reduce.cuh"
+#include "cuda/wait.cuh"
 
 namespace fusewise::cuda {
 
@@ -33,13 +34,14 @@ struct RowStart {
 
 // kShares shares, of chunks that lie `threads` shares apart. The first chunk of thread 0 starts at
 // column `first`, which is inside the row.
-template <int kWidth, int kShares, int kShareElements = kShare>
+template <int kWidth, int kShares>
 class Span {
  public:
   using Column = std::conditional_t<kWidth == 1, int64_t, uint32_t>;
-  static constexpr int kPacksInShare = kShareElements / kWidth;
+  static constexpr int kPacksInShare = kShare / kWidth;
   static constexpr int kPacks = kShares * kPacksInShare;
-  static constexpr int kCount = kShares * kShareElements;
+  static constexpr int kColumnPacks = kPacks;
+  static constexpr int kCount = kShares * kShare;
 
   // `thread` counts within the `threads` that share the row, in teams of `lanes`.
   FUSEWISE_INLINE Span(const RowWalk& walk, Column first, int thread, int threads, int lanes)
@@ -47,9 +49,9 @@ class Span {
         first_(first),
         left_(kWidth == 1 ? uint32_t(min(walk.width - first, int64_t{INT32_MAX}))
                           : uint32_t(walk.width) - first),
-        start_((thread & -lanes) * kShareElements + (thread & (lanes - 1)) * kWidth),
+        start_((thread & -lanes) * kShare + (thread & (lanes - 1)) * kWidth),
         pack_step_(lanes * kWidth),
-        share_step_(threads * kShareElements) {}
+        share_step_(threads * kShare) {}
 
   FUSEWISE_INLINE Column first() const { return first_; }
 
@@ -78,6 +80,34 @@ class Span {
   uint32_t start_;
   uint32_t pack_step_;
   uint32_t share_step_;
+};
+
+// In place of a span: the same pack of kRows rows, which are evenly spaced. What belongs to their
+// columns is then loaded once.
+template <int kWidth, int kRows>
+class Stripe {
+ public:
+  static constexpr int kPacks = kRows;
+  static constexpr int kColumnPacks = 1;
+  static constexpr int kCount = kRows * kWidth;
+
+  FUSEWISE_INLINE Stripe(const RowWalk& walk, uint32_t first_row, uint32_t pack)
+      : walk_(walk), column_(pack * kWidth), rows_left_(walk.map.indexer.count - first_row) {}
+
+  FUSEWISE_INLINE bool inside(int u) const { return u == 0 || u < rows_left_; }
+
+  // A row beyond the last stands at the first.
+  template <int kPorts>
+  FUSEWISE_INLINE char* address(const RowStart<kPorts>& row, int port, int u) const {
+    return walk_.map.port[port].data +
+           (row.offset[0][port] + column_ * uint32_t(walk_.stride[port]) +
+            (inside(u) ? u : 0) * walk_.map.indexer.outer_stride[port]);
+  }
+
+ private:
+  const RowWalk& walk_;
+  uint32_t column_;
+  uint32_t rows_left_;
 };
 
 // The sum of a chunk, as a binary tree over its columns: the same bits for every kWidth.

@@ -1,17 +1,13 @@
 // The stages that a thread takes its packs through: load, add the biases, apply a formula, store.
 #pragma once
 
-#include "cuda/primitives.cuh"
-
-#include "cuda/tile.cuh"
-#include "math/approximate.h"
-#include "math/exact.h"
+#include "cuda/precision.cuh"
 
 namespace fusewise::cuda {
 
 // `address(port, u)` is where pack u of a port starts. With kPlain, the inputs are dense and have
-// no bias.
-template <class Map, int kVariant, int kPacks, bool kPlain = false>
+// no bias. After kColumnPacks packs the columns repeat, and so do the biases.
+template <class Map, int kVariant, int kPacks, bool kPlain = false, int kColumnPacks = kPacks>
 struct Stages {
   static constexpr Storage kStorage = kVariants[kVariant].storage;
   static constexpr int kWidth = kVariants[kVariant].width;
@@ -31,15 +27,14 @@ struct Stages {
   template <class Address>
   static FUSEWISE_INLINE void evaluate(const MapArguments& args, Address address, Outputs& out) {
     Inputs in;
-    load(args, address, [](int, auto, S*) {}, in);
-    if constexpr (kStorage == Storage::Any64) {
-      apply<math::Exact<double, math::Libm>>(args.options64, in, out);
-    } else if constexpr (!Map::kHasShort) {
-      apply<math::Approximate<float, math::Full>>(args.options32, in, out);
+    load(args, address, [](int, S*) {}, in);
+    const Options<S>& options = in_precision<kStorage>(args.options32, args.options64);
+    if constexpr (kStorage == Storage::Any64 || !Map::kHasShort) {
+      apply<FullMath<kStorage>>(options, in, out);
     } else if (kStorage != Storage::Any32 || args.precision == Precision::Short) {
-      apply<math::Approximate<float, math::Short>>(args.options32, in, out);
+      apply<math::Approximate<float, math::Short>>(options, in, out);
     } else {
-      apply<math::Approximate<float, math::Full>>(args.options32, in, out);
+      apply<FullMath<kStorage>>(options, in, out);
     }
   }
 
@@ -60,11 +55,10 @@ struct Stages {
     }
   }
 
-  // `before_bias(input, elements in a pack, values)` may change what was loaded.
+  // `before_bias(input, values)` may change what was loaded.
   template <class Address, class Hook>
   static FUSEWISE_INLINE void load(const MapArguments& args, Address address, Hook before_bias,
                                    Inputs& in) {
-    constexpr int kFirstSingle = kPaired ? 2 : 0;
     Input<2 * kWidth> pair;
     Input<kWidth> single[Map::kInputs];
     FUSEWISE_UNROLL(n, Map::kInputs) {
@@ -74,16 +68,10 @@ struct Stages {
     FUSEWISE_UNROLL(n, Map::kInputs) {
       if (n >= kFirstSingle) single[n].fetch(args.port[n], [&](int u) { return address(n, u); });
     }
-    if constexpr (kPaired) {
-      S pairs[2 * kCount];
-      decode_biased<2 * kWidth>(args, 0, address, before_bias, pair, pairs);
-      FUSEWISE_UNROLL(i, kCount) {
-        in[0][i] = args.swapped ? pairs[2 * i + 1] : pairs[2 * i];
-        in[1][i] = args.swapped ? pairs[2 * i] : pairs[2 * i + 1];
-      }
-    }
-    FUSEWISE_UNROLL(n, Map::kInputs) {
-      if (n >= kFirstSingle) decode_biased<kWidth>(args, n, address, before_bias, single[n], in[n]);
+    if (kPlain || Map::kBiased == 0 || args.port[kBiasPort].form == Form::Absent) {
+      decode<false>(args, address, before_bias, pair, single, in);
+    } else {
+      decode<true>(args, address, before_bias, pair, single, in);
     }
   }
 
@@ -99,22 +87,39 @@ struct Stages {
   }
 
  private:
-  template <int kElements, class Address, class Hook>
-  static FUSEWISE_INLINE void decode_biased(const MapArguments& args, int input, Address address,
-                                            Hook before_bias, const Input<kElements>& tile,
-                                            S* values) {
-    const auto decode = [&] {
-      tile.decode(args.port[input], values);
-      before_bias(input, std::integral_constant<int, kElements>{}, values);
+  static constexpr int kFirstSingle = kPaired ? 2 : 0;
+
+  template <bool kWithBias, class Address, class Hook>
+  static FUSEWISE_INLINE void decode(const MapArguments& args, Address address, Hook before_bias,
+                                     const Input<2 * kWidth>& pair, const Input<kWidth>* single,
+                                     Inputs& in) {
+    constexpr int kBiasElements = kPaired ? 2 * kWidth : kWidth;
+    using Bias = VectorTile<kStorage, kBiasElements, kColumnPacks>;
+    constexpr int kBiases = !kWithBias ? 0 : (kPaired ? 1 : Map::kBiased);
+    const auto bias_at = [&](int n) { return [&, n](int u) { return address(kBiasPort + n, u); }; };
+    Bias biases[2];
+    FUSEWISE_UNROLL(n, kBiases) biases[n].request(args.port[kBiasPort + n], bias_at(n));
+
+    const auto decode_one = [&](int n, const auto& tile, S* values) {
+      // The bias comes from cache while the input is still on its way.
+      S bias[Bias::kCount];
+      if (n < kBiases) biases[n].read(args.port[kBiasPort + n], bias_at(n), bias);
+      tile.decode(args.port[n], values);
+      before_bias(n, values);
+      if (n >= kBiases) return;
+      FUSEWISE_UNROLL(i, kPacks * kBiasElements) values[i] += bias[i % Bias::kCount];
     };
-    const Port& bias_port = args.port[kBiasPort + input];
-    if (kPlain || input >= Map::kBiased || bias_port.form == Form::Absent) return decode();
-    // The bias comes from cache while the input is still on its way.
-    S bias[kPacks * kElements];
-    Tile<kBiasStorage, kElements, kPacks>::load(
-        bias_port, [&](int u) { return address(kBiasPort + input, u); }, bias);
-    decode();
-    FUSEWISE_UNROLL(i, kPacks * kElements) values[i] += bias[i];
+    if constexpr (kPaired) {
+      S pairs[2 * kCount];
+      decode_one(0, pair, pairs);
+      FUSEWISE_UNROLL(i, kCount) {
+        in[0][i] = args.swapped ? pairs[2 * i + 1] : pairs[2 * i];
+        in[1][i] = args.swapped ? pairs[2 * i] : pairs[2 * i + 1];
+      }
+    }
+    FUSEWISE_UNROLL(n, Map::kInputs) {
+      if (n >= kFirstSingle) decode_one(n, single[n], in[n]);
+    }
   }
 
   template <int kElements, class Address, class Wanted>

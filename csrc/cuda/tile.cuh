@@ -171,6 +171,11 @@ class Tile {
  public:
   using S = Scalar<kStorage>;
 
+  // A word that some branch leaves unset would keep its register all through a kernel's loop.
+  FUSEWISE_INLINE Tile(bool in_loop = true) {
+    if (in_loop) memset(words_, 0, sizeof(words_));
+  }
+
   // An unaligned fetch waits for its data, so every operand should be on its way before the first.
   template <class Address>
   static FUSEWISE_INLINE void announce(const Port& port, Address address) {
@@ -221,8 +226,9 @@ class Tile {
   }
 
   template <class Address>
-  static FUSEWISE_INLINE void load(const Port& port, Address address, S* values) {
-    Tile tile;
+  static FUSEWISE_INLINE void load(const Port& port, Address address, S* values,
+                                   bool in_loop = true) {
+    Tile tile(in_loop);
     tile.fetch(port, address);
     tile.decode(port, values);
   }
@@ -287,6 +293,29 @@ class Tile {
 
   static constexpr int kWords = (kWidth * kWidest + 3) / 4;
   uint32_t words_[kPacks][kWords];
+};
+
+// An operand that all rows share, such as a bias. It comes from cache, so it is fetched only when
+// it is needed. But a few elements cost few registers, and fetching them first saves a round trip.
+template <Storage kStorage, int kWidth, int kPacks>
+class VectorTile {
+ public:
+  static constexpr int kCount = kWidth * kPacks;
+  static constexpr bool kEarly = kCount <= 4;
+
+  template <class Address>
+  FUSEWISE_INLINE void request(const Port& port, Address address) {
+    if constexpr (kEarly) tile_.fetch(port, address);
+  }
+
+  template <class Address>
+  FUSEWISE_INLINE void read(const Port& port, Address address, Scalar<kStorage>* values) {
+    if constexpr (!kEarly) tile_.fetch(port, address);
+    tile_.decode(port, values);
+  }
+
+ private:
+  Tile<any_dtype(kStorage), kWidth, kPacks> tile_;
 };
 
 // offset[u][port] for the flat indices index[u], which this consumes.

@@ -4,6 +4,7 @@
 #include "cuda/engine.h"
 #include "cuda/launch.h"
 #include "cuda/reduce.cuh"
+#include "cuda/wait.cuh"
 
 namespace fusewise::cuda {
 namespace {

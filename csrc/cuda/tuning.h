@@ -23,9 +23,10 @@ constexpr int64_t kSplitTailElements = 1 << 20;
 constexpr int64_t kEarlyReleaseBlocks = 512;
 
 constexpr int kSumThreads = 256;
-constexpr int kSumBlockColumns = 128;
+// Narrower blocks spread a small sum over more SMs.
+constexpr int sum_block_columns(int64_t elements) { return elements <= (1 << 22) ? 64 : 128; }
 // For each thread. More leave the last blocks running alone; fewer spend more on partial sums.
-constexpr int64_t sum_elements(bool one_sum) { return one_sum ? 64 : 128; }
+constexpr int64_t kSumElements = 64;
 constexpr int64_t kSumRowElements = 64;  // For each thread, along a row.
 constexpr int64_t kSumFewestPacks = 4;   // Of a thread, when more slices would fill the chip.
 constexpr int64_t kSumBlocksToFill = 512;
@@ -46,8 +47,8 @@ constexpr int kLongRowThreads = 512;
 
 constexpr int kNarrowRowThreads = 128;  // Of a block that takes several rows.
 // What an SM holds of the kernel that sums columns. Its blocks all run at once, over many rows
-// each.
-constexpr int kColumnSumThreads = 512;
+// each. The 16-bit kernels fit the registers that two rows of 5,120 leave them.
+constexpr int column_sum_threads(bool narrow_dtype) { return narrow_dtype ? 640 : 512; }
 
 // A kernel with too few loads in flight prefetches a later row. From 1 to 4 MB ahead works alike.
 constexpr uint32_t rows_ahead(int64_t row_bytes) {
@@ -57,12 +58,14 @@ constexpr uint32_t rows_ahead(int64_t row_bytes) {
 
 constexpr int kQuantThreads = 128;
 constexpr int quant_shares(int inputs, bool plain) { return inputs == 1 || plain ? 2 : 1; }
+constexpr int stripe_rows(int inputs) { return 8 / inputs; }
 constexpr int kQuantRowThreads = 256;  // Several rows to an SM, so that some always load.
 constexpr int quant_row_elements(bool plain) { return plain ? 32 : 56; }  // For each thread.
 
 constexpr int kWeightedSumThreads = 128;
 constexpr int kWeightedSumTerms = 8;  // Loaded at once.
 
-constexpr int kRouterWarps = 2;  // Of a block; each takes one token.
+// Of a block; each takes one token, and has this much shared memory.
+constexpr int router_warps(uint32_t shared_bytes) { return shared_bytes <= (8 << 10) ? 4 : 1; }
 
 }  // namespace fusewise::cuda::tuning

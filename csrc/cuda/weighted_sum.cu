@@ -5,6 +5,7 @@
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
 #include "cuda/tile.cuh"
+#include "cuda/wait.cuh"
 
 namespace fusewise::cuda {
 namespace {
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(tuning::kWeightedSumThreads)
   uint32_t offset[1][3];
   locate(args.map.indexer, index, offset);
 
-  wait_for_inputs(args.map.release_early);
+  wait_for_inputs<3>(args);
   S sum[kWidth] = {};
 #pragma unroll 1
   for (int64_t first = 0; first < args.terms; first += kTerms) {

@@ -3,6 +3,7 @@
 //   kInputs, kOutputs
 //   kWeighted                        whether the last input is a weight, of any dtype
 //   kSumsColumns                     whether the last output is added up over the rows, not stored
+//   kEarlyOutput                     an output that does not depend on the factors, or -1
 //   hold<M>(x, options)              what is kept of an element between the two passes
 //   terms(held, t)                   its share of each of the row's kSums sums
 //   factors<M>(sums, per_column, options)
@@ -37,6 +38,7 @@ struct RmsNorm {
   static constexpr int kSums = 1;
   static constexpr bool kWeighted = true;
   static constexpr bool kSumsColumns = false;
+  static constexpr int kEarlyOutput = kAddends > 1 ? 1 : -1;
 
   template <class V>
   struct Held {
@@ -75,6 +77,7 @@ struct RmsNormBackward {
   static constexpr int kSums = 2;
   static constexpr bool kWeighted = true;
   static constexpr bool kSumsColumns = true;
+  static constexpr int kEarlyOutput = -1;
 
   template <class V>
   struct Held {
@@ -119,6 +122,7 @@ struct NormalizeSum {
   static constexpr int kSums = 1;
   static constexpr bool kWeighted = false;
   static constexpr bool kSumsColumns = false;
+  static constexpr int kEarlyOutput = -1;
 
   template <class V>
   using Held = V;
@@ -148,6 +152,7 @@ struct NormalizeSumBackward {
   static constexpr int kSums = 2;
   static constexpr bool kWeighted = false;
   static constexpr bool kSumsColumns = false;
+  static constexpr int kEarlyOutput = -1;
 
   template <class V>
   struct Held {

@@ -20,7 +20,11 @@ View MapCall::view(const Tensor& tensor, bool as_bias, int n) const {
   return whole.half(source(n), dim, concrete(shape)[dim], settings.interleaved);
 }
 
-unsigned MapCall::place_inputs(Space& space, unsigned read) const {
+unsigned MapCall::place_inputs(Space& space, unsigned read, Substitute in_its_place) const {
+  const auto place = [&](int first, const Tensor& tensor, int n) {
+    space.place(first + n,
+                view(in_its_place ? in_its_place(tensor) : tensor, first == slot::kBias, n));
+  };
   bool only_host_scalars = true;
   for (int i = 0; i < operands; ++i) {
     only_host_scalars &= !call.tensor(i) || is_host_scalar(*call.tensor(i));
@@ -35,8 +39,8 @@ unsigned MapCall::place_inputs(Space& space, unsigned read) const {
       space.place(slot::kInput + n, View::constant(value.toDouble(), rank()));
       continue;
     }
-    space.place(slot::kInput + n, view(*input, false, n));
-    if (bias >= 0) space.place(slot::kBias + n, view(*call.tensor(bias), true, n));
+    place(slot::kInput, *input, n);
+    if (bias >= 0) place(slot::kBias, *call.tensor(bias), n);
     dtypes |= 1U << int(engine_dtype(input->scalar_type()));
   }
   return dtypes;

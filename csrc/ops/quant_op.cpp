@@ -97,23 +97,15 @@ void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
 
   // The float32 kernels read no float64, and such a vector never widens the computation.
   Tensors narrowed;
-  const auto readable = [&](const Tensor& tensor) -> Tensor {
-    return tensor.scalar_type() == at::kDouble && dtype != at::kDouble
-               ? narrowed.emplace_back(tensor.to(at::kFloat))
-               : tensor;
+  const auto readable = [&](const Tensor& tensor) -> const Tensor& {
+    const bool too_wide = tensor.scalar_type() == at::kDouble && dtype != at::kDouble;
+    return too_wide ? narrowed.emplace_back(tensor.to(at::kFloat)) : tensor;
   };
-  map.place_inputs(space, ~0U);
-  for (int n = 0; n < map.arity(); ++n) {
-    if (plan.has(slot::kInput + n)) {
-      space.place(slot::kInput + n,
-                  map.view(readable(*map.call.tensor(map.argument(n))), false, n));
+  map.place_inputs(space, ~0U, readable);
+  if (const Tensor* columns = map.call.tensor(kDequantScale)) {
+    for (int n = 0; n < map.arity(); ++n) {
+      space.place(slot::kColumnScale + n, map.view(*columns, true, n));
     }
-  }
-  for (const auto& [first, position] :
-       {std::pair{slot::kBias, map.bias}, std::pair{slot::kColumnScale, kDequantScale}}) {
-    if (!map.call.tensor(position)) continue;
-    const Tensor vector = readable(*map.call.tensor(position));
-    for (int n = 0; n < map.arity(); ++n) space.place(first + n, map.view(vector, true, n));
   }
   if (const Tensor* rows = map.call.tensor(kRowScale)) {
     space.place(slot::kRowScale, View::of(*rows, map.rank()));

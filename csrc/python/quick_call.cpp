@@ -44,8 +44,8 @@ std::optional<int64_t> integer_of(PyObject* value) {
 class Parameter {
  public:
   explicit Parameter(const c10::Argument& argument)
-      : name_(py::reinterpret_steal<py::object>(
-            PyUnicode_InternFromString(argument.name().c_str()))),
+      : name_(
+            py::reinterpret_steal<py::object>(PyUnicode_InternFromString(argument.name().c_str()))),
         default_(argument.default_value()) {
     const auto* optional = argument.real_type()->castRaw<c10::OptionalType>();
     optional_ = optional != nullptr;

@@ -1,0 +1,92 @@
+// Turns a few narrow rows into one vector for each column, and back.
+#pragma once
+
+#include "cpu/lanes.h"
+
+namespace fusewise::cpu::FUSEWISE_ISA {
+
+constexpr int kMostColumns = 12;
+
+// The rows [first, first + count) of a strip; at most one for each lane.
+class NarrowRows {
+ public:
+  FUSEWISE_INLINE NarrowRows(const Strip& strip, int64_t columns, int64_t first, int64_t count)
+      : strip_(strip), columns_(int(columns)), first_(first), count_(count) {}
+
+  FUSEWISE_OUTLINE void read(Vec* columns) const {
+    if (are_one_run(8)) return read_run<8>(columns);
+    if (are_one_run(4)) return read_run<4>(columns);
+    if (are_one_run(2)) return read_run<2>(columns);
+    Cursor<FloatLanes> cursor = down_columns();
+    for (int c = 0; c < columns_; ++c, cursor.next_row()) {
+      cursor.begin_reading_row();
+      columns[c] = cursor.read<false>(first_, count_);
+    }
+  }
+
+  FUSEWISE_OUTLINE void write(const Vec* columns) const {
+    if (!strip_.data) return;
+    if (are_one_run(8)) return write_run<8>(columns);
+    if (are_one_run(4)) return write_run<4>(columns);
+    if (are_one_run(2)) return write_run<2>(columns);
+    Cursor<FloatLanes> cursor = down_columns();
+    for (int c = 0; c < columns_; ++c, cursor.next_row()) {
+      cursor.write<false>(first_, count_, columns[c]);
+    }
+  }
+
+ private:
+  [[nodiscard]] FUSEWISE_INLINE Cursor<FloatLanes> down_columns() const {
+    Strip turned = strip_;
+    turned.stride = strip_.row_stride;
+    turned.row_stride = strip_.stride;
+    return Cursor<FloatLanes>(turned);
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE bool are_one_run(int columns) const {
+    return columns_ == columns && count_ == kWidth && strip_.stride == size_of(strip_.dtype) &&
+           strip_.row_stride == columns * strip_.stride;
+  }
+
+  // Each round parts the even elements from the odd ones, which sorts by one bit of the column.
+  template <int kColumns>
+  FUSEWISE_INLINE void read_run(Vec* columns) const {
+    Vec now[kColumns];
+    FUSEWISE_EACH(v, kColumns) {
+      now[v] = FloatLanes::load(strip_.data, strip_.dtype, first_ * kColumns + int64_t{v} * kWidth);
+    }
+    FUSEWISE_EACH(round, __builtin_ctz(kColumns)) {
+      Vec next[kColumns];
+      FUSEWISE_EACH(v, kColumns / 2) {
+        next[v] = every_other<0>(now[2 * v], now[2 * v + 1]);
+        next[kColumns / 2 + v] = every_other<1>(now[2 * v], now[2 * v + 1]);
+      }
+      FUSEWISE_EACH(v, kColumns) now[v] = next[v];
+    }
+    FUSEWISE_EACH(v, kColumns) columns[v] = now[v];
+  }
+
+  template <int kColumns>
+  FUSEWISE_INLINE void write_run(const Vec* columns) const {
+    Vec now[kColumns];
+    FUSEWISE_EACH(v, kColumns) now[v] = columns[v];
+    FUSEWISE_EACH(round, __builtin_ctz(kColumns)) {
+      Vec next[kColumns];
+      FUSEWISE_EACH(v, kColumns / 2) {
+        next[2 * v] = interleave(now[v].low, now[kColumns / 2 + v].low);
+        next[2 * v + 1] = interleave(now[v].high, now[kColumns / 2 + v].high);
+      }
+      FUSEWISE_EACH(v, kColumns) now[v] = next[v];
+    }
+    FUSEWISE_EACH(v, kColumns) {
+      FloatLanes::store(strip_.data, strip_.dtype, first_ * kColumns + int64_t{v} * kWidth, now[v]);
+    }
+  }
+
+  const Strip& strip_;
+  int columns_;
+  int64_t first_;
+  int64_t count_;
+};
+
+}  // namespace fusewise::cpu::FUSEWISE_ISA

@@ -1,0 +1,51 @@
+// How a kernel begins. From sm_90 on it is launched while the one before it still runs.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/arguments.h"
+#include "math/inline.h"
+
+namespace fusewise::cuda {
+
+FUSEWISE_INLINE void wait_for_inputs([[maybe_unused]] bool release_early) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (release_early) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Brings the bytes [kBegin, kEnd) of a kernel's arguments into the constant caches, of which there
+// is one for fixed addresses and one for computed ones.
+template <int kBegin, int kEnd>
+FUSEWISE_INLINE uint32_t touch(const void* args) {
+  constexpr int kLineBytes = 64;
+  uint32_t seen = 0;
+#pragma unroll
+  for (int byte = kBegin; byte < kEnd + kLineBytes - 4; byte += kLineBytes) {
+    const uint32_t* word = static_cast<const uint32_t*>(args) + min(byte, kEnd - 4) / 4;
+    seen += word[0] - word[threadIdx.y];
+  }
+  return seen;
+}
+
+// The same for arguments that begin with a MapArguments. A short kernel loses up to a fifth of its
+// time to the first read of each of their cache lines, so it reads them while it has to wait.
+template <int kPorts, class Arguments>
+FUSEWISE_INLINE void wait_for_inputs(const Arguments& args) {
+  const bool release_early = reinterpret_cast<const MapArguments&>(args).release_early;
+#if __CUDA_ARCH__ >= 900
+  if (release_early) {
+    uint32_t seen = touch<0, offsetof(MapArguments, port) + kPorts * sizeof(Port)>(&args);
+    if constexpr (sizeof(Arguments) > sizeof(MapArguments)) {
+      seen += touch<sizeof(MapArguments), sizeof(Arguments)>(&args);
+    }
+    // This keeps the reads, for the compiler does not know that threadIdx.y, and so `seen`, is 0.
+    // With a branch it would take the warp for divergent ever after.
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0; @p pmevent 0; }" ::"r"(seen));
+  }
+#endif
+  wait_for_inputs(release_early);
+}
+
+}  // namespace fusewise::cuda
