@@ -16,6 +16,7 @@ from op_table import (
     ELEMENTWISE,
     HALVES,
     UNARY,
+    Draw,
     arithmetic,
     as_tuple,
     biased,
@@ -170,3 +171,20 @@ def test_many_rows_with_a_given_scale(case, rows, device):
     inputs = case.make(device, torch.float32, (rows, 2052))
     apart = [laid_out(x, step=2) for x in inputs]
     assert_same_bits(check(case, inputs), case.fused(*apart))
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("gated", [False, True])
+def test_int32_with_any_of_its_vectors(gated, rows, device):
+    """CUDA has a lean kernel for dense float32 vectors, and must know which are missing."""
+    draw = Draw(device)
+    x = (1000 * draw((rows, 4104))).int()
+    columns = x.shape[1] // (2 if gated else 1)
+    sizes = {"bias": [4104], "row_scale": [rows, 1], "shift": [columns], "smooth": [columns]}
+    optional = {name: draw(size) for name, size in sizes.items()}
+    always = {"dequant_scale": draw([4104]) / 1000, "act": "silu", "gated": gated}
+    for count in range(len(optional) + 1):
+        for names in itertools.combinations(optional, count):
+            given = always | {name: optional[name] for name in names} | {"out_dtype": torch.float32}
+            strided = fusewise.scaled_act(laid_out(x, step=2), **given)
+            assert_same_bits(fusewise.scaled_act(x, **given), strided, str(names))

@@ -130,6 +130,9 @@ class Cursor {
   [[nodiscard]] FUSEWISE_INLINE bool is_dense(DType dtype) const {
     return dtype_ == dtype && stride_ == size_of(dtype);
   }
+  [[nodiscard]] FUSEWISE_INLINE bool is_broadcast(DType dtype) const {
+    return dtype_ == dtype && stride_ == 0 && present();
+  }
   [[nodiscard]] FUSEWISE_INLINE char* data() const { return data_; }
 
   FUSEWISE_INLINE void begin_reading_row() {
@@ -218,9 +221,11 @@ class Cursors {
     return all;
   }
 
-  [[nodiscard]] FUSEWISE_INLINE bool are_dense(DType dtype) const {
+  [[nodiscard]] FUSEWISE_INLINE bool are_dense(DType dtype, bool or_broadcast = false) const {
     bool all = !kMayPair || !paired();
-    FUSEWISE_EACH(n, kCount) all = all && cursor_[n].is_dense(dtype);
+    FUSEWISE_EACH(n, kCount) {
+      all = all && (cursor_[n].is_dense(dtype) || (or_broadcast && cursor_[n].is_broadcast(dtype)));
+    }
     return all;
   }
 

@@ -31,19 +31,22 @@ class MapLoop {
         sums_rows_(sums_.present() && block.sums_rows) {}
 
   // The commonest forward calls get a loop without branches: dense operands of one dtype, no
-  // options.
+  // options. An operand of arithmetic may also be one value for each row.
   static constexpr bool kShort = std::is_same_v<M, math::Approximate<Vec, math::Short>>;
   template <DType kType>
   static constexpr bool kHasPlain =
       kVector && !Map::kBackward && (!Map::kHasShort || kShort == (kType == DType::BFloat16));
+
+  static constexpr bool kMayBroadcast = Map::kInputs > 1 && Map::kBiased == 0;
 
   // Float64 where the block is not plain.
   [[nodiscard]] FUSEWISE_INLINE DType plain_dtype() const {
     const DType dtype = outputs_[0].is_dense(DType::BFloat16) ? DType::BFloat16 : DType::Float32;
     const bool has_options = biased_ || options_.limit_at != Limit::None || options_.has_offset ||
                              std::isnan(options_.parameter);
-    return !has_options && inputs_.are_dense(dtype) && outputs_.are_dense(dtype) ? dtype
-                                                                                 : DType::Float64;
+    return !has_options && inputs_.are_dense(dtype, kMayBroadcast) && outputs_.are_dense(dtype)
+               ? dtype
+               : DType::Float64;
   }
 
   // Returns the columns that it has done.
@@ -52,16 +55,26 @@ class MapLoop {
     constexpr int kLines = int(ceil_div(int64_t{kWidth} * size_of(kType), 64));
     constexpr int kAheadBytes = 1024;
     const Options<float> options{.parameter = options_.parameter};
+    const char* from[Map::kInputs];
+    int64_t step[Map::kInputs];
+    alignas(V) char spread[Map::kInputs][sizeof(V)];
+    FUSEWISE_EACH(n, Map::kInputs) {
+      from[n] = inputs_[n].data();
+      step[n] = kWidth * size_of(kType);
+      if (!kMayBroadcast || !inputs_[n].is_broadcast(kType)) continue;
+      Plain<kType>::template store<false>(spread[n], inputs_[n].template read<true>(0, kWidth));
+      from[n] = spread[n];
+      step[n] = 0;
+    }
     int64_t first = 0;
     for (; first + kWidth <= columns; first += kWidth) {
       V x[Map::kInputs];
       V y[Map::kOutputs];
       FUSEWISE_EACH(n, Map::kInputs) {
-        x[n] = Plain<kType>::load(inputs_[n].data() + first * size_of(kType));
+        x[n] = Plain<kType>::load(from[n]);
         // Unlike the processor's own prefetcher, this crosses into the next page.
-        FUSEWISE_EACH(line, kLines) {
-          __builtin_prefetch(inputs_[n].data() + first * size_of(kType) + kAheadBytes + 64 * line);
-        }
+        FUSEWISE_EACH(line, kLines) __builtin_prefetch(from[n] + kAheadBytes + 64 * line);
+        from[n] += step[n];
       }
       Map::template apply<M>(x, y, options);
       FUSEWISE_EACH(m, Map::kOutputs) {

@@ -11,7 +11,18 @@
 
 namespace fusewise::cuda {
 
-// Ports: inputs, biases, the output; then column scales, scale, row scale, shift, smooth.
+// After the inputs and their biases.
+template <int kInputs>
+struct QuantPorts {
+  static constexpr int kOutputPort = 2 * kInputs;
+  static constexpr int kColumnScalePort = kOutputPort + 1;
+  static constexpr int kScalePort = kColumnScalePort + kInputs;
+  static constexpr int kRowScalePort = kScalePort + 1;
+  static constexpr int kShiftPort = kScalePort + 2;
+  static constexpr int kSmoothPort = kScalePort + 3;
+  static constexpr int kPorts = kSmoothPort + 1;
+};
+
 struct QuantArguments {
   RowWalk walk;
   int act;           // A row for which first_act_like() gives itself.
@@ -31,7 +42,7 @@ constexpr bool kLeadsActs = (kActivations[kRow].uses & kAct) != 0 && first_act_l
 // shared memory can keep. These kernels are short of instructions, not of bandwidth, so it has its
 // own. A thread takes a stripe of kStripeRows rows, or without them a span.
 template <int kInputs, int kVariant, bool kPlain, int kStripeRows = 0>
-class QuantStages {
+class QuantStages : public QuantPorts<kInputs> {
   template <template <class, class> class Activation>
   using MapOf = math::Map<
       std::conditional_t<kInputs == 1, math::Unary<Activation, true>, math::Gated<Activation>>,
@@ -42,13 +53,9 @@ class QuantStages {
   static constexpr int kWidth = kVariants[kVariant].width;
   static constexpr int kShares =
       kStorage == Storage::Any64 ? 1 : tuning::quant_shares(kInputs, kPlain);
-  static constexpr int kOutputPort = 2 * kInputs;
-  static constexpr int kColumnScalePort = kOutputPort + 1;
-  static constexpr int kScalePort = kColumnScalePort + kInputs;
-  static constexpr int kRowScalePort = kScalePort + 1;
-  static constexpr int kShiftPort = kScalePort + 2;
-  static constexpr int kSmoothPort = kScalePort + 3;
-  static constexpr int kPorts = kSmoothPort + 1;
+  using Layout = QuantPorts<kInputs>;
+  using Layout::kOutputPort, Layout::kColumnScalePort, Layout::kScalePort, Layout::kRowScalePort,
+      Layout::kShiftPort, Layout::kSmoothPort, Layout::kPorts;
 
   using S = Scalar<kStorage>;
   using Part =

@@ -1,5 +1,4 @@
-// The quantising pipelines. Their kernels differ in what a thread takes: a few groups, a stripe, or
-// its part of a whole row.
+// The quantising pipelines: one kernel for given scales and for groups, and one for whole rows.
 #include "cuda/quant_stages.cuh"
 
 #include <algorithm>
@@ -7,6 +6,7 @@
 #include "cuda/engine.h"
 #include "cuda/pieces.h"
 #include "cuda/ports.h"
+#include "cuda/stripes.cuh"
 
 namespace fusewise::cuda {
 namespace {
@@ -61,25 +61,6 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
     FUSEWISE_UNROLL(i, kShare) q[s * kShare + i] = float(z[0][s * kShare + i]) * found.inverse;
   }
   if (live) thread.store_bytes(span, q);
-}
-
-// A flat grid of stripes, for a given scale.
-template <int kInputs, int kVariant, int kRows>
-__global__ void __launch_bounds__(tuning::kQuantThreads)
-    stripe_kernel(const __grid_constant__ QuantArguments args) {
-  using Thread = QuantStages<kInputs, kVariant, false, kRows>;
-  const uint32_t index = blockIdx.x * tuning::kQuantThreads + threadIdx.x;
-  const uint32_t band = divide(index, args.spans);
-  if (band * kRows >= args.walk.map.indexer.count) return;
-  const typename Thread::Part stripe(args.walk, band * kRows, index - band * args.spans.value);
-  const Thread thread(args, band * kRows);
-
-  wait_for_inputs<Thread::kPorts>(args);
-  typename Thread::Epilogue epilogue;
-  thread.request(stripe, epilogue);
-  typename Thread::S z[1][Thread::kCount];
-  thread.evaluate(stripe, z);
-  thread.store_with_scale(stripe, epilogue, z[0]);
 }
 
 // A block for each row, which waits in shared memory for its scale. One too long for that is
@@ -148,11 +129,6 @@ constexpr bool may_be_plain(int variant) {
   return is_fixed(kVariants[variant].storage) && !kVariants[variant].paired;
 }
 
-// A 32-bit input comes with up to four vectors as wide as itself, which rows had better share.
-constexpr bool has_tall_stripes(Variant variant) {
-  return variant.storage == Storage::Any32 && variant.width > 1;
-}
-
 template <int kInputs, bool kPlain>
 const void* kernel_for(bool whole_rows, int variant) {
   constexpr bool kPairs = kInputs == 2;
@@ -165,44 +141,6 @@ const void* kernel_for(bool whole_rows, int variant) {
     return &row_kernel<kInputs, V::value, kIsPlain>;
   });
   return (whole_rows ? rows : groups)[variant];
-}
-
-// Null where there is none.
-template <int kInputs, int kRows>
-const void* stripe_kernel_for(int variant) {
-  static const ByVariant kernels = by_variant<(kInputs > 1)>([]<class V>(V) {
-    if constexpr ((kRows == 1 ? has_small : has_tall_stripes)(kVariants[V::value])) {
-      return &stripe_kernel<kInputs, V::value, kRows>;
-    } else {
-      return static_cast<const void*>(nullptr);
-    }
-  });
-  return kernels[variant];
-}
-
-bool is_small(const QuantPlan& plan) {
-  return plan.scaling == Scaling::Given && plan.elements() <= tuning::kSmallElements;
-}
-
-// False if no stripe kernel suits the plan.
-template <int kInputs>
-bool launch_stripes(const QuantPlan& plan, const Ports& ports, QuantArguments& args,
-                    Stream stream) {
-  constexpr int kTall = tuning::stripe_rows(kInputs);
-  const Indexer& rows = args.walk.map.indexer;
-  const bool small = is_small(plan);
-  // With few rows, the last stripes would waste too much.
-  const bool tall = !small && rows.inner_axes == 0 && rows.count >= 4 * kTall;
-  if (plan.scaling != Scaling::Given || !(small || tall)) return false;
-  const void* const kernel =
-      (tall ? stripe_kernel_for<kInputs, kTall> : stripe_kernel_for<kInputs, 1>)(ports.variant());
-  if (!kernel) return false;
-  args.spans = Divisor::of(uint32_t(args.walk.width / ports.width()));
-  const int64_t stripes = ceil_div(rows.count, tall ? kTall : 1) * args.spans.value;
-  const Grid grid{ceil_div(stripes, tuning::kQuantThreads), 1, tuning::kQuantThreads};
-  args.walk.map.release_early = grid.releases_early();
-  launch(kernel, grid, &args, stream);
-  return true;
 }
 
 bool is_plain(const Plan& plan, const Port* input, int inputs, int variant) {
@@ -284,9 +222,10 @@ void launch_quantise(const QuantPlan& plan, Stream stream) {
     }
     args.finds_scales = plan.scaling != Scaling::Given;
     args.options = plan.quant_options;
-    if ((inputs == 1 ? launch_stripes<1> : launch_stripes<2>)(plan, ports, args, stream)) return;
 
     bool plain = is_plain(piece, args.walk.map.port, inputs, ports.variant());
+    const auto try_stripes = inputs == 1 ? launch_stripes<1> : launch_stripes<2>;
+    if (try_stripes(plan, ports, plain, args, stream)) return;
     Grid grid = whole_rows ? grid_for_rows(plan, args, ports.variant(), plain)
                            : grid_for_groups(plan, args, held_by(plan, plain), ports.width());
     if (whole_rows && plain && grid.shared_bytes == 0) {

@@ -58,7 +58,7 @@ constexpr uint32_t rows_ahead(int64_t row_bytes) {
 
 constexpr int kQuantThreads = 128;
 constexpr int quant_shares(int inputs, bool plain) { return inputs == 1 || plain ? 2 : 1; }
-constexpr int stripe_rows(int inputs) { return 8 / inputs; }
+constexpr int kStripeRows = 4;
 constexpr int kQuantRowThreads = 256;  // Several rows to an SM, so that some always load.
 constexpr int quant_row_elements(bool plain) { return plain ? 32 : 56; }  // For each thread.
 
