@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+import fusewise
 from expectations import gradients_of
 from layouts import LAYOUTS
 from op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows
@@ -67,3 +68,11 @@ def test_each_forward_is_one_kernel():
         pytest.skip("the profiler cannot see the GPU")
     assert {name for name in names if "at::" in name or name.startswith("Mem")} == set()
     assert sum("fusewise" in name for name in names) == len(calls)
+
+
+def test_a_float64_bias_is_narrowed_once(device):
+    x = torch.ones(2, 1024, device=device)
+    bias = torch.ones(1024, dtype=torch.float64, device=device)
+    gate = {"act": "silu", "gated": True, "interleaved": True}
+    y, allocated = bytes_allocated(lambda: fusewise.scaled_act(x, bias=bias, **gate), device)
+    assert allocated == y.nbytes + bias.float().nbytes

@@ -31,7 +31,7 @@ struct QuantArguments {
   bool keeps_row;       // In shared memory.
   uint32_t rows_ahead;  // To prefetch; more than there are, if rows are not evenly spaced.
   int lanes;
-  Divisor spans;  // Or stripes, of a row.
+  Divisor spans;  // How many cover a row; for stripes, its packs.
   QuantOptions options;
 };
 

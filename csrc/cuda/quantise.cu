@@ -11,7 +11,8 @@
 namespace fusewise::cuda {
 namespace {
 
-// Only wide packs get by with the registers of a full block: of one dtype, or one to a thread.
+// Only wide packs get by with the registers of a full block. They must be of one dtype, or belong
+// to a gate, whose threads hold one share.
 constexpr int most_row_threads(int inputs, int variant) {
   const auto [storage, width, paired] = kVariants[variant];
   return width > 2 && (is_fixed(storage) || inputs == 2) ? 1024 : 512;

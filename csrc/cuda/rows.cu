@@ -69,8 +69,9 @@ class RowThread {
     Start start(args_.walk, first + place_);
     wait_for_inputs<F::kInputs + F::kOutputs>(args_);
     while (true) {
-      if (args_.rows_ahead < rows - first) prefetch_ahead(start);
-      run_row(start, first + place_ < rows);
+      const uint32_t row = first + place_;
+      if (row < rows && args_.rows_ahead < rows - row) prefetch_ahead(start);
+      run_row(start, row < rows);
       first += gridDim.x * args_.crew.rows;
       if (!F::kSumsColumns || first >= rows) break;
       start = Start(args_.walk, first + place_);
@@ -214,7 +215,7 @@ class RowThread {
         [&](int u) { return span.inside(u); }, values);
   }
 
-  // While the row is added up, memory has this to do.
+  // Stores what needs no factors before the reduction, so that the two overlap.
   FUSEWISE_INLINE void emit_early(const Start& start, const Part& span, const Held* held) const {
     S out[kHeld];
     FUSEWISE_UNROLL(i, kHeld) {
@@ -225,6 +226,7 @@ class RowThread {
     store(start, span, F::kInputs + F::kEarlyOutput, out);
   }
 
+  // One or two 16-bit inputs are too few bytes on their way to keep memory busy.
   FUSEWISE_INLINE void prefetch_ahead(const Start& start) const {
     if constexpr (is_fixed(kStorage) && !kLong && (kData == 1 || F::kSumsColumns)) {
       // A thread's elements would fill one 32-byte sector.
@@ -327,7 +329,6 @@ struct RowLaunch {
     launch(kernel_for<F>(length_of(args.walk.width), ports.variant()), grid, &args, stream);
   }
 
-  // One or two 16-bit inputs are too few bytes on their way to keep memory busy.
   static uint32_t rows_ahead(const Plan& piece, const RowArguments& args, bool norm_backward,
                              int64_t blocks) {
     const bool lacks_input = norm_backward && !piece.has(slot::kInput + 1);

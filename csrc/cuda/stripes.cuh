@@ -106,12 +106,12 @@ bool launch_stripes(const QuantPlan& plan, const Ports& ports, bool plain, Quant
   // With few rows, the last stripes would waste too much.
   const bool tall = !small && rows.inner_axes == 0 && rows.count >= 4 * kStripeRows;
   if (plan.scaling != Scaling::Given || !(small || tall)) return false;
-  const auto find = plain || PlainInt32<kInputs>::holds_for(args)
-                        ? (tall ? stripe_kernel_for<kInputs, kStripeRows, true>
-                                : stripe_kernel_for<kInputs, 1, true>)
-                        : (tall ? stripe_kernel_for<kInputs, kStripeRows, false>
-                                : stripe_kernel_for<kInputs, 1, false>);
-  const void* const kernel = find(ports.variant());
+  plain = plain || PlainInt32<kInputs>::holds_for(args);
+  const auto find_tall = plain ? stripe_kernel_for<kInputs, kStripeRows, true>
+                               : stripe_kernel_for<kInputs, kStripeRows, false>;
+  const auto find_small =
+      plain ? stripe_kernel_for<kInputs, 1, true> : stripe_kernel_for<kInputs, 1, false>;
+  const void* const kernel = (tall ? find_tall : find_small)(ports.variant());
   if (!kernel) return false;
   args.spans = Divisor::of(uint32_t(args.walk.width / ports.width()));
   const int64_t stripes = ceil_div(rows.count, tall ? kStripeRows : 1) * args.spans.value;

@@ -171,7 +171,8 @@ class Tile {
  public:
   using S = Scalar<kStorage>;
 
-  // A word that some branch leaves unset would keep its register all through a kernel's loop.
+  // Zeroes the words unless it is known to be outside any loop: in one, a word that some branch
+  // leaves unset would hold its register throughout.
   FUSEWISE_INLINE Tile(bool in_loop = true) {
     if (in_loop) memset(words_, 0, sizeof(words_));
   }

@@ -65,7 +65,7 @@ constexpr int quant_row_elements(bool plain) { return plain ? 32 : 56; }  // For
 constexpr int kWeightedSumThreads = 128;
 constexpr int kWeightedSumTerms = 8;  // Loaded at once.
 
-// Of a block; each takes one token, and has this much shared memory.
+// Of a block. Each takes one token, and needs `shared_bytes`.
 constexpr int router_warps(uint32_t shared_bytes) { return shared_bytes <= (8 << 10) ? 4 : 1; }
 
 }  // namespace fusewise::cuda::tuning

@@ -8,6 +8,7 @@
 
 namespace fusewise::cuda {
 
+// Until the kernel before has ended. With `release_early`, the next one may then be launched.
 FUSEWISE_INLINE void wait_for_inputs([[maybe_unused]] bool release_early) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -29,8 +30,8 @@ FUSEWISE_INLINE uint32_t touch(const void* args) {
   return seen;
 }
 
-// The same for arguments that begin with a MapArguments. A short kernel loses up to a fifth of its
-// time to the first read of each of their cache lines, so it reads them while it has to wait.
+// Waits likewise, for arguments that begin with a MapArguments. A short kernel loses up to a fifth
+// of its time to the first read of each of their cache lines, so it reads them while it waits.
 template <int kPorts, class Arguments>
 FUSEWISE_INLINE void wait_for_inputs(const Arguments& args) {
   const bool release_early = reinterpret_cast<const MapArguments&>(args).release_early;

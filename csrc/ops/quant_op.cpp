@@ -1,5 +1,7 @@
 #include "ops/quant_op.h"
 
+#include <map>
+
 #include "math/table.h"
 #include "ops/checks.h"
 
@@ -96,10 +98,13 @@ void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
   space.place(slot::kOutput, View::to_write(output, map.rank()));
 
   // The float32 kernels read no float64, and such a vector never widens the computation.
-  Tensors narrowed;
+  // It is converted once, or the halves of an interleaved bias would no longer be neighbours.
+  std::map<const Tensor*, Tensor> narrowed;
   const auto readable = [&](const Tensor& tensor) -> const Tensor& {
-    const bool too_wide = tensor.scalar_type() == at::kDouble && dtype != at::kDouble;
-    return too_wide ? narrowed.emplace_back(tensor.to(at::kFloat)) : tensor;
+    if (tensor.scalar_type() != at::kDouble || dtype == at::kDouble) return tensor;
+    Tensor& copy = narrowed[&tensor];
+    if (!copy.defined()) copy = tensor.to(at::kFloat);
+    return copy;
   };
   map.place_inputs(space, ~0U, readable);
   if (const Tensor* columns = map.call.tensor(kDequantScale)) {

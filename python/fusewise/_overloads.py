@@ -32,7 +32,10 @@ def quick(name: str, general: Function) -> Function:
 
 
 def quicken_packet(name: str) -> None:
-    """Let `torch.ops.fusewise.NAME` skip the parser too. Its hash changes, so this comes first."""
+    """Let `torch.ops.fusewise.NAME` skip the parser too.
+
+    That changes its hash, so it must not be in a dict or a set yet.
+    """
     packet: OpOverloadPacket = getattr(torch.ops.fusewise, name)
     # These are private to torch. Where they are gone, only speed is lost.
     with contextlib.suppress(AttributeError):
