@@ -48,7 +48,11 @@ def backward_bytes(
         # An incoming gradient can be handed on only if it has the input's dtype.
         return spec.own_gradient or all(g.dtype != tensor.dtype for g in gradients_read)
 
-    pairs = [(spec, tensor) for spec, tensor in zip(specs, tensors, strict=True) if spec]
+    pairs = [
+        (spec, tensor)
+        for spec, tensor in zip(specs, tensors, strict=True)
+        if spec and tensor is not None
+    ]
     written = size_in_bytes(t for spec, t in pairs if spec.trained and is_written(spec, t))
     reread = size_in_bytes(t for spec, t in pairs if spec.reread)
     return size_in_bytes(gradients_read) + reread + written if written else 0

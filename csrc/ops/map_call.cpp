@@ -21,9 +21,9 @@ View MapCall::view(const Tensor& tensor, bool as_bias, int n) const {
 }
 
 unsigned MapCall::place_inputs(Space& space, unsigned read, Substitute in_its_place) const {
-  const auto place = [&](int first, const Tensor& tensor, int n) {
-    space.place(first + n,
-                view(in_its_place ? in_its_place(tensor) : tensor, first == slot::kBias, n));
+  const auto place = [&](int first, const Tensor* tensor, int n) {
+    if (in_its_place) tensor = in_its_place(tensor);
+    space.place(first + n, view(*tensor, first == slot::kBias, n));
   };
   bool only_host_scalars = true;
   for (int i = 0; i < operands; ++i) {
@@ -39,8 +39,8 @@ unsigned MapCall::place_inputs(Space& space, unsigned read, Substitute in_its_pl
       space.place(slot::kInput + n, View::constant(value.toDouble(), rank()));
       continue;
     }
-    place(slot::kInput, *input, n);
-    if (bias >= 0) place(slot::kBias, *call.tensor(bias), n);
+    place(slot::kInput, input, n);
+    if (bias >= 0) place(slot::kBias, call.tensor(bias), n);
     dtypes |= 1U << int(engine_dtype(input->scalar_type()));
   }
   return dtypes;

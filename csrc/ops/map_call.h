@@ -31,7 +31,7 @@ struct MapCall {
 
   // Places the arguments that feed the inputs in `read`. Returns the dtypes read from memory, but
   // for the bias: a bit for each DType. `in_its_place` may give another tensor for an argument.
-  using Substitute = c10::function_ref<const Tensor&(const Tensor&)>;
+  using Substitute = c10::function_ref<const Tensor*(const Tensor*)>;
   unsigned place_inputs(Space& space, unsigned read, Substitute in_its_place = {}) const;
 
   // The operands' promoted dtype.

@@ -100,11 +100,11 @@ void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
   // The float32 kernels read no float64, and such a vector never widens the computation.
   // It is converted once, or the halves of an interleaved bias would no longer be neighbours.
   std::map<const Tensor*, Tensor> narrowed;
-  const auto readable = [&](const Tensor& tensor) -> const Tensor& {
-    if (tensor.scalar_type() != at::kDouble || dtype == at::kDouble) return tensor;
-    Tensor& copy = narrowed[&tensor];
-    if (!copy.defined()) copy = tensor.to(at::kFloat);
-    return copy;
+  const auto readable = [&](const Tensor* tensor) -> const Tensor* {
+    if (tensor->scalar_type() != at::kDouble || dtype == at::kDouble) return tensor;
+    Tensor& copy = narrowed[tensor];
+    if (!copy.defined()) copy = tensor->to(at::kFloat);
+    return &copy;
   };
   map.place_inputs(space, ~0U, readable);
   if (const Tensor* columns = map.call.tensor(kDequantScale)) {
@@ -117,7 +117,7 @@ void QuantOp::Front::launch(QuantPlan& plan, const Tensor& output,
   }
   for (const auto& [place, tensor] : others) {
     if (tensor) {
-      space.place(place, View::of(readable(*tensor), std::max(map.rank(), tensor->dim())));
+      space.place(place, View::of(*readable(tensor), std::max(map.rank(), tensor->dim())));
     }
   }
   space.merge_dims();
