@@ -108,6 +108,7 @@ def test_other_threads_run_during_a_call():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.* is deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_torchscript_still_knows_the_op():
     def gate(x: torch.Tensor) -> torch.Tensor:
         return torch.ops.fusewise.geglu(x, approximate="tanh")
