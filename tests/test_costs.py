@@ -70,7 +70,7 @@ def test_each_forward_is_one_kernel():
     assert sum("fusewise" in name for name in names) == len(calls)
 
 
-def test_a_float64_bias_is_narrowed_once(device):
+def test_memory_for_a_narrowed_bias_is_taken_once(device):
     x = torch.ones(2, 1024, device=device)
     bias = torch.ones(1024, dtype=torch.float64, device=device)
     gate = {"act": "silu", "gated": True, "interleaved": True}
