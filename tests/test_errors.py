@@ -472,3 +472,23 @@ def test_unknown_instruction_set():
         using("sse9"),
     ):
         pass
+
+
+@both_implementations
+@pytest.mark.parametrize("grad", [False, True])
+@each(ONE_PER_OP)
+def test_none_for_a_required_tensor(case, grad, module):
+    inputs = case.make(grad=grad)
+    arguments = getattr(torch.ops.fusewise, case.name).default._schema.arguments
+    required = [i for i, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
+    for missing in [*([i] for i in required), required]:
+        given = [None if i in missing else x for i, x in enumerate(inputs)]
+        # Where a number would do as well, torch says so itself.
+        says = f"{arguments[missing[0]].name} is None, but must be a tensor|type 'NoneType'"
+        with pytest.raises(RuntimeError, match=says):
+            getattr(module, case.name)(*given, **case.options)
+
+
+def test_none_for_the_out_of_an_overload():
+    with pytest.raises(RuntimeError, match="out is None, but must be a tensor"):
+        torch.ops.fusewise.silu(X, out=None)

@@ -227,6 +227,8 @@ void launch_quantise(const QuantPlan& plan, Stream stream) {
     bool plain = is_plain(piece, args.walk.map.port, inputs, ports.variant());
     const auto try_stripes = inputs == 1 ? launch_stripes<1> : launch_stripes<2>;
     if (try_stripes(plan, ports, plain, args, stream)) return;
+    // A plain thread holds more elements, and their number sets the time of a small call.
+    if (inputs == 2 && !whole_rows && plan.elements() <= tuning::kSmallElements) plain = false;
     Grid grid = whole_rows ? grid_for_rows(plan, args, ports.variant(), plain)
                            : grid_for_groups(plan, args, held_by(plan, plain), ports.width());
     if (whole_rows && plain && grid.shared_bytes == 0) {

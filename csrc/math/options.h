@@ -35,6 +35,7 @@ struct Options {
 enum class RowFormula : uint8_t {
   RmsNorm,
   AddRmsNorm,
+  AddTwoRmsNorm,
   RmsNormBackward,
   NormalizeSum,
   NormalizeSumBackward

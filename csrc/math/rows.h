@@ -50,6 +50,8 @@ struct RmsNorm {
   static FUSEWISE_INLINE Held<V> hold(const V* x, const RowOptions<S>& options) {
     if constexpr (kAddends == 1) {
       return {x[0], x[1]};
+    } else if constexpr (kAddends == 2) {
+      return {round_to(x[0] + x[1], options.dtype), x[2]};
     } else {
       return {round_to(x[0] + x[1] + x[2], options.dtype), x[3]};
     }
@@ -196,6 +198,8 @@ auto visit_row_formula(RowFormula formula, Args&&... args) {
     case RowFormula::RmsNorm:
       return Visitor::template visit<RmsNorm<1>>(args...);
     case RowFormula::AddRmsNorm:
+      return Visitor::template visit<RmsNorm<2>>(args...);
+    case RowFormula::AddTwoRmsNorm:
       return Visitor::template visit<RmsNorm<3>>(args...);
     case RowFormula::RmsNormBackward:
       return Visitor::template visit<RmsNormBackward>(args...);

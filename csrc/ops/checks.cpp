@@ -2,6 +2,17 @@
 
 namespace fusewise::ops {
 
+void check_given(const Call& call) {
+  const auto check = [&](const c10::IValue& value, const std::string& name) {
+    if (value.isTensor() && value.toTensor().defined()) return;
+    fail(call, name, " is None, but must be a tensor");
+  };
+  for (int i = 0; i < call.op.inputs(); ++i) {
+    if (has_bit(call.op.required_tensors(), i)) check(call.args[i], call.op.name_of(i));
+  }
+  for (size_t i = 0; i < call.outs.size(); ++i) check(call.outs[i], call.op.signature().outs[i]);
+}
+
 std::string dtype_name(ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
 void check_float(const Call& call, std::string_view name, ScalarType dtype) {

@@ -16,6 +16,9 @@ inline bool holds(const c10::SymBool& condition) {
   return condition.expect_true(__FILE__, __LINE__);
 }
 
+// torch lets None pass for any tensor, also for one that is not optional.
+void check_given(const Call& call);
+
 std::string dtype_name(ScalarType dtype);
 
 constexpr bool is_float(ScalarType dtype) {

@@ -149,13 +149,15 @@ class Norm final : public PublicOp {
     Shape shape = broadcast_shape(call, addends_);
     const Tensor* weight = float_input(call, weight_);
     check_vector(call, weight_, shape.back(), "column of x");
-    RowCall row{adds_ ? RowFormula::AddRmsNorm : RowFormula::RmsNorm,
-                norm_options(call, inputs(), weight, dtype),
-                {},
-                inputs() - 1};
+    Tensors addends;
     for (int i = 0; i < inputs(); ++i) {
-      if (i != weight_) row.inputs.push_back(call.tensor_or_undefined(i));
+      if (i != weight_ && call.tensor(i)) addends.push_back(*call.tensor(i));
     }
+    constexpr RowFormula kByResiduals[] = {RowFormula::RmsNorm, RowFormula::AddRmsNorm,
+                                           RowFormula::AddTwoRmsNorm};
+    const int count = int(addends.size());
+    RowCall row{kByResiduals[count - 1], norm_options(call, inputs(), weight, dtype),
+                std::move(addends), count};
     row.inputs.push_back(call.tensor_or_undefined(weight_));
     return {std::move(row), std::move(shape), {float_dtype(call, arguments() - 1, dtype), dtype}};
   }

@@ -12,6 +12,7 @@ Op::Op(Signature signature) : signature_(std::move(signature)) {
   for (const c10::Argument& argument : parsed.arguments()) {
     names_.push_back(argument.name());
     const c10::Type& type = *argument.type();
+    if (type.kind() == c10::TypeKind::TensorType) required_tensors_ |= 1U << inputs_;
     if (type.isSubtypeOf(*c10::OptionalType::ofTensor()) || type == *c10::NumberType::get()) {
       ++inputs_;
     }

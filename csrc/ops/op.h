@@ -70,6 +70,7 @@ class Op {
   [[nodiscard]] const Signature& signature() const { return signature_; }
   [[nodiscard]] std::string schema(bool with_outs) const;
   [[nodiscard]] int inputs() const { return inputs_; }
+  [[nodiscard]] InputMask required_tensors() const { return required_tensors_; }
   [[nodiscard]] int arguments() const { return int(names_.size()); }
   [[nodiscard]] const std::string& name_of(int position) const { return names_[position]; }
   // -1 if there is no such argument.
@@ -91,6 +92,7 @@ class Op {
   Signature signature_;
   std::vector<std::string> names_;
   int inputs_ = 0;
+  InputMask required_tensors_ = 0;
   std::unique_ptr<c10::OperatorHandle> handle_;
 };
 

@@ -140,7 +140,9 @@ class BoxedKernel final : public c10::OperatorKernel {
       : op_(op), outs_(outs), handler_(handler) {}
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Stack* stack) const {
-    handler_(Frame(op_, outs_, handle, keys, *stack));
+    const Frame frame(op_, outs_, handle, keys, *stack);
+    check_given(frame.call());
+    handler_(frame);
   }
 
  private:

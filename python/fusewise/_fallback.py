@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch._ops import OpOverload
 
 from . import reference
@@ -26,6 +27,10 @@ def _warn_once(device: str) -> None:
 
 def _kernel(op: OpOverload) -> Callable[..., Any]:
     def run(*args: Any, **keywords: Any) -> Any:
+        # A call without any tensor has no device, and so comes here too.
+        if not any(isinstance(value, Tensor) for value in (*args, *keywords.values())):
+            first = next(a.name for a in op._schema.arguments if str(a.type) == "Tensor")
+            raise RuntimeError(f"fusewise.{name_of(op)}: {first} is None, but must be a tensor")
         results = getattr(reference, name_of(op))(*args, **keywords)
         _warn_once((results[0] if isinstance(results, tuple) else results).device.type)
         return None if op._schema.is_mutable else results
