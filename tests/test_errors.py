@@ -492,3 +492,13 @@ def test_none_for_a_required_tensor(case, grad, module):
 def test_none_for_the_out_of_an_overload():
     with pytest.raises(RuntimeError, match="out is None, but must be a tensor"):
         torch.ops.fusewise.silu(X, out=None)
+
+
+@pytest.mark.parametrize("module", [fusewise, torch.ops.fusewise], ids=["function", "op"])
+@each(ONE_PER_OP)
+def test_argument_given_twice(case, module):
+    arguments = getattr(torch.ops.fusewise, case.name).default._schema.arguments
+    names = [argument.name for argument in arguments if not argument.kwarg_only]
+    for name in names:
+        with pytest.raises(RuntimeError, match=f"{name} is given both by position and by keyword"):
+            getattr(module, case.name)(*[X] * len(names), **{name: X})

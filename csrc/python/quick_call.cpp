@@ -118,6 +118,16 @@ class Overload {
     return stack;
   }
 
+  // torch's parser would end in an internal assertion if the argument has a default.
+  void check_given_once(const Given& given) const {
+    if (!given.keyword_names) return;
+    for (size_t p = 0; p < std::min(given.positional.size(), most_positional_); ++p) {
+      TORCH_CHECK(PySequence_Contains(given.keyword_names, parameters_[p].name()) == 0,
+                  handle_.schema().name(), "(): ", handle_.schema().arguments()[p].name(),
+                  " is given both by position and by keyword");
+    }
+  }
+
   [[nodiscard]] py::object call(Stack& stack) const {
     {
       const py::gil_scoped_release others_may_run;
@@ -148,12 +158,13 @@ PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t positional
                PyObject* keyword_names) {
   HANDLE_TH_ERRORS
   const auto& quick = *static_cast<const QuickCall*>(PyCapsule_GetPointer(capsule, nullptr));
+  const Given given{{values, size_t(positional)}, keyword_names};
   if (!at::impl::torch_function_mode_enabled()) {
-    const Given given{{values, size_t(positional)}, keyword_names};
     for (const Overload& overload : quick.overloads) {
       if (auto stack = overload.parse(given)) return overload.call(*stack).release().ptr();
     }
   }
+  quick.overloads.front().check_given_once(given);
   return PyObject_Vectorcall(quick.general.ptr(), values, positional, keyword_names);
   END_HANDLE_TH_ERRORS
 }
