@@ -20,6 +20,24 @@ FUSEWISE_INLINE bool any_above(Vec x, float limit) {
   return _mm256_movemask_ps(Floats(above.low | above.high)) != 0;
 }
 
+// For these the compiler would choose two vpermd a register, which is slow on AMD processors.
+template <int kFirst>
+FUSEWISE_INLINE Floats every_other_lane(Vec x) {
+  const __m256 by_half = _mm256_shuffle_ps(x.low, x.high, kFirst == 0 ? 0b10001000 : 0b11011101);
+  return Floats(_mm256_permute4x64_pd(__m256d(by_half), 0b11011000));
+}
+
+template <int kFirst>
+FUSEWISE_INLINE Vec every_other(Vec a, Vec b) {
+  return {every_other_lane<kFirst>(a), every_other_lane<kFirst>(b)};
+}
+
+FUSEWISE_INLINE Vec interleave(Floats a, Floats b) {
+  const __m256 low = _mm256_unpacklo_ps(a, b);
+  const __m256 high = _mm256_unpackhi_ps(a, b);
+  return {_mm256_permute2f128_ps(low, high, 0x20), _mm256_permute2f128_ps(low, high, 0x31)};
+}
+
 FUSEWISE_INLINE __m128i load_eight(const char* from, int which) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from) + which);
 }

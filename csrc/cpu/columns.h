@@ -49,38 +49,43 @@ class NarrowRows {
   }
 
   // Each round parts the even elements from the odd ones, which sorts by one bit of the column.
+  // No round copies an array, which the compiler would turn into a slow string instruction.
   template <int kColumns>
   FUSEWISE_INLINE void read_run(Vec* columns) const {
-    Vec now[kColumns];
+    constexpr int kRounds = __builtin_ctz(kColumns);
+    Vec before[kRounds][kColumns];
     FUSEWISE_EACH(v, kColumns) {
-      now[v] = FloatLanes::load(strip_.data, strip_.dtype, first_ * kColumns + int64_t{v} * kWidth);
+      before[0][v] = FloatLanes::load(strip_.data, strip_.dtype, start_of<kColumns>(v));
     }
-    FUSEWISE_EACH(round, __builtin_ctz(kColumns)) {
-      Vec next[kColumns];
+    FUSEWISE_EACH(round, kRounds) {
+      const Vec* const now = before[round];
+      Vec* const next = round + 1 < kRounds ? before[round + 1] : columns;
       FUSEWISE_EACH(v, kColumns / 2) {
         next[v] = every_other<0>(now[2 * v], now[2 * v + 1]);
         next[kColumns / 2 + v] = every_other<1>(now[2 * v], now[2 * v + 1]);
       }
-      FUSEWISE_EACH(v, kColumns) now[v] = next[v];
     }
-    FUSEWISE_EACH(v, kColumns) columns[v] = now[v];
   }
 
   template <int kColumns>
   FUSEWISE_INLINE void write_run(const Vec* columns) const {
-    Vec now[kColumns];
-    FUSEWISE_EACH(v, kColumns) now[v] = columns[v];
-    FUSEWISE_EACH(round, __builtin_ctz(kColumns)) {
-      Vec next[kColumns];
+    constexpr int kRounds = __builtin_ctz(kColumns);
+    Vec after[kRounds][kColumns];
+    FUSEWISE_EACH(round, kRounds) {
+      const Vec* const now = round > 0 ? after[round - 1] : columns;
       FUSEWISE_EACH(v, kColumns / 2) {
-        next[2 * v] = interleave(now[v].low, now[kColumns / 2 + v].low);
-        next[2 * v + 1] = interleave(now[v].high, now[kColumns / 2 + v].high);
+        after[round][2 * v] = interleave(now[v].low, now[kColumns / 2 + v].low);
+        after[round][2 * v + 1] = interleave(now[v].high, now[kColumns / 2 + v].high);
       }
-      FUSEWISE_EACH(v, kColumns) now[v] = next[v];
     }
     FUSEWISE_EACH(v, kColumns) {
-      FloatLanes::store(strip_.data, strip_.dtype, first_ * kColumns + int64_t{v} * kWidth, now[v]);
+      FloatLanes::store(strip_.data, strip_.dtype, start_of<kColumns>(v), after[kRounds - 1][v]);
     }
+  }
+
+  template <int kColumns>
+  [[nodiscard]] FUSEWISE_INLINE int64_t start_of(int vector) const {
+    return first_ * kColumns + int64_t{vector} * kWidth;
   }
 
   const Strip& strip_;

@@ -211,13 +211,15 @@ struct Alternating {
 
 constexpr auto kAllLanes = std::make_index_sequence<kLanes>{};
 
-template <int kFirst>
-FUSEWISE_INLINE Vec every_other(Vec a, Vec b) {
+// An instruction set overloads these two as well.
+template <int kFirst, class V>
+FUSEWISE_INLINE V every_other(V a, V b) {
   return {shuffle<EveryOther<kFirst>>(a.low, a.high, kAllLanes),
           shuffle<EveryOther<kFirst>>(b.low, b.high, kAllLanes)};
 }
 
-FUSEWISE_INLINE Vec interleave(Floats a, Floats b) {
+template <class Register>
+FUSEWISE_INLINE Twin<Register> interleave(Register a, Register b) {
   return {shuffle<Alternating<0>>(a, b, kAllLanes),
           shuffle<Alternating<kLanes / 2>>(a, b, kAllLanes)};
 }
