@@ -61,8 +61,9 @@ class NarrowRows {
       const Vec* const now = before[round];
       Vec* const next = round + 1 < kRounds ? before[round + 1] : columns;
       FUSEWISE_EACH(v, kColumns / 2) {
-        next[v] = every_other<0>(now[2 * v], now[2 * v + 1]);
-        next[kColumns / 2 + v] = every_other<1>(now[2 * v], now[2 * v + 1]);
+        const int pair = 2 * v;
+        next[v] = every_other<0>(now[pair], now[pair + 1]);
+        next[kColumns / 2 + v] = every_other<1>(now[pair], now[pair + 1]);
       }
     }
   }
