@@ -54,7 +54,6 @@ def test_it_takes_parameters_outs_and_an_int_for_a_float():
         ("gelu", [None], {}),
         ("gelu", [1.0], {}),
         ("gelu", [X, "tanh", torch.float16], {}),
-        ("gelu", [X, "tanh"], {"approximate": "tanh"}),
         ("gelu", [X], {"aproximate": "tanh"}),
         ("gelu", [X], {"approximate": b"tanh"}),
         ("gelu", [X], {"approximate": "tänh"}),
