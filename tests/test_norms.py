@@ -151,6 +151,23 @@ def test_in_place(module, width, dtype, backend):
     assert_same_bits(module.rms_norm(h, weight, out=h), usual[0])
 
 
+@each_dtype(FLOATS)
+def test_rows_of_one_element_become_their_signs(dtype, backend):
+    x = torch.tensor([[3.0], [-5.0], [1.0]], dtype=dtype, device=backend)
+    y, h = fusewise.add_rms_norm(x, torch.ones_like(x), eps=0.0)
+    assert_same_bits(h, x + 1)
+    torch.testing.assert_close(y, h.sign())
+
+
+@pytest.mark.parametrize("over", ["out", "residual_out"])
+@pytest.mark.parametrize("width", [37, 4096])
+def test_a_single_row_may_be_written_over_its_weight(over, width, backend):
+    x, residual, weight = norm("add_rms_norm").make(backend, torch.float32, (width,))
+    usual = fusewise.add_rms_norm(x, residual, weight)
+    outs = {"out": torch.empty_like(x), "residual_out": torch.empty_like(x), over: weight}
+    assert_same_bits(fusewise.add_rms_norm(x, residual, weight, **outs), usual)
+
+
 @pytest.mark.parametrize("strides", [(40, 1), (43, 1), (80, 2), (1, 5)])
 def test_residual_out_with_any_strides(strides, backend):
     inputs = norm("add_rms_norm").make(backend, torch.float16, (5, 40))

@@ -10,6 +10,13 @@ using Unaligned =
     float __attribute__((vector_size(FUSEWISE_REGISTER_BYTES), aligned(4), may_alias));
 using InMemory = volatile Unaligned;
 
+// Fetches a vector's worth of kType. Unlike the processor's prefetcher, it crosses into a new page.
+template <DType kType>
+FUSEWISE_INLINE void prefetch(const char* from) {
+  constexpr int kLines = int(ceil_div(int64_t{kWidth} * size_of(kType), 64));
+  FUSEWISE_EACH(line, kLines) __builtin_prefetch(from + int64_t{64} * line);
+}
+
 struct FloatLanes {
   using V = Vec;
   using Scalar = float;

@@ -52,7 +52,6 @@ class MapLoop {
   // Returns the columns that it has done.
   template <DType kType>
   [[nodiscard]] FUSEWISE_INLINE int64_t run_plain(int64_t columns) const {
-    constexpr int kLines = int(ceil_div(int64_t{kWidth} * size_of(kType), 64));
     constexpr int kAheadBytes = 1024;
     const Options<float> options{.parameter = options_.parameter};
     const char* from[Map::kInputs];
@@ -72,8 +71,7 @@ class MapLoop {
       V y[Map::kOutputs];
       FUSEWISE_EACH(n, Map::kInputs) {
         x[n] = Plain<kType>::load(from[n]);
-        // Unlike the processor's own prefetcher, this crosses into the next page.
-        FUSEWISE_EACH(line, kLines) __builtin_prefetch(from[n] + kAheadBytes + 64 * line);
+        prefetch<kType>(from[n] + kAheadBytes);
         from[n] += step[n];
       }
       Map::template apply<M>(x, y, options);

@@ -28,6 +28,7 @@ class RowLoop {
  private:
   using V = typename Lanes::V;
   static constexpr int kStored = F::kOutputs - (F::kSumsColumns ? 1 : 0);
+  static constexpr int kWeight = F::kInputs - 1;
   // A lane adds few enough terms for float32; the runs of a row are added in float64.
   static constexpr int64_t kRun = 32 * Lanes::kCount;
 
@@ -70,7 +71,19 @@ class RowLoop {
         column_sums_(block.strip[slot::kSum]),
         options_(options.as<typename Lanes::Scalar>()),
         columns_(block.columns),
-        whole_(inputs_.takes_whole() && outputs_.takes_whole()) {}
+        whole_(inputs_.takes_whole() && outputs_.takes_whole()),
+        adds_once_(can_add_once(block)) {}
+
+  // Whether the first pass may store the sum of the addends, for the second to read back. A cursor
+  // does not read a row of one element again, and a single row may be written over its weight.
+  static FUSEWISE_INLINE bool can_add_once(const Block& block) {
+    if constexpr (F::kEarlyOutput < 0) {
+      return false;
+    } else {
+      const Strip& sum = block.strip[slot::kOutput + F::kEarlyOutput];
+      return sum.stride != 0 && sum.data != block.strip[slot::kInput + kWeight].data;
+    }
+  }
 
   template <bool kWhole>
   FUSEWISE_INLINE auto hold(int64_t first, int64_t count) const {
@@ -91,10 +104,14 @@ class RowLoop {
 
   template <bool kWhole>
   FUSEWISE_INLINE void add_terms(int64_t first, int64_t count, V* sums) const {
+    const auto held = hold<kWhole>(first, count);
     V terms[F::kSums];
-    F::terms(hold<kWhole>(first, count), terms);
+    F::terms(held, terms);
     FUSEWISE_EACH(s, F::kSums) {
       sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
+    }
+    if constexpr (F::kEarlyOutput >= 0) {
+      if (adds_once_) outputs_[F::kEarlyOutput].template write<kWhole>(first, count, held.h);
     }
   }
 
@@ -107,6 +124,15 @@ class RowLoop {
   FUSEWISE_INLINE void emit_vector(int64_t first, int64_t count, const Factors& factors,
                                    bool first_row) const {
     V y[F::kOutputs];
+    if constexpr (F::kEarlyOutput >= 0) {
+      if (adds_once_) {
+        const typename F::template Held<V> held{
+            .h = outputs_[F::kEarlyOutput].template read<kWhole>(first, count),
+            .weight = inputs_[kWeight].template read<kWhole>(first, count)};
+        F::outputs(held, factors, options_, y);
+        return outputs_[0].template write<kWhole>(first, count, y[0]);
+      }
+    }
     F::outputs(hold<kWhole>(first, count), factors, options_, y);
     outputs_.template write<kWhole>(first, count, y);
     if constexpr (F::kSumsColumns) {
@@ -122,6 +148,7 @@ class RowLoop {
   RowOptions<typename Lanes::Scalar> options_;
   int64_t columns_;
   bool whole_;
+  bool adds_once_;
 };
 
 template <class Lanes, class M>

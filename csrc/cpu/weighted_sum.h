@@ -28,6 +28,7 @@ class WeightedSumLoop {
   using V = typename Lanes::V;
   using Scalar = typename Lanes::Scalar;
   static constexpr int64_t kRun = 16;  // Summing in runs keeps a long sum accurate.
+  static constexpr int kAheadBytes = 512;
 
   template <bool kWhole>
   FUSEWISE_INLINE void step(int64_t first, int64_t count) const {
@@ -38,6 +39,7 @@ class WeightedSumLoop {
         const char* term = x.data + k * term_stride;
         if constexpr (kWhole) {
           part = fma(Lanes::load(term, x.dtype, first), V(weights[k]), part);
+          prefetch<DType::Float32>(term + first * x.stride + kAheadBytes);
         } else {
           part = fma(Lanes::gather(term + first * x.stride, x.dtype, x.stride, count),
                      V(weights[k]), part);
