@@ -75,15 +75,6 @@ def test_run_writes_its_rows_and_the_report_refuses_a_trial(tmp_path):
         load(tmp_path)
 
 
-def test_later_file_replaces_a_row_only_of_the_same_kind_of_cpu(tmp_path):
-    for name, isa in [("a", "avx512"), ("b", "avx512"), ("c", "avx2")]:
-        row = {"label": "cpu gelu", "suite": "cpu"}
-        run = {"command": name, "machines": {"cpu": {"fusewise_isa": isa}}, "rows": [row]}
-        (tmp_path / f"{name}.json").write_text(json.dumps(run))
-    kept = [(row["suite"], row["command"]) for row in load(tmp_path).ops]
-    assert kept == [("cpu", "b"), ("cpu without AVX-512", "c")]
-
-
 @pytest.mark.parametrize("name", report.PAGES)
 def test_page_shows_the_current_results(name):
     page = (ROOT / name).read_text(encoding="utf-8")

@@ -23,12 +23,6 @@ class Results:
         return [row for row in rows if all(row[key] == value for key, value in wanted.items())]
 
 
-def _suite_of(row: Result, machine: Mapping[str, Any]) -> str:
-    """The CPU's targets are set for AVX-512, so a run without it does not replace one with it."""
-    lesser = row["suite"] == "cpu" and machine["fusewise_isa"] != "avx512"
-    return "cpu without AVX-512" if lesser else row["suite"]
-
-
 def load(folder: Path) -> Results:
     """Where files repeat a row, the one whose name sorts last wins."""
     ops, models = {}, {}
@@ -39,9 +33,7 @@ def load(folder: Path) -> Results:
         for row in run["rows"]:
             if "machines" in run:
                 machine = run["machines"].get(row["suite"], {})
-                suite = _suite_of(row, machine)
-                source = {"suite": suite, "machine": machine, "command": run["command"]}
-                ops[suite, row["label"]] = row | source
+                ops[row["label"]] = row | {"machine": machine, "command": run["command"]}
             else:
                 models[row["label"]] = row | {"machine": run["machine"]}
     return Results(list(ops.values()), list(models.values()))

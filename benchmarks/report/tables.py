@@ -14,9 +14,8 @@ TITLES = {
     "token": "GPU, one token in a CUDA graph",
     "call": "GPU, a call from Python",
     "scaling": "GPU, ten times the rows",
-    "cpu": "CPU with AVX-512",
-    "avx2": "CPU with AVX-512, held to AVX2",
-    "cpu without AVX-512": "CPU without AVX-512",
+    "cpu": "CPU",
+    "avx2": "CPU, held to AVX2",
 }
 COLUMNS = {
     "fusewise": "fusewise",
@@ -209,8 +208,7 @@ def _range(rows: Sequence[Result], peer: str) -> str:
 
 def highlights(results: Results) -> str:
     """For the README: every row of a suite counts, the slow ones too."""
-    shown = ("headline", "large", "token", "call", "cpu", "cpu without AVX-512")
-    suites = [suite for suite in shown if results.of(suite)]
+    suites = [suite for suite in ("headline", "large", "token", "call", "cpu") if results.of(suite)]
     if not suites:
         return NOT_MEASURED
 
