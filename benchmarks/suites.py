@@ -48,9 +48,13 @@ def _with_backward(row: Row) -> list[Row]:
     return [row, replace(row, backward=True)] if row.workload.differentiable else [row]
 
 
+def _in_each_dtype(rows: Iterable[Row]) -> Iterator[Row]:
+    return (replace(row, dtype=dtype) for dtype, row in itertools.product(DTYPES, rows))
+
+
 def _large(suite: str, names: Iterable[str]) -> Iterator[Row]:
-    for dtype, name in itertools.product(DTYPES, names):
-        yield from _with_backward(Row(suite, name, WORKLOADS[name].large, dtype))
+    rows = (Row(suite, name, WORKLOADS[name].large) for name in names)
+    return _in_each_dtype(itertools.chain.from_iterable(map(_with_backward, rows)))
 
 
 # A workload for each engine and way of reducing.
@@ -75,10 +79,6 @@ def _awkward() -> Iterator[Row]:
         yield from _with_backward(Row("awkward", name, large, offset=1))
     for name in ("gelu, channels-last", "bias_act, channels-last"):
         yield from _with_backward(Row("awkward", name, WORKLOADS[name].large))
-
-
-def _in_each_dtype(rows: Iterable[Row]) -> Iterator[Row]:
-    return (replace(row, dtype=dtype) for dtype, row in itertools.product(DTYPES, rows))
 
 
 def _one_token(suite: str) -> Iterator[Row]:
