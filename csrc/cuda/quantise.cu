@@ -206,6 +206,14 @@ Grid grid_for_groups(const QuantPlan& plan, QuantArguments& args, int held, int 
           tuning::kQuantThreads};
 }
 
+bool suits_plain_kernel(const Plan& plan, const QuantArguments& args, int variant,
+                        bool whole_rows) {
+  // It cannot compute a row twice, so it must keep it.
+  if (whole_rows) return grid_for_rows(plan, args, variant, true).shared_bytes > 0;
+  // Its threads hold more elements, and their number sets the time of a small call.
+  return inputs_of(plan) == 1 || plan.elements() > tuning::kSmallElements;
+}
+
 }  // namespace
 
 void launch_quantise(const QuantPlan& plan, Stream stream) {
@@ -224,17 +232,12 @@ void launch_quantise(const QuantPlan& plan, Stream stream) {
     args.finds_scales = plan.scaling != Scaling::Given;
     args.options = plan.quant_options;
 
-    bool plain = is_plain(piece, args.walk.map.port, inputs, ports.variant());
+    const bool plain_call = is_plain(piece, args.walk.map.port, inputs, ports.variant());
     const auto try_stripes = inputs == 1 ? launch_stripes<1> : launch_stripes<2>;
-    if (try_stripes(plan, ports, plain, args, stream)) return;
-    // A plain thread holds more elements, and their number sets the time of a small call.
-    if (inputs == 2 && !whole_rows && plan.elements() <= tuning::kSmallElements) plain = false;
-    Grid grid = whole_rows ? grid_for_rows(plan, args, ports.variant(), plain)
-                           : grid_for_groups(plan, args, held_by(plan, plain), ports.width());
-    if (whole_rows && plain && grid.shared_bytes == 0) {
-      plain = false;
-      grid = grid_for_rows(plan, args, ports.variant(), plain);
-    }
+    if (try_stripes(plan, ports, plain_call, args, stream)) return;
+    const bool plain = plain_call && suits_plain_kernel(plan, args, ports.variant(), whole_rows);
+    const Grid grid = whole_rows ? grid_for_rows(plan, args, ports.variant(), plain)
+                                 : grid_for_groups(plan, args, held_by(plan, plain), ports.width());
     args.keeps_row = grid.shared_bytes > 0;
     args.walk.map.release_early = grid.releases_early();
     const auto find = inputs == 1 ? (plain ? kernel_for<1, true> : kernel_for<1, false>)
