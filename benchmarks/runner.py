@@ -15,10 +15,10 @@ from .suites import Row
 
 # Each costs an import of torch. Past this many, the fault is not in one row.
 MOST_RESTARTS = 6
-# Eager hands some ops to MKL and oneDNN, which choose their instructions themselves.
 # Otherwise small cached blocks decide, by chance, which contender gets its own output memory back
 # and which alternates between two. That changes the time of a float32 op by a third.
 _MERGE_FREED_BLOCKS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+# Eager hands some ops to MKL and oneDNN, which choose their instructions themselves.
 _AVX2 = {
     "FUSEWISE_CPU_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
