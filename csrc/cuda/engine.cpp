@@ -39,14 +39,22 @@ Ports ports_of(const Plan& plan, const Kernels& kernels) {
   return ports;
 }
 
+// How many elements a thread should add up.
+int64_t sum_elements(const Plan& plan) {
+  int narrowest = size_of(DType::Float64);
+  for (int s = slot::kInput; s < slot::kBias; ++s) {
+    if (plan.has(s)) narrowest = std::min(narrowest, size_of(plan.operand[s].dtype));
+  }
+  return tuning::kSumBytes / narrowest;
+}
+
 // How many threads of a block share a sum of `length` packs, of which there are `places`.
 int lanes_per_sum(const Plan& plan, int64_t length, int64_t places, int width) {
   constexpr int kThreads = tuning::kSumThreads;
   if (plan.sum_dim == 0) {
     // With few sums, more threads to each fill the chip.
     const int64_t to_fill = tuning::kSumBlocksToFill * kThreads / 2 / places;
-    const int64_t wanted =
-        std::max({length * width / tuning::kSumRowElements, to_fill, int64_t{kWarp}});
+    const int64_t wanted = std::max({length * width / sum_elements(plan), to_fill, int64_t{kWarp}});
     return power_of_two_covering(std::min(length, wanted), kThreads);
   }
   const int most_columns = tuning::sum_block_columns(plan.elements());
@@ -124,7 +132,7 @@ class CudaEngine final : public Engine {
     const int lanes = lanes_per_sum(plan, length, places, width);
     const int64_t blocks = ceil_div(places, tuning::kSumThreads / lanes);
     const int64_t steps = ceil_div(length, lanes);
-    const int64_t for_traffic = ceil_div(steps * width, tuning::kSumElements);
+    const int64_t for_traffic = ceil_div(steps * width, sum_elements(plan));
     const int64_t to_fill =
         std::min(ceil_div(tuning::kSumBlocksToFill, blocks), steps / tuning::kSumFewestPacks);
     // A kernel counts the packs of a slice in 32 bits.

@@ -25,10 +25,10 @@ constexpr int64_t kEarlyReleaseBlocks = 512;
 constexpr int kSumThreads = 256;
 // Narrower blocks spread a small sum over more SMs.
 constexpr int sum_block_columns(int64_t elements) { return elements <= (1 << 22) ? 64 : 128; }
-// For each thread. More leave the last blocks running alone; fewer spend more on partial sums.
-constexpr int64_t kSumElements = 64;
-constexpr int64_t kSumRowElements = 64;  // For each thread, along a row.
-constexpr int64_t kSumFewestPacks = 4;   // Of a thread, when more slices would fill the chip.
+// Of an input, for each thread. More leave the last blocks running alone; fewer spend more on
+// adding the threads' sums together.
+constexpr int64_t kSumBytes = 128;
+constexpr int64_t kSumFewestPacks = 4;  // Of a thread, when more slices would fill the chip.
 constexpr int64_t kSumBlocksToFill = 512;
 constexpr int64_t kSumMostSlices = 2048;
 constexpr int64_t kSumLongRow = 512;  // Elements from which adding along a row is the better way.
