@@ -20,6 +20,7 @@ class Blocks {
     int64_t rows;
     int across = 0;
     int down = 1;
+    bool may_join = false;  // Whether a thread may take neighbouring blocks as one.
   };
 
   static Shape whole_rows(const Plan& plan) {
@@ -39,7 +40,7 @@ class Blocks {
 
   [[nodiscard]] int64_t count() const {
     int64_t blocks = 1;
-    for (int d = 0; d < plan_.rank; ++d) blocks *= ceil_div(plan_.dim[d].size, extent(d));
+    for (int d = 0; d < plan_.rank; ++d) blocks *= parts_of(d);
     return blocks;
   }
 
@@ -47,25 +48,42 @@ class Blocks {
   template <class Body>
   void for_each(const Body& body, int64_t weight = 1) const {
     const int64_t blocks = count();
-    if (blocks == 1) return body(at(0), 0);
+    if (blocks == 1) return body(at(0, 1), 0);
     parallel_for(blocks, ceil_div(kThreadElements, weight * plan_.elements() / blocks),
                  [&](int64_t begin, int64_t end) {
-                   for (int64_t index = begin; index < end; ++index) body(at(index), index);
+                   for (int64_t index = begin; index < end;) {
+                     const int64_t joined = std::min(end - index, joinable_from(index));
+                     body(at(index, joined), index);
+                     index += joined;
+                   }
                  });
   }
 
  private:
-  [[nodiscard]] Block at(int64_t index) const {
+  // Neighbours lie side by side where a row is cut, and else one below the other.
+  [[nodiscard]] int joining_dim() const {
+    return shape_.columns < plan_.dim[0].size || plan_.rank == 1 ? 0 : 1;
+  }
+
+  [[nodiscard]] int64_t joinable_from(int64_t index) const {
+    if (!shape_.may_join) return 1;
+    const int64_t parts = parts_of(joining_dim());
+    return parts - index % parts;
+  }
+
+  [[nodiscard]] Block at(int64_t index, int64_t joined) const {
     Block block = first_;
     block.rows = 1;
     for (int d = 0; d < plan_.rank; ++d) {
       const Dim& dim = plan_.dim[d];
-      const int64_t parts = ceil_div(dim.size, extent(d));
+      const int64_t parts = parts_of(d);
       const int64_t part = index % parts;
       const int64_t start = part * extent(d);
       index /= parts;
-      if (d == shape_.across) block.columns = std::min(shape_.columns, dim.size - start);
-      if (d == shape_.down) block.rows = std::min(shape_.rows, dim.size - start);
+      const int64_t size =
+          std::min(extent(d) * (d == joining_dim() ? joined : 1), dim.size - start);
+      if (d == shape_.across) block.columns = size;
+      if (d == shape_.down) block.rows = size;
       for (int s = 0; s < slot::kCount; ++s) {
         block.strip[s].data +=
             (d == plan_.sum_dim && s >= slot::kSum ? part : start) * dim.stride[s];
@@ -73,6 +91,8 @@ class Blocks {
     }
     return block;
   }
+
+  [[nodiscard]] int64_t parts_of(int d) const { return ceil_div(plan_.dim[d].size, extent(d)); }
 
   [[nodiscard]] int64_t extent(int d) const {
     if (d == shape_.across) return shape_.columns;

@@ -23,7 +23,7 @@ Blocks::Shape map_shape(const Plan& plan) {
   const int64_t columns =
       std::min(plan.dim[across].size, sums || turned ? kSumColumns : kBlockElements);
   if (plan.sum_dim > 0) return {columns, kSumRows, 0, plan.sum_dim};
-  return {columns, kBlockElements / columns, across, 1 - across};
+  return {columns, kBlockElements / columns, across, 1 - across, !sums && !turned};
 }
 
 Blocks::Shape row_shape(const Plan& plan, bool sums) {
