@@ -150,6 +150,21 @@ def test_many_rows_and_wide_rows(case, shape, device, set_threads):
     check(case, case.make(device, torch.bfloat16, shape, grad=True))
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("shape", [(3, 2, 50021), (3, 47, 1032), (7, 3, 1032), (2, 9001, 3)])
+def test_cpu_threads_take_runs_of_blocks(shape, threads, set_threads):
+    """A run ends at the end of a thread's share, of a row, or of an outer dimension."""
+    set_threads(threads)
+    outer, rows, width = shape
+    a = torch.randn(outer, rows + 1, width + 1)[:, :rows, :width]
+    b = torch.randn(outer, 1, width)
+    padded = torch.zeros(outer, rows + 2, width + 2)
+    expected = padded.clone()
+    expected[:, 1:-1, 1:-1] = a + b
+    fusewise.add(a, b, out=padded[:, 1:-1, 1:-1])
+    assert_same_bits(padded, expected)
+
+
 def test_transposed_operand(device):
     case = arithmetic("sub")
     a, b = case.make(device, torch.float16, (1025, 1031))
