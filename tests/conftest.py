@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock
 
 import fusewise
-from backends import BACKENDS, DEVICES, HAS_CUDA, using
+from support.backends import BACKENDS, DEVICES, HAS_CUDA, using
 
 HUGE_BYTES = 40 * 10**9
 

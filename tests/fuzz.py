@@ -20,13 +20,13 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-import op_table as table
-import oracle
-from backends import BACKENDS, DEVICES, using
-from bounds import FLUSHED_BELOW, assert_none, assert_same_bits
-from expectations import check_gradients, check_results, draw_grads, gradients_of
-from layouts import assert_guards_intact, guarded, strides_for
-from op_table import as_tuple, float_tensors, is_float
+from support import op_table as table
+from support import oracle
+from support.backends import BACKENDS, DEVICES, using
+from support.bounds import FLUSHED_BELOW, assert_none, assert_same_bits
+from support.expectations import check_gradients, check_results, draw_grads, gradients_of
+from support.layouts import assert_guards_intact, guarded, strides_for
+from support.op_table import as_tuple, float_tensors, is_float
 
 FINITE = [0.0, -0.0, 1.0, -1.0, 1.5, -1.5, 3.0, -3.0, 6.0, 7.0, 20.0, -20.0, 1e-3, -1e-4]
 NON_FINITE = [math.inf, -math.inf, math.nan]
@@ -225,7 +225,9 @@ def draw_call(dice, device):
     case = dice.choice(MAKERS)(dice)
     if case.has_out_dtype and dice.chance(0.15):
         options = case.options | {"out_dtype": dice.choice(table.TUNED)}
-        case = dataclasses.replace(case, options=options, plain=_without_out_dtype(case.plain))
+        case = dataclasses.replace(
+            case, options=options, oracle_formula=_without_out_dtype(case.oracle_formula)
+        )
     dtype = dice.choice([*table.TUNED * 3, torch.float64])
     shape = (dice.large_shape if dice.chance(LARGE_SHARE[device]) else dice.shape)(case.min_rank)
     inputs = case.make("cpu", dtype, shape, seed=dice.getrandbits(31))
@@ -233,8 +235,8 @@ def draw_call(dice, device):
     return case, [varied(dice, case, x, specials) for x in inputs], specials is not NON_FINITE
 
 
-def _without_out_dtype(plain):
-    return lambda *inputs, out_dtype, **settings: plain(*inputs, **settings)
+def _without_out_dtype(oracle_formula):
+    return lambda *inputs, out_dtype, **settings: oracle_formula(*inputs, **settings)
 
 
 def describe(x):

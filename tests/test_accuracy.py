@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import fusewise
-from bounds import activation_bounds, assert_same_bits, assert_within
-from op_table import ACTS, FLOATS, HALVES, TUNED, UNARY, each, each_dtype, unary
-from sweeps import every_value, finite_inputs
+from support.bounds import activation_bounds, assert_same_bits, assert_within
+from support.op_table import ACTS, FLOATS, HALVES, TUNED, UNARY, each, each_dtype, unary
+from support.sweeps import every_value, finite_inputs
 
 INF, NAN = math.inf, math.nan
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fusewise
-from bounds import assert_same_bits
-from expectations import check
-from op_table import FLOATS, HALVES, Draw, arithmetic, each_dtype
-from sweeps import every_value
+from support.bounds import assert_same_bits
+from support.expectations import check
+from support.op_table import FLOATS, HALVES, Draw, arithmetic, each_dtype
+from support.sweeps import every_value
 
 WITH_NUMBERS = ["add", "sub", "mul", "div"]
 BINARY = [*WITH_NUMBERS, "maximum", "minimum"]

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fusewise
-from bounds import Bounded, assert_within, rounding, ulp
-from expectations import check
-from layouts import LAYOUTS
-from op_table import FLOATS, HALVES, Draw, arithmetic, biased, each, each_dtype, gated
+from support.bounds import Bounded, assert_within, rounding, ulp
+from support.expectations import check
+from support.layouts import LAYOUTS
+from support.op_table import FLOATS, HALVES, Draw, arithmetic, biased, each, each_dtype, gated
 
 # With few rows one block or thread finishes a sum; with many, slices are added in a second pass.
 ROWS_AND_WIDTHS = [(1, 64), (2, 1), (7, 8), (130, 12), (700, 72), (2100, 13), (3, 4104), (2, 20001)]

@@ -7,9 +7,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fusewise
-from expectations import gradients_of
-from layouts import LAYOUTS
-from op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows
+from support.expectations import gradients_of
+from support.layouts import LAYOUTS
+from support.op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows
 
 SHAPE = (16, 128, 256)
 # A GPU's scratch grows with its number of threads, and is small only beside a larger input.

@@ -8,8 +8,16 @@ import pytest
 import torch
 
 import fusewise
-from backends import using
-from op_table import CASES, E4M3, ONE_PER_OP, both_implementations, dtype_name, each, is_float
+from support.backends import using
+from support.op_table import (
+    CASES,
+    E4M3,
+    ONE_PER_OP,
+    both_implementations,
+    dtype_name,
+    each,
+    is_float,
+)
 
 
 def ones(*shape, dtype=torch.float32):

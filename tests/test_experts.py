@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fusewise
-from bounds import assert_same_bits
-from expectations import check
-from layouts import laid_out
-from op_table import (
+from support.bounds import assert_same_bits
+from support.expectations import check
+from support.layouts import laid_out
+from support.op_table import (
     EXPERTS,
     FLOATS,
     HALVES,

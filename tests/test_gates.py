@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import fusewise
-from bounds import assert_same_bits
-from expectations import check
-from op_table import ACTS, FLOATS, Draw, biased, both_implementations, each_dtype, gated
+from support.bounds import assert_same_bits
+from support.expectations import check
+from support.op_table import ACTS, FLOATS, Draw, biased, both_implementations, each_dtype, gated
 
 INF, NAN = math.inf, math.nan
 LIMITS = [{}, {"limit": 1.5}, {"limit": 1.5, "limit_after": True}]

@@ -11,10 +11,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fusewise
-from bounds import Bounded, assert_same_bits, assert_within, rounding, ulp
-from expectations import check, draw_grads, gradients_of
-from layouts import laid_out
-from op_table import (
+from support.bounds import Bounded, assert_same_bits, assert_within, rounding, ulp
+from support.expectations import check, draw_grads, gradients_of
+from support.layouts import laid_out
+from support.op_table import (
     CASES,
     DIFFERENTIABLE,
     GATED,

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fusewise
-from bounds import assert_same_bits, bits
-from expectations import check, check_gradients, draw_grads, gradients_of
-from op_table import (
+from support.bounds import assert_same_bits, bits
+from support.expectations import check, check_gradients, draw_grads, gradients_of
+from support.op_table import (
     CASES,
     E4M3,
     arithmetic,

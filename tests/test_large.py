@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import fusewise
-from bounds import assert_same_bits
-from expectations import check, draw_grads, gradients_of
-from layouts import assert_guards_intact, guarded, laid_out, strides_for
-from op_table import (
+from support.bounds import assert_same_bits
+from support.expectations import check, draw_grads, gradients_of
+from support.layouts import assert_guards_intact, guarded, laid_out, strides_for
+from support.op_table import (
     ACTS,
     CASES,
     E4M3,
@@ -29,7 +29,7 @@ from op_table import (
     quantised,
     unary,
 )
-from sweeps import every_value
+from support.sweeps import every_value
 
 PERIOD = 1009
 # CUDA has other forward kernels for tensors up to this size.

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 import fusewise
-from bounds import Bounded, assert_same_bits, assert_within, rounding, ulp
-from expectations import check, draw_grads, gradients_of
-from layouts import LAYOUTS, assert_guards_intact, guarded, laid_out
-from op_table import (
+from support.bounds import Bounded, assert_same_bits, assert_within, rounding, ulp
+from support.expectations import check, draw_grads, gradients_of
+from support.layouts import LAYOUTS, assert_guards_intact, guarded, laid_out
+from support.op_table import (
     FLOATS,
     HALVES,
     NORMS,

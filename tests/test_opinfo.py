@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fusewise
-from expectations import check
-from op_table import FLOATS, arithmetic, each_dtype, float_tensors, is_float, unary
+from support.expectations import check
+from support.op_table import FLOATS, arithmetic, each_dtype, float_tensors, is_float, unary
 
 pytest.importorskip("expecttest")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fusewise
-from bounds import assert_same_bits
-from layouts import assert_guards_intact, guarded, strides_for
-from op_table import WITH_OUT, Draw, as_tuple, each, each_dtype, float_tensors
+from support.bounds import assert_same_bits
+from support.layouts import assert_guards_intact, guarded, strides_for
+from support.op_table import WITH_OUT, Draw, as_tuple, each, each_dtype, float_tensors
 
 OUT_LAYOUTS = [
     ({}, 0),

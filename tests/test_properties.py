@@ -4,10 +4,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from bounds import assert_same_bits
-from expectations import check
-from layouts import assert_guards_intact, guarded, laid_out, strides_for
-from op_table import CASES, TUNED, WITH_OUT, as_tuple
+from support.bounds import assert_same_bits
+from support.expectations import check
+from support.layouts import assert_guards_intact, guarded, laid_out, strides_for
+from support.op_table import CASES, TUNED, WITH_OUT, as_tuple
 
 seeded = settings(
     derandomize=True,

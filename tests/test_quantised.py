@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fusewise
-from bounds import assert_same_bits
-from expectations import check
-from layouts import laid_out
-from op_table import (
+from support.bounds import assert_same_bits
+from support.expectations import check
+from support.layouts import laid_out
+from support.op_table import (
     ACTS,
     E4M3,
     FLOATS,
@@ -24,8 +24,8 @@ from op_table import (
     each_dtype,
     quantised,
 )
-from oracle import LARGEST
-from sweeps import every_value, float32_sweep
+from support.oracle import LARGEST
+from support.sweeps import every_value, float32_sweep
 
 INF, NAN = math.inf, math.nan
 each_target = each_dtype(list(LARGEST), "target")

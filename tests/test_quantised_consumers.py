@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewise
-from op_table import E4M3, Draw
+from support.op_table import E4M3, Draw
 
 INNER, COLUMNS = 512, 256
 

@@ -10,9 +10,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusewise
-from bounds import assert_same_bits
-from expectations import check_results, draw_grads, gradients_of
-from op_table import CASES, DIFFERENTIABLE, FLOATS, ONE_PER_OP, WITH_OUT, as_tuple, each, each_dtype
+from support.bounds import assert_same_bits
+from support.expectations import check_results, draw_grads, gradients_of
+from support.op_table import (
+    CASES,
+    DIFFERENTIABLE,
+    FLOATS,
+    ONE_PER_OP,
+    WITH_OUT,
+    as_tuple,
+    each,
+    each_dtype,
+)
 
 
 class Kernels(TorchDispatchMode):

@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from bounds import assert_same_bits
-from expectations import check, check_gradients, draw_grads, gradients_of
-from op_table import (
+from support.bounds import assert_same_bits
+from support.expectations import check, check_gradients, draw_grads, gradients_of
+from support.op_table import (
     CASES,
     DIFFERENTIABLE,
     ELEMENTWISE,

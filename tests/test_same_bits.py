@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import fusewise
-from backends import BACKENDS, using
-from bounds import assert_same_bits
-from expectations import check, check_gradients, draw_grads, gradients_of
-from layouts import LAYOUTS, laid_out
-from op_table import (
+from support.backends import BACKENDS, using
+from support.bounds import assert_same_bits
+from support.expectations import check, check_gradients, draw_grads, gradients_of
+from support.layouts import LAYOUTS, laid_out
+from support.op_table import (
     CASES,
     ELEMENTWISE,
     ONE_PER_OP,

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import fusewise
-from expectations import check
-from op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, as_tuple, each, float_tensors
+from support.expectations import check
+from support.op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, as_tuple, each, float_tensors
 
 
 def test_every_public_op_is_in_the_table_and_has_a_function():

@@ -21,7 +21,8 @@ import fusewise
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 backends, bounds, op_table, sweeps = map(
-    importlib.import_module, ["backends", "bounds", "op_table", "sweeps"]
+    importlib.import_module,
+    ["support.backends", "support.bounds", "support.op_table", "support.sweeps"],
 )
 
 Function = Callable[[Tensor], Tensor]

@@ -7,14 +7,15 @@
 
 namespace fusewise::cpu {
 
-struct Strip : Operand {
+struct BlockOperand : Operand {
   int64_t stride = 0;  // In bytes, like row_stride.
   int64_t row_stride = 0;
 };
 
-// A block owns its sums: one for each row if `sums_rows`, else one for each column.
+// No two blocks write the same partial sums. A block has one for each row if `sums_rows`, and else
+// one for each column.
 struct Block {
-  Strip strip[slot::kCount];
+  BlockOperand operand[slot::kCount];
   int64_t columns = 0;
   int64_t rows = 0;
   Options<double> options;

@@ -34,7 +34,7 @@ class Blocks {
     first_.sums_rows = plan.sum_dim == 0;
     for (int s = 0; s < slot::kCount; ++s) {
       const int64_t row_stride = shape.down < plan.rank ? plan.dim[shape.down].stride[s] : 0;
-      first_.strip[s] = {plan.operand[s], plan.dim[shape.across].stride[s], row_stride};
+      first_.operand[s] = {plan.operand[s], plan.dim[shape.across].stride[s], row_stride};
     }
   }
 
@@ -44,7 +44,7 @@ class Blocks {
     return blocks;
   }
 
-  // Calls body(block, its index). An element costs as much as `weight` of a map.
+  // Calls body(block, its index). `weight` is an element's cost, where an activation's is 1.
   template <class Body>
   void for_each(const Body& body, int64_t weight = 1) const {
     const int64_t blocks = count();
@@ -85,7 +85,7 @@ class Blocks {
       if (d == shape_.across) block.columns = size;
       if (d == shape_.down) block.rows = size;
       for (int s = 0; s < slot::kCount; ++s) {
-        block.strip[s].data +=
+        block.operand[s].data +=
             (d == plan_.sum_dim && s >= slot::kSum ? part : start) * dim.stride[s];
       }
     }
@@ -104,9 +104,9 @@ class Blocks {
   Block first_;
 };
 
-// Dense rows of `columns` working values in `buffer`, as a strip.
+// Dense rows of `columns` working values in `buffer`, as an operand.
 template <class S>
-Strip strip_on(S* buffer, int64_t columns) {
+BlockOperand operand_on(S* buffer, int64_t columns) {
   const DType dtype = sizeof(S) == 8 ? DType::Float64 : DType::Float32;
   return {{reinterpret_cast<char*>(buffer), dtype}, sizeof(S), columns * int64_t{sizeof(S)}};
 }

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cpu/blocks.h"
-#include "cpu/isa.h"
+#include "cpu/simd/isa.h"
 
 namespace fusewise::cpu {
 namespace {
@@ -31,7 +31,7 @@ Blocks::Shape row_shape(const Plan& plan, bool sums) {
 }
 
 template <class Partial>
-void add_slices(const Total& total) {
+void add_slices(const PartialSums& total) {
   constexpr int64_t kColumns = 256;
   const auto* partials = reinterpret_cast<const Partial*>(total.partials);
   const int64_t grain = ceil_div(kThreadElements, kColumns * total.slices);
@@ -65,8 +65,9 @@ class CpuEngine final : public Engine {
 
   [[nodiscard]] bool stores_whole_sums() const override { return false; }
 
-  void total(std::span<const Total> totals, Precision precision, Stream) const override {
-    for (const Total& total : totals) {
+  void reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
+                       Stream) const override {
+    for (const PartialSums& total : partial_sums) {
       precision == Precision::Double ? add_slices<double>(total) : add_slices<float>(total);
     }
   }
@@ -78,7 +79,7 @@ class CpuEngine final : public Engine {
   void rows(const RowPlan& plan, Stream) const override {
     const RowKernel kernel = kernels_for(plan.precision).rows(plan.row_formula);
     Blocks(plan, row_shape(plan, plan.has(slot::kSum))).for_each([&](Block block, int64_t index) {
-      if (Strip& slice = block.strip[slot::kSum]; slice.data) {
+      if (BlockOperand& slice = block.operand[slot::kSum]; slice.data) {
         slice.stride = size_of(slice.dtype);
         slice.data += index * block.columns * slice.stride;
       }

@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cuda/launch.h"
-#include "cuda/pieces.h"
-#include "cuda/ports.h"
+#include "cuda/common/launch.h"
+#include "cuda/common/operand_binder.h"
+#include "cuda/common/split.h"
+#include "cuda/common/variant.h"
 #include "cuda/tuning.h"
-#include "cuda/variant.h"
 
 namespace fusewise::cuda {
 namespace {
@@ -24,19 +24,19 @@ bool is_small(const Plan& plan) {
   return plan.direction == Direction::Forward && plan.elements() <= tuning::kSmallElements;
 }
 
-Ports ports_of(const Plan& plan, const Kernels& kernels) {
+OperandBinder bind_operands(const Plan& plan, const Kernels& kernels) {
   const bool pairs = kernels.biases == 2;
   const bool backward = plan.direction == Direction::Backward;
-  Ports ports;
-  ports.add(slot::kInput, kernels.inputs, Role::Data, pairs);
-  ports.add(slot::kBias, kernels.biases, Role::Vector, pairs);
-  ports.add(slot::kOutput, kernels.outputs, Role::Result, pairs && backward);
-  if (plan.sum_dim >= 0) ports.add(slot::kSum, kernels.outputs, Role::Loose);
+  OperandBinder binder;
+  binder.add(slot::kInput, kernels.inputs, Role::Data, pairs);
+  binder.add(slot::kBias, kernels.biases, Role::Vector, pairs);
+  binder.add(slot::kOutput, kernels.outputs, Role::Result, pairs && backward);
+  if (plan.sum_dim >= 0) binder.add(slot::kSum, kernels.outputs, Role::Elementwise);
   // A forward kernel of one 16-bit type has only the short approximations.
   const bool may_be_fixed = backward || plan.precision == Precision::Short;
-  ports.fit(plan, pairs ? pairing_of(plan) : Pairing::None,
-            {may_be_fixed, is_small(plan) ? kWidestPack / 2 : kWidestPack});
-  return ports;
+  binder.fit(plan, pairs ? pairing_of(plan) : Pairing::None,
+             {may_be_fixed, is_small(plan) ? kWidestPack / 2 : kWidestPack});
+  return binder;
 }
 
 // How many elements a thread should add up.
@@ -62,50 +62,52 @@ int lanes_per_sum(const Plan& plan, int64_t length, int64_t places, int width) {
   return power_of_two_covering(length, std::max(1, kThreads / columns));
 }
 
-// One kernel launch for a plan that fits the indexer.
+// One kernel launch for a plan that fits the offset calculator.
 class MapLaunch {
  public:
   MapLaunch(const Plan& plan, const Kernels& kernels)
-      : plan_(plan), kernels_(kernels), ports_(ports_of(plan, kernels)) {}
+      : plan_(plan), kernels_(kernels), binder_(bind_operands(plan, kernels)) {}
 
   void run(Stream stream) const { plan_.sum_dim < 0 ? run_map(stream) : run_sum(stream); }
 
  private:
   void run_map(Stream stream) const {
     MapArguments args{};
-    ports_.fill(plan_, args);
-    const int variant = ports_.variant();
+    binder_.fill(plan_, args);
+    const int variant = binder_.variant();
     const bool small = is_small(plan_) && kernels_.small[variant];
     const int64_t packs =
         int64_t{tuning::kMapThreads} * (small ? 1 : map_packs(kVariants[variant], kernels_.inputs));
-    const Grid grid{ceil_div(args.indexer.count, packs), 1, tuning::kMapThreads};
-    args.release_early = grid.releases_early();
+    const Grid grid{ceil_div(args.offset_calc.count, packs), 1, tuning::kMapThreads};
+    args.launch_dependents = grid.launches_dependents();
     launch((small ? kernels_.small : kernels_.map)[variant], grid, &args, stream);
   }
 
   void run_sum(Stream stream) const {
     SumArguments args{};
-    ports_.fill(plan_, args.map);
+    binder_.fill(plan_, args.map);
     args.along_rows = plan_.sum_dim == 0;
-    const int pack = args.along_rows ? ports_.width() : 1;
+    const int pack = args.along_rows ? binder_.width() : 1;
     const Dim& summed = plan_.dim[plan_.sum_dim];
     args.length = summed.size / pack;
     args.slice_length = ceil_div(args.length, plan_.slices);
-    for (int p = 0; p < ports_.count(); ++p) {
-      const int s = ports_.slot_of(p);
+    for (int p = 0; p < binder_.count(); ++p) {
+      const int s = binder_.slot_of(p);
       args.step[p] = summed.stride[s] * (s < slot::kSum ? pack : 1);
       args.element_stride[p] = uint32_t(plan_.dim[0].stride[s]);
     }
-    args.lanes = lanes_per_sum(plan_, args.slice_length, args.map.indexer.count, ports_.width());
+    args.lanes =
+        lanes_per_sum(plan_, args.slice_length, args.map.offset_calc.count, binder_.width());
     const int places = tuning::kSumThreads / args.lanes;
-    const Grid grid{ceil_div(args.map.indexer.count, places), plan_.slices, tuning::kSumThreads};
-    args.map.release_early = grid.releases_early();
-    launch(kernels_.sum[ports_.variant()], grid, &args, stream);
+    const Grid grid{ceil_div(args.map.offset_calc.count, places), plan_.slices,
+                    tuning::kSumThreads};
+    args.map.launch_dependents = grid.launches_dependents();
+    launch(kernels_.sum[binder_.variant()], grid, &args, stream);
   }
 
   const Plan& plan_;
   const Kernels& kernels_;
-  Ports ports_;
+  OperandBinder binder_;
 };
 
 class CudaEngine final : public Engine {
@@ -116,10 +118,11 @@ class CudaEngine final : public Engine {
                                  : kernels_for<Direction::Backward>(plan.formula);
     const int64_t length = plan.dim[0].size;
     const bool ragged = plan.rank == 1 && plan.sum_dim < 0 && length % kWidestPack != 0;
-    const Cut cut = ragged && length >= tuning::kSplitTailElements
-                        ? Cut{0, length / kWidestPack * kWidestPack}
-                        : needed_cut(plan);
-    for_each_piece(plan, cut, [&](const Plan& piece) { MapLaunch(piece, kernels).run(stream); });
+    const Split split = ragged && length >= tuning::kSplitTailElements
+                            ? Split{0, length / kWidestPack * kWidestPack}
+                            : needed_split(plan);
+    for_each_32bit_split(plan, split,
+                         [&](const Plan& subplan) { MapLaunch(subplan, kernels).run(stream); });
   }
 
   void choose_slices(Plan& plan, uint64_t candidates) const override {
@@ -143,8 +146,9 @@ class CudaEngine final : public Engine {
 
   [[nodiscard]] bool stores_whole_sums() const override { return true; }
 
-  void total(std::span<const Total> totals, Precision precision, Stream stream) const override {
-    launch_totals(totals, precision, stream);
+  void reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
+                       Stream stream) const override {
+    launch_reduce_partials(partial_sums, precision, stream);
   }
 
   [[nodiscard]] int64_t row_slices(const RowPlan& plan) const override {

@@ -14,7 +14,8 @@ std::string toolkit_version();
 std::vector<std::string> architectures();
 
 // The engine's parts that live beside their kernels.
-void launch_totals(std::span<const Total> totals, Precision precision, Stream stream);
+void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
+                            Stream stream);
 int64_t count_row_slices(const RowPlan& plan);
 void launch_rows(const RowPlan& plan, Stream stream);
 void launch_quantise(const QuantPlan& plan, Stream stream);

@@ -20,7 +20,7 @@ constexpr int64_t kSmallElements = 1 << 16;
 constexpr int64_t kSplitTailElements = 1 << 20;
 
 // A grid this small lets the next kernel start at once; a larger one would lose its SMs to it.
-constexpr int64_t kEarlyReleaseBlocks = 512;
+constexpr int64_t kLaunchDependentsBlocks = 512;
 
 constexpr int kSumThreads = 256;
 // Narrower blocks spread a small sum over more SMs.
@@ -38,7 +38,7 @@ constexpr int sum_packs(int access_bytes, bool narrow_dtype) {
   return narrow_dtype ? 1 : 2;
 }
 
-constexpr int kTotalThreads = 256;
+constexpr int kReducePartialsThreads = 256;
 
 // These three fix the order of a row's sum, and so the last bit of results.
 constexpr int kRowShares = 2;              // Of eight elements, for each thread.
@@ -57,10 +57,12 @@ constexpr uint32_t rows_ahead(int64_t row_bytes) {
 }
 
 constexpr int kQuantThreads = 128;
-constexpr int quant_shares(int inputs, bool plain) { return inputs == 1 || plain ? 2 : 1; }
-constexpr int kStripeRows = 4;
+constexpr int quant_shares(int inputs, bool fast_path) { return inputs == 1 || fast_path ? 2 : 1; }
+constexpr int kFragmentRows = 4;
 constexpr int kQuantRowThreads = 256;  // Several rows to an SM, so that some always load.
-constexpr int quant_row_elements(bool plain) { return plain ? 32 : 56; }  // For each thread.
+constexpr int quant_row_elements(bool fast_path) {
+  return fast_path ? 32 : 56;
+}  // For each thread.
 
 constexpr int kWeightedSumThreads = 128;
 constexpr int kWeightedSumTerms = 8;  // Loaded at once.

@@ -24,7 +24,8 @@ class Engine {
   // Whether a sum of one slice can be stored as it is, in any dtype.
   [[nodiscard]] virtual bool stores_whole_sums() const = 0;
 
-  virtual void total(std::span<const Total> totals, Precision precision, Stream stream) const = 0;
+  virtual void reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
+                               Stream stream) const = 0;
 
   // The slices that a row formula's column sums need.
   [[nodiscard]] virtual int64_t row_slices(const RowPlan& plan) const = 0;

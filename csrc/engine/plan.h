@@ -71,7 +71,7 @@ Pairing pairing_of(const Plan& plan, std::initializer_list<int> others);
 Pairing pairing_of(const Plan& plan);
 
 // result[k] = the sum over s of partials[s * count + k].
-struct Total {
+struct PartialSums {
   const char* partials;  // float64 at Precision::Double, else float32.
   int64_t slices;
   int64_t count;

@@ -106,13 +106,13 @@ struct Sigmoid {
 template <class M, class V>
 struct Relu {
   static constexpr bool kNeverRounds = true;
-  static FUSEWISE_INLINE V value(V x, V) { return at_least(x, V(0)); }
+  static FUSEWISE_INLINE V value(V x, V) { return clamp_min(x, V(0)); }
   static FUSEWISE_INLINE V gradient(V x, V, V g) { return select(x <= V(0), V(0), g); }
 };
 
 template <class M, class V>
 struct Relu2 {
-  static FUSEWISE_INLINE V value(V x, V k) { return Square<M, V>::value(at_least(x, V(0)), k); }
+  static FUSEWISE_INLINE V value(V x, V k) { return Square<M, V>::value(clamp_min(x, V(0)), k); }
   static FUSEWISE_INLINE V gradient(V x, V, V g) { return select(x <= V(0), V(0), g * (x + x)); }
 };
 
@@ -130,7 +130,7 @@ struct LeakyRelu {
   static FUSEWISE_INLINE V value(V x, V slope) {
     // With no slope the limit at -infinity is 0.
     const V lowest = select(slope == V(0), V(-kHuge), V(-__builtin_huge_val()));
-    return select(x > V(0), x, at_least(x, lowest) * slope);
+    return select(x > V(0), x, clamp_min(x, lowest) * slope);
   }
   static FUSEWISE_INLINE V gradient(V x, V slope, V g) { return select(x > V(0), g, g * slope); }
 };
@@ -158,7 +158,7 @@ struct Hardsigmoid {
 template <class M, class V>
 struct Hardswish {
   static FUSEWISE_INLINE V value(V x, V k) {
-    return at_least(x, V(-3)) * Hardsigmoid<M, V>::value(x, k);
+    return clamp_min(x, V(-3)) * Hardsigmoid<M, V>::value(x, k);
   }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
     return select(x <= V(-3), V(0), select(x >= V(3), g, g * ((x + V(1.5)) * V(1.0 / 3))));
@@ -178,7 +178,7 @@ struct Softplus {
 template <class M, class V>
 struct Swish {
   static FUSEWISE_INLINE V value(V x, V beta) {
-    return at_least(x, V(-kHuge)) * M::logistic(x, beta).p;
+    return clamp_min(x, V(-kHuge)) * M::logistic(x, beta).p;
   }
   static FUSEWISE_INLINE V gradient(V x, V beta, V g) {
     const auto [p, q] = M::logistic(x, beta);
@@ -188,7 +188,9 @@ struct Swish {
 
 template <class M, class V>
 struct Gelu {
-  static FUSEWISE_INLINE V value(V x, V) { return at_least(x, V(-kHuge)) * M::close_normal_cdf(x); }
+  static FUSEWISE_INLINE V value(V x, V) {
+    return clamp_min(x, V(-kHuge)) * M::close_normal_cdf(x);
+  }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
     const V finite = clamp(x, V(-kHuge), V(kHuge));
     return g * fma(finite * V(0.3989422804014327), M::gaussian(x), M::normal_cdf(x));
@@ -206,13 +208,13 @@ struct GeluTanh {
     return M::logistic(x * fma(x * x, V(kCubic), V(1)), V(kLinear));
   }
   static FUSEWISE_INLINE V value(V x, V) {
-    const V bounded = at_least(x, V(-kSaturated));
+    const V bounded = clamp_min(x, V(-kSaturated));
     return bounded * gate(bounded).p;
   }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
-    const V below = at_least(x, V(-kSaturated));
+    const V below = clamp_min(x, V(-kSaturated));
     const auto [p, q] = gate(below);
-    const V bounded = at_most(below, V(kSaturated));
+    const V bounded = clamp_max(below, V(kSaturated));
     const V slope = fma(bounded * bounded, V(3 * kCubic * kLinear), V(kLinear));
     return g * (p * fma(bounded * slope, q, V(1)));
   }
@@ -228,12 +230,12 @@ struct Mish {
     V slope;
   };
   static FUSEWISE_INLINE Gate gate(V x) {
-    const V e = M::conditioned_exp(at_most(x, V(kSaturated)));
+    const V e = M::conditioned_exp(clamp_max(x, V(kSaturated)));
     const V n = e * (e + V(2));
     const V r = M::reciprocal(n + V(2));
     return {select(x > V(kSaturated / 2), V(1), n * r), V(4) * (e * r) * fma(e, r, r)};
   }
-  static FUSEWISE_INLINE V value(V x, V) { return at_least(x, V(-kHuge)) * gate(x).value; }
+  static FUSEWISE_INLINE V value(V x, V) { return clamp_min(x, V(-kHuge)) * gate(x).value; }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
     const auto [value, slope] = gate(x);
     return g * fma(clamp(x, V(-kHuge), V(kSaturated)), slope, value);

@@ -5,7 +5,7 @@
 //   fast_exp2(x, precision)        2^x; may flush subnormal results
 //   fast_reciprocal(x, precision)  1 / x for x >= 1, and 0 at infinity
 //   square_root(x, precision), reciprocal_root(x), copysign(x, sign)
-//   at_most_number(x, c)           min(x, c), and c where x is NaN
+//   min_number(x, c)           min(x, c), and c where x is NaN
 //   to_bits(x), from_bits(i), to_float(i), shift_left<n>(i), shift_right<n>(i) (signed)
 //   patch_large(result, x, limit, F{})  result, but F::at(x) where |x| > limit
 //   kHasFma<V>                     whether fma rounds once
@@ -72,7 +72,7 @@ struct Approximate {
   }
 
   static FUSEWISE_INLINE V expm1_nonpositive(V x) {
-    const auto [shifted, rest] = split_exp(at_least(x, V(-87)));
+    const auto [shifted, rest] = split_exp(clamp_min(x, V(-87)));
     const V scale = power_of_two(shifted);
     return fma(rest, scale, scale - V(1));
   }
@@ -92,14 +92,14 @@ struct Approximate {
 
   static FUSEWISE_INLINE V softplus(V x) {
     const V e = fast_exp2(abs(x) * V(-kLog2E), Precision{});
-    return fma(fma(log1p_polynomial(e, Precision{}), e, V(1)), e, at_least(x, V(0)));
+    return fma(fma(log1p_polynomial(e, Precision{}), e, V(1)), e, clamp_min(x, V(0)));
   }
 
-  // Of scale * x; the product costs nothing here.
+  // The logistic function of scale * x. The scale folds into the exponent's constant.
   static FUSEWISE_INLINE Logistic<V> logistic(V x, V scale) {
     const V e = fast_exp2(x * (scale * V(-kLog2E)), Precision{});
     const V p = reciprocal(V(1) + e);
-    return {p, at_most_number(e * p, V(1))};
+    return {p, min_number(e * p, V(1))};
   }
 
   static FUSEWISE_INLINE V reciprocal(V x) { return fast_reciprocal(x, Precision{}); }
@@ -128,7 +128,7 @@ struct Approximate {
     return select(x < V(0), tail, V(1) - tail);
   }
 
-  // Closer near 0, where x Phi(x) has its minimum, and so no condition to hide the tail's error.
+  // More accurate near 0. x Phi(x) has its minimum there, so its error bound is tightest there.
   static FUSEWISE_INLINE V close_normal_cdf(V x) {
     if constexpr (kShort) {
       return normal_cdf(x);

@@ -7,7 +7,7 @@
 //   V(c)                       the constant c in every lane
 //   select(mask, a, b)         a where the comparison holds, else b
 //   fma(a, b, c)               a b + c; nothing else is ever contracted, so all paths round alike
-//   at_least, at_most(x, c)    clamps that keep a NaN in x
+//   clamp_min, clamp_max(x, c)    clamps that keep a NaN in x
 //   larger, smaller(a, b)      IEEE 754 maximum and minimum: either NaN wins, and -0 < +0
 //   abs(x)
 #pragma once
@@ -32,7 +32,7 @@ struct Logistic {
 
 template <class V>
 FUSEWISE_INLINE V clamp(V x, V low, V high) {
-  return at_most(at_least(x, low), high);
+  return clamp_max(clamp_min(x, low), high);
 }
 
 template <class V, class... Higher>

@@ -24,7 +24,7 @@ struct Exact : Elementary {
 
   // Only ever used up to the threshold of 20, far from overflow.
   static FUSEWISE_INLINE V softplus(V x) {
-    return Elementary::log1p(Elementary::exp(at_most(x, V(40))));
+    return Elementary::log1p(Elementary::exp(clamp_max(x, V(40))));
   }
 
   static FUSEWISE_INLINE Logistic<V> logistic(V x, V scale) {

@@ -55,9 +55,9 @@ struct Gated {
   static FUSEWISE_INLINE Factors<V> factors(const V* x, const Options<S>& options) {
     const V limit(options.limit);
     Factors<V> f{x[0], x[0], x[1]};
-    if (options.limit_at == Limit::Before) f.argument = at_most(f.argument, limit);
+    if (options.limit_at == Limit::Before) f.argument = clamp_max(f.argument, limit);
     f.gate = Activation<M, V>::value(f.argument, V(options.parameter));
-    if (options.limit_at == Limit::After) f.gate = at_most(f.gate, limit);
+    if (options.limit_at == Limit::After) f.gate = clamp_max(f.gate, limit);
     if (options.limit_at != Limit::None) f.linear = clamp(f.linear, -limit, limit);
     if (options.has_offset) f.linear = f.linear + V(options.offset);
     return f;

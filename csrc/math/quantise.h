@@ -13,7 +13,7 @@ struct DynamicScale {
   V inverse;
 
   FUSEWISE_INLINE DynamicScale(V amax, DType dtype, const QuantOptions& options) {
-    scale = at_least(amax, V(options.min_amax)) / V(largest_of(dtype));
+    scale = clamp_min(amax, V(options.min_amax)) / V(largest_of(dtype));
     if (options.pow2_scale) {
       using Bits = decltype(to_bits(scale));
       const V rounded_up = from_bits((to_bits(scale) + Bits(0x7fffff)) & Bits(0x7f800000));

@@ -30,12 +30,12 @@ FUSEWISE_INLINE S smaller(S a, S b) {
 }
 
 template <std::floating_point S>
-FUSEWISE_INLINE S at_least(S x, S bound) {
+FUSEWISE_INLINE S clamp_min(S x, S bound) {
   return x < bound ? bound : x;
 }
 
 template <std::floating_point S>
-FUSEWISE_INLINE S at_most(S x, S bound) {
+FUSEWISE_INLINE S clamp_max(S x, S bound) {
   return x > bound ? bound : x;
 }
 
@@ -51,8 +51,8 @@ FUSEWISE_INLINE float smaller(float a, float b) {
   return a;
 }
 
-FUSEWISE_INLINE float at_least(float x, float bound) { return larger(x, bound); }
-FUSEWISE_INLINE float at_most(float x, float bound) { return smaller(x, bound); }
+FUSEWISE_INLINE float clamp_min(float x, float bound) { return larger(x, bound); }
+FUSEWISE_INLINE float clamp_max(float x, float bound) { return smaller(x, bound); }
 #endif
 
 }  // namespace fusewise::math

@@ -3,9 +3,9 @@
 #include <pybind11/stl.h>
 #include <torch/version.h>
 
-#include "cpu/isa.h"
+#include "cpu/simd/isa.h"
 #include "math/table.h"
-#include "python/quick_call.h"
+#include "python/fast_call.h"
 
 #ifdef FUSEWISE_WITH_CUDA
 #include "cuda/engine.h"
@@ -46,6 +46,6 @@ py::list activations() {
 PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("activations", &activations);
-  module.def("quick_call", &fusewise::python::quick_call);
+  module.def("fast_call", &fusewise::python::fast_call);
   module.def("use_cpu_isa", &fusewise::cpu::use_isa);
 }

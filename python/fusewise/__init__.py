@@ -2,16 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from . import _fallback, _functions, _vmap
 from . import nn as nn
 from . import reference as reference
 from ._extension import build_info as build_info
 from ._gated_linear import gated_linear as gated_linear
-from ._import_hook import after_import as _after_import
+from ._integrations import other_devices as _other_devices
+from ._integrations import vmap as _vmap
+from ._integrations.import_hook import after_import as _after_import
+from ._ops import functions as _functions
+from ._ops.unfused import unfused as unfused
 from ._patching import PatchReport as PatchReport
 from ._patching import patch as patch
 from ._patching import unpatch as unpatch
-from ._switch import unfused as unfused
 from .export import decompose as decompose
 
 # A function has the signature and the documentation of its reference formula. A type checker
@@ -28,6 +30,6 @@ else:
     __all__ = ["build_info", "decompose", "gated_linear", "nn", "reference", "unfused"]
     __all__ += ["PatchReport", "patch", "unpatch", *reference.__all__]
 
-_fallback.register()
+_other_devices.register()
 _vmap.register()
-_after_import("torch.distributed.tensor", run="fusewise._dtensor")
+_after_import("torch.distributed.tensor", run="fusewise._integrations.dtensor")

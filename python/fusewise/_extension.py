@@ -29,7 +29,7 @@ _check_build()
 
 from . import _C  # noqa: E402
 
-quick_call = _C.quick_call
+fast_call = _C.fast_call
 
 if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
     _C.use_cpu_isa(_isa)

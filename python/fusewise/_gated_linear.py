@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fusewise
 
 from . import _extension  # noqa: F401
-from ._switch import is_unfused, switch
+from ._ops.unfused import is_unfused, switch
 
 _gate_backward = torch.ops.fusewise._gated_act_backward.default
 # In the order in which the backward op takes them.

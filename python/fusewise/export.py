@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from ._registry import formula_of, public_overloads
+from ._ops.registry import formula_of, public_overloads
 
 
 def decompose(

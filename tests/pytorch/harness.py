@@ -14,7 +14,7 @@ import textwrap
 import pytest
 import torch
 
-from op_table import CASES, Draw, as_tuple, float_tensors, is_float
+from support.op_table import CASES, Draw, as_tuple, float_tensors, is_float
 
 F64 = torch.float64
 INFERENCE_ONLY = [case for case in CASES if not case.differentiable]

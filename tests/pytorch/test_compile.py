@@ -21,7 +21,15 @@ from harness import (
 from torch._dynamo.testing import AotEagerAndRecordGraphs, CompileCounterWithBackend
 
 import fusewise
-from op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, WITH_OUT, as_tuple, each, float_tensors
+from support.op_table import (
+    CASES,
+    DIFFERENTIABLE,
+    ONE_PER_OP,
+    WITH_OUT,
+    as_tuple,
+    each,
+    float_tensors,
+)
 
 # No other dimension has these sizes, or Dynamo would take the two to be always equal.
 BATCHES = [(6, "default"), (7, "fail_on_recompile")]

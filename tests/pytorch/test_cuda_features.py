@@ -7,7 +7,7 @@ import torch
 from harness import assert_same, flat, gradients, like, naming, outs_for, together
 
 import fusewise
-from op_table import CASES, ONE_PER_OP, as_tuple, each, float_tensors
+from support.op_table import CASES, ONE_PER_OP, as_tuple, each, float_tensors
 
 pytestmark = pytest.mark.cuda
 

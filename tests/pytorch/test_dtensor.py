@@ -22,7 +22,15 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 import fusewise
-from op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, WITH_OUT, Draw, as_tuple, float_tensors
+from support.op_table import (
+    CASES,
+    DIFFERENTIABLE,
+    ONE_PER_OP,
+    WITH_OUT,
+    Draw,
+    as_tuple,
+    float_tensors,
+)
 
 ONE_PER_FAMILY = list({case.family: case for case in DIFFERENTIABLE}.values())
 

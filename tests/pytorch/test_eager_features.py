@@ -22,7 +22,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import checkpoint as checkpointing
 
 import fusewise
-from op_table import (
+from support.op_table import (
     CASES,
     DIFFERENTIABLE,
     ONE_PER_OP,

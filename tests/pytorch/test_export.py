@@ -16,7 +16,7 @@ from harness import (
 )
 
 import fusewise
-from op_table import CASES, ONE_PER_OP, WITH_OUT, Draw, as_tuple, each
+from support.op_table import CASES, ONE_PER_OP, WITH_OUT, Draw, as_tuple, each
 
 
 class Family(torch.nn.Module):

@@ -9,7 +9,7 @@ import torch
 from harness import assert_same
 
 import fusewise
-from op_table import ONE_PER_OP, Draw, each
+from support.op_table import ONE_PER_OP, Draw, each
 
 
 @each(ONE_PER_OP)

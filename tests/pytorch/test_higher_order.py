@@ -6,7 +6,7 @@ from harness import F64, INFERENCE_ONLY, assert_close, gradients, like, of_float
 from torch import func
 from torch.autograd import forward_ad
 
-from op_table import DIFFERENTIABLE, WITH_OUT, each, float_tensors
+from support.op_table import DIFFERENTIABLE, WITH_OUT, each, float_tensors
 
 SMALL = (2, 3, 16)
 

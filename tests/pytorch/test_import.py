@@ -6,7 +6,7 @@ import sys
 import pytest
 from harness import in_new_process
 
-from fusewise._import_hook import after_import
+from fusewise._integrations.import_hook import after_import
 
 HAS_RULES = """
     from torch.distributed.tensor import DTensor

@@ -5,8 +5,8 @@ import torch
 from harness import on_tensors, outcome, outs_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusewise._registry import backward_overloads, public_overloads
-from op_table import CASES, E4M3, E5M2, each
+from fusewise._ops.registry import backward_overloads, public_overloads
+from support.op_table import CASES, E4M3, E5M2, each
 
 # The two checks that trace with AOTAutograd take most of the time.
 WITHOUT_TRACING = ("test_schema", "test_autograd_registration", "test_faketensor")

@@ -5,7 +5,7 @@ import torch
 from harness import F64, assert_close, in_new_process, outcome, outs_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from op_table import CASES, each
+from support.op_table import CASES, each
 
 
 class AsOnAnotherDevice(TorchDispatchMode):
@@ -41,7 +41,7 @@ def test_the_lazy_device_with_one_warning():
     import torch._lazy.ts_backend
     import fusewise
     from harness import F64, assert_close, naming, on_tensors, outcome, outs_for
-    from op_table import CASES
+    from support.op_table import CASES
 
     torch._lazy.ts_backend.init()
     with warnings.catch_warnings(record=True) as caught:

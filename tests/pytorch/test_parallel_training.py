@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import fusewise
-from op_table import DIFFERENTIABLE, Draw, as_tuple, is_float
+from support.op_table import DIFFERENTIABLE, Draw, as_tuple, is_float
 
 SHAPE = (4, 6, 24)
 

@@ -16,7 +16,7 @@ from torch import func
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusewise
-from op_table import (
+from support.op_table import (
     CASES,
     DIFFERENTIABLE,
     ONE_PER_OP,

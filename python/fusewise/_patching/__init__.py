@@ -33,7 +33,11 @@ def patch(model: nn.Module) -> PatchReport:
             continue
         rule, known = found
         if not classes.is_fused(module):
-            reason = _own_code(rule, known, module) or rule.obstacle(module) or probe(rule, module)
+            reason = (
+                _own_code(rule, known, module)
+                or rule.unsupported_reason(module)
+                or probe(rule, module)
+            )
             if reason:
                 report.left[name] = Entry(kind, reason)
                 continue

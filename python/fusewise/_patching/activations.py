@@ -6,7 +6,7 @@ from torch import Tensor
 
 import fusewise
 
-from .._submodules import is_watched
+from .._submodules import has_hooks
 from .rule import Rule, Samples, path_of
 
 _TORCH = "torch.nn.modules.activation."
@@ -46,7 +46,7 @@ def act_of(module: Any) -> str | None:
 def gate_act_of(module: Any) -> str | None:
     """`act_of`, if nothing would notice that the module is never called."""
     act = act_of(module)
-    return None if act is None or is_watched(module) else act
+    return None if act is None or has_hooks(module) else act
 
 
 class Activation(Rule):
@@ -59,7 +59,7 @@ class Activation(Rule):
             return None
         return fusewise.gelu(x, "tanh") if act == "gelu_tanh" else getattr(fusewise, act)(x)
 
-    def obstacle(self, module: Any) -> str | None:
+    def unsupported_reason(self, module: Any) -> str | None:
         if act_of(module) is None:
             return "it is a subclass of a known activation"
         if act_of(module) in ("relu", "sigmoid"):
@@ -69,14 +69,14 @@ class Activation(Rule):
     def describe(self, module: Any) -> str:
         return str(act_of(module))
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         return samples.tokens()
 
 
 class GateRule(Rule):
     """For a module whose `activation` submodule becomes part of a fused gate."""
 
-    def obstacle(self, module: Any) -> str | None:
+    def unsupported_reason(self, module: Any) -> str | None:
         activation = getattr(module, str(self.activation))
         if act_of(activation) is None:
             return f"no fused gate has its activation, {type(activation).__name__}"
@@ -84,7 +84,7 @@ class GateRule(Rule):
 
     def describe(self, module: Any) -> str:
         activation = getattr(module, str(self.activation))
-        if is_watched(activation):
+        if has_hooks(activation):
             return f"unfused for as long as {self.activation} has hooks"
         return f"{self.gate_op(module)}, {act_of(activation)}"
 

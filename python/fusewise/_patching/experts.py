@@ -52,7 +52,7 @@ class MixtralExperts(GateRule):
             total.index_add_(0, tokens, (y * weights.flatten()[picks, None]).to(total.dtype))
         return total
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         miniature.config = SimpleNamespace(_experts_implementation="eager")
         miniature.num_experts = 3
         miniature.gate_up_proj = samples.normal(3, 2 * INNER, HIDDEN)
@@ -77,7 +77,7 @@ class GptOssExperts(Rule):
     def _apply_gate(experts: Any, packed: Tensor) -> Tensor:
         return fusewise.swiglu_oai(packed, alpha=experts.alpha, limit=experts.limit)
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         return samples.tokens(2 * INNER)
 
     def exercise(self, call: Callable[..., Any], x: Tensor) -> Tensor:
@@ -103,7 +103,7 @@ class DeepseekRouter(Rule):
         # Autocast narrows the logits, and the original's weights with them.
         return logits, weights.to(logits.dtype), chosen
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         miniature.hidden_dim = HIDDEN
         miniature.weight = samples.normal(miniature.num_experts, HIDDEN) / HIDDEN**0.5
         miniature.e_score_correction_bias = samples.normal(miniature.num_experts).float() / 4

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import fusewise
 
-from .._submodules import does_nothing, gate_and_project, is_plain_linear, project
+from .._submodules import does_nothing, gate_and_project, is_stock_linear, project
 from .activations import GateRule, gate_act_of
 from .rule import HIDDEN, INNER, Rule, Samples, in_transformers
 
@@ -21,11 +21,11 @@ class _GatedMLP(GateRule):
 
     def gate_op(self, module: Any) -> str:
         called = [name for name in self.between if not does_nothing(getattr(module, name))]
-        if not is_plain_linear(getattr(module, self.output)):
+        if not is_stock_linear(getattr(module, self.output)):
             called.append(self.output)
         return f"gated_act before the module {called[0]}" if called else "gated_linear"
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         for name in self.inputs:
             setattr(miniature, name, samples.linear(HIDDEN, 2 * INNER // len(self.inputs)))
         for name in self.between:
@@ -95,9 +95,9 @@ class _TimmMLP(_GatedMLP):
             return mlp.drop2(gate_and_project(x, up, mlp.fc2, **options))
         return mlp.drop2(mlp.fc2(mlp.norm(mlp.drop1(fusewise.gated_act(x, up, **options)))))
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         miniature.drop2 = nn.Identity()
-        return super().furnish(miniature, samples)
+        return super().init_probe(miniature, samples)
 
 
 class TimmSwiGLU(_TimmMLP):
@@ -134,15 +134,15 @@ class DiffusersSwiGLU(GateRule):
             return None
         return fusewise.gated_act(module.proj(x), act=act, swap=True)
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
-        return _furnish_projection(miniature, samples)
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
+        return _init_projection(miniature, samples)
 
 
 class _DiffusersGelu(Rule):
     assumes = ("gelu",)
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
-        return _furnish_projection(miniature, samples)
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
+        return _init_projection(miniature, samples)
 
 
 class DiffusersGEGLU(_DiffusersGelu):
@@ -163,6 +163,6 @@ class DiffusersGELU(_DiffusersGelu):
         return fusewise.gelu(module.proj(x), module.approximate)
 
 
-def _furnish_projection(miniature: Any, samples: Samples) -> Tensor:
+def _init_projection(miniature: Any, samples: Samples) -> Tensor:
     miniature.proj = samples.linear(HIDDEN, 2 * INNER)
     return samples.tokens()

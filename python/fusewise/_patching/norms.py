@@ -13,7 +13,7 @@ from .rule import HIDDEN, Rule, Samples, in_transformers
 class _Norm(Rule):
     op = "rms_norm"
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         miniature.weight = samples.normal(HIDDEN)
         return samples.tokens()
 

@@ -32,7 +32,7 @@ def probe(rule: Rule, module: nn.Module) -> str | None:
             miniature = _bare_copy(module)
             if rule.activation:
                 setattr(miniature, rule.activation, _bare_copy(getattr(module, rule.activation)))
-            x = rule.furnish(miniature, Samples())
+            x = rule.init_probe(miniature, Samples())
             expected = _run(rule, lambda name, *args: getattr(miniature, name)(*args), x)
             found = _run(rule, lambda name, *args: getattr(rule, name)(miniature, *args), x)
             for what, a, b in zip(("values", "gradients"), found, expected, strict=True):

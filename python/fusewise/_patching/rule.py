@@ -60,14 +60,14 @@ class Rule:
     activation: ClassVar[str | None] = None
     """The name of the submodule that becomes part of the fused gate."""
 
-    def obstacle(self, module: Any) -> str | None:
+    def unsupported_reason(self, module: Any) -> str | None:
         """Why this instance cannot be fused, if so."""
         return None
 
     def describe(self, module: Any) -> str:
         return self.op
 
-    def furnish(self, miniature: Any, samples: Samples) -> Tensor:
+    def init_probe(self, miniature: Any, samples: Samples) -> Tensor:
         """Gives small weights to a copy of the module that has none, and returns an input."""
         raise NotImplementedError
 

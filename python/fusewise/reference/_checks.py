@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from .._overloads import plain_and_out
+from .._ops.overloads import functional_and_out
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,7 +45,7 @@ def _check_tensors(name: str, arguments: dict[str, Any]) -> None:
 
 def checked(formula: Callable[P, R]) -> Callable[P, R]:
     name = formula.__name__
-    op, op_out = plain_and_out(name)
+    op, op_out = functional_and_out(name)
     parameters = formula.__code__.co_varnames
 
     def check_on_meta(*args: Any, **keywords: Any) -> None:

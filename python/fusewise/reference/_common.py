@@ -39,7 +39,7 @@ def along(vector: Tensor, dim: int, x: Tensor) -> Tensor:
 
 
 # No gradient passes at the bound. torch.clamp passes it in some versions.
-def at_most(x: Tensor, bound: float) -> Tensor:
+def clamp_max(x: Tensor, bound: float) -> Tensor:
     return torch.where(x < bound, x, x.detach().clamp(max=bound))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._activations import GELU_ACTS, activation
 from ._checks import checked
-from ._common import DType, Out, along, at_most, clamp, evaluate
+from ._common import DType, Out, along, clamp, clamp_max, evaluate
 
 __all__ = ["gated_act", "geglu", "reglu", "swiglu", "swiglu_oai"]
 
@@ -43,7 +43,7 @@ def gate(
     if limit is None or limit > torch.finfo(a.dtype).max:
         a = function(a)
     else:
-        a = at_most(function(a), limit) if limit_after else function(at_most(a, limit))
+        a = clamp_max(function(a), limit) if limit_after else function(clamp_max(a, limit))
         b = clamp(b, -limit, limit)
     return a * (b + offset if offset else b)
 

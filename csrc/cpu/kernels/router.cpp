@@ -1,0 +1,146 @@
+// sigmoid_topk and its backward. Vector kernels do the arithmetic; this picks and places the
+// experts.
+#include <vector>
+
+#include "cpu/blocks.h"
+#include "cpu/simd/isa.h"
+#include "math/ranking.h"
+#include "math/table.h"
+
+namespace fusewise::cpu {
+namespace {
+
+constexpr int64_t kRouterWeight = 8;
+
+// Takes one block of tokens.
+template <class S>
+class Router {
+ public:
+  Router(const RouterPlan& plan, const Block& block)
+      : plan_(plan),
+        block_(block),
+        kernels_(kernels_for(plan.precision)),
+        k_(plan.sizes.k),
+        experts_(int(block.columns)) {}
+
+  void forward() const {
+    std::vector<S> p(block_.rows * experts_);
+    std::vector<S> scores(p.size());
+    Block sigmoid = block_;
+    sigmoid.operand[slot::kOutput] = operand_on(p.data(), experts_);
+    sigmoid.operand[slot::kOutput + 1] = operand_on(scores.data(), experts_);
+    kernels_.map({Family::Arithmetic, int(ArithmeticRow::biased_sigmoid)}, Direction::Forward,
+                 plan_.precision)(sigmoid);
+
+    std::vector<S> picked(block_.rows * k_);
+    std::vector<Key> keys(experts_ + plan_.sizes.groups);
+    std::vector<int> best(k_);
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      for (int e = 0; e < experts_; ++e) keys[e] = Ranking::key_of(scores[row * experts_ + e]);
+      choose(keys.data(), best.data());
+      for (int j = 0; j < k_; ++j) {
+        index(row, j) = best[j];
+        picked[row * k_ + j] = p[row * experts_ + best[j]];
+      }
+    }
+    Block weights = chosen_block(operand_on(picked.data(), k_));
+    weights.operand[slot::kOutput] = block_.operand[slot::kWeights];
+    kernels_.rows(RowFormula::NormalizeSum)(weights, plan_.row_options);
+  }
+
+  void backward() const {
+    const BlockOperand& logits = block_.operand[slot::kLogits];
+    const BlockOperand& gradient = block_.operand[slot::kLogitsGradient];
+    const int64_t size = size_of(logits.dtype);
+    std::vector<double> room(block_.rows * k_);
+    const BlockOperand picked{
+        {reinterpret_cast<char*>(room.data()), logits.dtype}, size, k_ * size};
+    const auto expert = [&](int64_t row, int j) {
+      return std::clamp<int64_t>(index(row, j), 0, experts_ - 1);
+    };
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      for (int j = 0; j < k_; ++j) {
+        std::memcpy(at(picked, row, j), at(logits, row, expert(row, j)), size);
+      }
+    }
+
+    Block chosen = chosen_block(picked);
+    chosen.operand[slot::kInput + 1] = block_.operand[slot::kWeights];
+    chosen.operand[slot::kOutput] = picked;
+    kernels_.rows(RowFormula::NormalizeSumBackward)(chosen, plan_.row_options);
+
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      std::memset(at(gradient, row, 0), 0, experts_ * size);
+      for (int j = 0; j < k_; ++j) {
+        std::memcpy(at(gradient, row, expert(row, j)), at(picked, row, j), size);
+      }
+    }
+  }
+
+ private:
+  using Ranking = math::Ranking<S>;
+  using Key = typename Ranking::Key;
+
+  static char* at(const BlockOperand& operand, int64_t row, int64_t column) {
+    return operand.data + row * operand.row_stride + column * operand.stride;
+  }
+
+  [[nodiscard]] int64_t& index(int64_t row, int j) const {
+    return *reinterpret_cast<int64_t*>(at(block_.operand[slot::kIndices], row, j));
+  }
+
+  [[nodiscard]] Block chosen_block(const BlockOperand& input) const {
+    Block block;
+    block.operand[slot::kInput] = input;
+    block.columns = k_;
+    block.rows = block_.rows;
+    return block;
+  }
+
+  // Writes the k best experts to `best`. `keys` has spare room at its end, for a key for each
+  // group.
+  void choose(Key* keys, int* best) const {
+    const auto [k, groups, top_groups] = plan_.sizes;
+    const int size = experts_ / groups;
+    Key* const group_keys = keys + experts_;
+    const bool drops = top_groups < groups;
+    for (int group = 0; drops && group < groups; ++group) {
+      typename Ranking::TwoBest two;
+      for (int i = 0; i < size; ++i) two.add(keys[group * size + i]);
+      group_keys[group] = two.group_key();
+    }
+    int found = 0;
+    for (int group = 0; group < groups; ++group) {
+      if (drops && !Ranking::stays(group_keys, groups, group, top_groups)) continue;
+      for (int e = group * size; e < (group + 1) * size; ++e) {
+        if (found == k && keys[e] <= keys[best[k - 1]]) continue;
+        int place = found < k ? found++ : k - 1;
+        for (; place > 0 && keys[best[place - 1]] < keys[e]; --place) best[place] = best[place - 1];
+        best[place] = e;
+      }
+    }
+  }
+
+  const RouterPlan& plan_;
+  const Block& block_;
+  const Kernels& kernels_;
+  int k_;
+  int experts_;
+};
+
+template <class S>
+void route_block(const RouterPlan& plan, const Block& block) {
+  const Router<S> router(plan, block);
+  plan.direction == Direction::Forward ? router.forward() : router.backward();
+}
+
+}  // namespace
+
+void run_router(const RouterPlan& plan) {
+  const auto route = plan.precision == Precision::Double ? route_block<double> : route_block<float>;
+  const Blocks blocks(
+      plan, {plan.dim[0].size, ceil_div(kBlockElements / kRouterWeight, plan.dim[0].size)});
+  blocks.for_each([&](const Block& block, int64_t) { route(plan, block); }, kRouterWeight);
+}
+
+}  // namespace fusewise::cpu

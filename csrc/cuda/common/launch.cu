@@ -1,0 +1,103 @@
+#include "cuda/common/launch.h"
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/engine.h"
+#include "cuda/tuning.h"
+
+namespace fusewise::cuda {
+namespace {
+
+constexpr size_t kUsualSharedBytes = 48 << 10;  // A kernel must ask for more.
+// The most static shared memory in any kernel that also has dynamic shared memory.
+constexpr size_t kStaticSharedBytes = 1 << 10;
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  static_cast<void>(cudaGetLastError());  // Or the next unrelated call would report it again.
+  std::string message = std::string("fusewise: CUDA error: ") + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Reinstall fusewise with this GPU visible, or named in TORCH_CUDA_ARCH_LIST.";
+  }
+  throw std::runtime_error(message);
+}
+
+int attribute(cudaDeviceAttr which) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+// Asks about the code, not the card: a new card may run PTX made for an old one, without the wait.
+bool kernels_wait(const void* kernel) {
+  enum Answer : uint8_t { Unknown, No, Yes };
+  constexpr int kMostDevices = 128;  // torch's device index is a signed byte.
+  static std::atomic<Answer> answers[kMostDevices];
+  int device = 0;
+  check(cudaGetDevice(&device));
+  Answer answer = answers[device].load(std::memory_order_relaxed);
+  if (answer == Unknown) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    answer = attributes.ptxVersion >= 90 ? Yes : No;
+    answers[device].store(answer, std::memory_order_relaxed);
+  }
+  return answer == Yes;
+}
+
+}  // namespace
+
+std::string toolkit_version() {
+  return std::to_string(__CUDACC_VER_MAJOR__) + "." + std::to_string(__CUDACC_VER_MINOR__);
+}
+
+std::vector<std::string> architectures() {
+  std::vector<std::string> names;
+  for (const int architecture : {__CUDA_ARCH_LIST__}) {
+    names.push_back("sm_" + std::to_string(architecture / 10));
+  }
+  return names;
+}
+
+bool Grid::launches_dependents() const {
+  return blocks_x * blocks_y <= tuning::kLaunchDependentsBlocks;
+}
+
+int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
+
+size_t most_shared_bytes() {
+  return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
+}
+
+void fill_with_zeros(void* data, size_t bytes, Stream stream) {
+  check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)));
+}
+
+void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream) {
+  if (grid.shared_bytes + kStaticSharedBytes > kUsualSharedBytes) {
+    // Always the same value, so that threads do not undo each other's.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               int(most_shared_bytes())));
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(unsigned(grid.blocks_x), unsigned(grid.blocks_y));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &overlap;
+  config.numAttrs = kernels_wait(kernel) ? 1 : 0;
+  void* parameters[] = {const_cast<void*>(parameter)};
+  check(cudaLaunchKernelExC(&config, kernel, parameters));
+}
+
+}  // namespace fusewise::cuda

@@ -1,0 +1,54 @@
+// Reductions across the threads of a block, each in a fixed order.
+#pragma once
+
+#include "cuda/common/tile.cuh"
+
+namespace fusewise::cuda {
+
+constexpr unsigned kWholeWarp = 0xffffffff;
+
+struct Plus {
+  template <class S>
+  FUSEWISE_INLINE S operator()(S a, S b) const {
+    return a + b;
+  }
+};
+
+// Reduces each run of `lanes` threads, a power of two, and gives all of them the result. Neighbours
+// combine first. The whole warp calls it.
+template <class T, class Combine>
+FUSEWISE_INLINE T warp_allreduce(T value, int lanes, Combine combine) {
+  FUSEWISE_UNROLL(level, 5) {
+    if (1 << level < lanes) value = combine(value, __shfl_xor_sync(kWholeWarp, value, 1 << level));
+  }
+  return value;
+}
+
+// Reduces one value from each warp of the block, and gives every thread the result. 0 must be
+// neutral. `handed` is shared memory with a place for each warp, free again after the next barrier.
+template <class T, class Combine>
+FUSEWISE_INLINE T block_allreduce(T value, T* handed, Combine combine) {
+  const unsigned lane = threadIdx.x % kWarp;
+  if (lane == 0) handed[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  return warp_allreduce(lane < blockDim.x / kWarp ? handed[lane] : T(0), kWarp, combine);
+}
+
+// Adds up `values` over `lanes` threads that lie `spacing` apart, in a fixed order, into lane 0.
+template <int kThreads, int kWidth, class S>
+FUSEWISE_INLINE void sum_lanes(S (&values)[kWidth], int lane, int lanes, int spacing) {
+  __shared__ S handed[kWidth][kThreads];
+#pragma unroll 1
+  for (int half = lanes / 2; half > 0; half /= 2) {
+    if (lane >= half && lane < 2 * half) {
+      FUSEWISE_UNROLL(i, kWidth) handed[i][threadIdx.x] = values[i];
+    }
+    __syncthreads();
+    if (lane < half) {
+      FUSEWISE_UNROLL(i, kWidth) values[i] += handed[i][threadIdx.x + half * spacing];
+    }
+  }
+  __syncthreads();
+}
+
+}  // namespace fusewise::cuda

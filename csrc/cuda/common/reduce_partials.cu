@@ -1,0 +1,64 @@
+// The second pass of a sum: adds up the slices.
+#include <algorithm>
+
+#include "cuda/common/launch.h"
+#include "cuda/common/pdl.cuh"
+#include "cuda/common/reduce.cuh"
+#include "cuda/engine.h"
+
+namespace fusewise::cuda {
+namespace {
+
+constexpr int kMostSums = slot::kCount - slot::kSum;
+
+struct ReducePartialsArguments {
+  PartialSums total[kMostSums];
+  int columns;  // Of a block; its other threads share the slices.
+  bool launch_dependents;
+};
+
+template <class Partial>
+__global__ void __launch_bounds__(tuning::kReducePartialsThreads)
+    reduce_partials_kernel(const __grid_constant__ ReducePartialsArguments args) {
+  const PartialSums& total = args.total[blockIdx.y];
+  const int lanes = tuning::kReducePartialsThreads / args.columns;
+  const int lane = threadIdx.x / args.columns;
+  const int64_t column = int64_t(blockIdx.x) * args.columns + threadIdx.x % args.columns;
+  const auto* partials = reinterpret_cast<const Partial*>(total.partials) + column;
+
+  wait_for_inputs(args.launch_dependents);
+  double sum[1] = {};
+  if (column < total.count) {
+#pragma unroll 8
+    for (int64_t s = lane; s < total.slices; s += lanes) sum[0] += partials[s * total.count];
+  }
+  sum_lanes<tuning::kReducePartialsThreads>(sum, lane, lanes, args.columns);
+  if (lane != 0 || column >= total.count) return;
+  const Operand& result = total.result;
+  store_one<Storage::Any64>(result.data + column * size_of(result.dtype), result.dtype, sum[0]);
+}
+
+}  // namespace
+
+void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
+                            Stream stream) {
+  ReducePartialsArguments args{};
+  std::copy(partial_sums.begin(), partial_sums.end(), args.total);
+  int64_t count = 0;
+  int64_t slices = 0;
+  for (const PartialSums& total : partial_sums) {
+    count = std::max(count, total.count);
+    slices = std::max(slices, total.slices);
+  }
+  // A thread waits for about eight loads at once; eight columns are one 32-byte sector.
+  const int lanes = power_of_two_covering(ceil_div(slices, 8), tuning::kReducePartialsThreads / 8);
+  args.columns = power_of_two_covering(count, tuning::kReducePartialsThreads / lanes);
+  const Grid grid{ceil_div(count, args.columns), int64_t(partial_sums.size()),
+                  tuning::kReducePartialsThreads};
+  args.launch_dependents = grid.launches_dependents();
+  const auto kernel = precision == Precision::Double ? reduce_partials_kernel<double>
+                                                     : reduce_partials_kernel<float>;
+  launch(reinterpret_cast<const void*>(kernel), grid, &args, stream);
+}
+
+}  // namespace fusewise::cuda

@@ -1,5 +1,0 @@
-#include "cuda/map.cuh"
-
-namespace fusewise::cuda {
-template const Kernels& kernels_of<Family::Arithmetic, Direction::Backward>(int);
-}

@@ -1,0 +1,327 @@
+// sigmoid_topk and its backward. A warp takes one token.
+#include "cuda/common/precision.cuh"
+
+#include <bit>
+
+#include "cuda/common/operand_binder.h"
+#include "cuda/common/row_fragment.cuh"
+#include "cuda/common/split.h"
+#include "cuda/engine.h"
+#include "math/formulas.h"
+#include "math/ranking.h"
+#include "math/rows.h"
+
+namespace fusewise::cuda {
+namespace {
+
+enum RouterOperand : int { kLogits, kBias, kLogitsGradient, kWeights, kIndices, kRouterOperands };
+
+struct RouterArguments {
+  RowWalk walk;
+  RouterSizes sizes;
+  int group_packs;
+  int team_bits;          // A team of 2^team_bits lanes takes a group.
+  uint32_t shared_bytes;  // Of a warp.
+  RowOptions<float> options32;
+  RowOptions<double> options64;
+};
+
+template <class Key>
+FUSEWISE_INLINE Key warp_max(Key key) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Key) == 4) {
+    return __reduce_max_sync(kWholeWarp, key);
+  } else
+#endif
+  {
+    return warp_allreduce(key, kWarp, [](Key a, Key b) { return max(a, b); });
+  }
+}
+
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth) Pack {
+  T at[kWidth];
+};
+
+template <int kVariant>
+class Token {
+ public:
+  static constexpr Storage kStorage = kVariants[kVariant].storage;
+  static constexpr int kWidth = kVariants[kVariant].width;
+  using S = Scalar<kStorage>;
+  using Ranking = math::Ranking<S>;
+  using Key = typename Ranking::Key;
+
+  FUSEWISE_INLINE Token(const RouterArguments& args, uint32_t row)
+      : args_(args),
+        start_(args.walk, row),
+        experts_(int(args.walk.width)),
+        lane_(threadIdx.x % kWarp),
+        options_(in_precision<kStorage>(args.options32, args.options64)) {}
+
+  // `shared` has a key and a probability for each expert, then the chosen, then the groups' keys.
+  FUSEWISE_INLINE void forward(Key* shared) const {
+    Key* const keys = shared;
+    S* const p = reinterpret_cast<S*>(keys + experts_);
+    Key* const chosen = keys + 2 * experts_;
+    score(packs(keys), packs(p));
+    if (args_.sizes.top_groups < args_.sizes.groups) {
+      drop_groups(packs(keys), chosen + args_.sizes.k);
+    }
+    choose(keys, chosen);
+
+    S sum = 0;
+#pragma unroll 1
+    for (int j = lane_; j < args_.sizes.k; j += kWarp) sum += p[chosen[j]];
+    sum = warp_allreduce(sum, kWarp, Plus{});
+    const S factor = math::NormalizeSum::factors<M>(&sum, S(0), options_);
+#pragma unroll 1
+    for (int j = lane_; j < args_.sizes.k; j += kWarp) {
+      math::NormalizeSum::outputs(p[chosen[j]], factor, options_,
+                                  reinterpret_cast<S*>(at(kWeights, j)));
+      index(j) = chosen[j];
+    }
+  }
+
+  FUSEWISE_INLINE void backward() const {
+    using F = math::NormalizeSumBackward;
+    const auto expert = [&](int j) {
+      return min(max(index(j), int64_t{0}), int64_t{experts_ - 1});
+    };
+    const auto hold = [&](int j) {
+      const S x[2] = {read(kLogits, expert(j)), read(kWeights, j)};
+      return F::hold<M>(x, options_);
+    };
+    for_each_fragment([&](const Fragment& fragment) {
+      const S zeros[kShare] = {};
+      Share::store(
+          operand(kLogitsGradient).dtype,
+          [&](int u) { return fragment.address(start_, kLogitsGradient, u); },
+          [&](int u) { return fragment.inside(u); }, zeros);
+    });
+    S sums[F::kSums] = {};
+    for (int j = lane_; j < args_.sizes.k; j += kWarp) {
+      S terms[F::kSums];
+      F::terms(hold(j), terms);
+      FUSEWISE_UNROLL(s, F::kSums) sums[s] += terms[s];
+    }
+    FUSEWISE_UNROLL(s, F::kSums) sums[s] = warp_allreduce(sums[s], kWarp, Plus{});
+    const auto factors = F::factors<M>(sums, S(0), options_);
+    __syncwarp();
+    for (int j = lane_; j < args_.sizes.k; j += kWarp) {
+      S gradient;
+      F::outputs(hold(j), factors, options_, &gradient);
+      write(kLogitsGradient, expert(j), gradient);
+    }
+  }
+
+ private:
+  using M = FullMath<kStorage>;
+  using Fragment = RowFragment<kWidth, 1>;
+  using Share = Tile<kStorage, kWidth, Fragment::kPacks>;
+  using Keys = Pack<Key, kWidth>;
+
+  // The two best experts that a lane has left.
+  struct Offers {
+    Key key[2] = {Ranking::kOut, Ranking::kOut};
+    uint32_t expert[2] = {~0U, ~0U};
+  };
+
+  template <class T>
+  static FUSEWISE_INLINE Pack<T, kWidth>* packs(T* values) {
+    return reinterpret_cast<Pack<T, kWidth>*>(values);
+  }
+
+  FUSEWISE_INLINE const KernelOperand& operand(int p) const { return args_.walk.map.operand[p]; }
+  FUSEWISE_INLINE char* at(int p, int64_t column) const { return start_.at(args_.walk, p, column); }
+  FUSEWISE_INLINE S read(int p, int64_t column) const {
+    return load_one<kStorage>(at(p, column), operand(p).dtype);
+  }
+  FUSEWISE_INLINE void write(int p, int64_t column, S x) const {
+    store_one<kStorage>(at(p, column), operand(p).dtype, x);
+  }
+  FUSEWISE_INLINE int64_t& index(int j) const {
+    return *reinterpret_cast<int64_t*>(at(kIndices, j));
+  }
+
+  template <class Body>
+  FUSEWISE_INLINE void for_each_fragment(Body body) const {
+#pragma unroll 1
+    for (int first = 0; first < experts_; first += kShare * kWarp) {
+      body(Fragment(args_.walk, first, lane_, kWarp, kWarp));
+    }
+  }
+
+  FUSEWISE_INLINE void score(Keys* keys, Pack<S, kWidth>* p) const {
+    for_each_fragment([&](const Fragment& fragment) {
+      Share tiles[2];
+      S in[2][kShare];
+      FUSEWISE_UNROLL(n, 2) {
+        tiles[n].fetch(operand(n), [&](int u) { return fragment.address(start_, n, u); });
+      }
+      FUSEWISE_UNROLL(n, 2) tiles[n].decode(operand(n), in[n]);
+      FUSEWISE_UNROLL(u, Fragment::kPacks) {
+        Keys own_keys;
+        Pack<S, kWidth> own_p;
+        FUSEWISE_UNROLL(i, kWidth) {
+          const S x[2] = {in[0][u * kWidth + i], in[1][u * kWidth + i]};
+          S y[2];
+          math::BiasedSigmoid::forward<M>(x, Options<S>{}, y);
+          own_p.at[i] = y[0], own_keys.at[i] = Ranking::key_of(y[1]);
+        }
+        const uint32_t place = uint32_t(fragment.first() + fragment.column(u)) / kWidth;
+        if (fragment.inside(u)) p[place] = own_p, keys[place] = own_keys;
+      }
+    });
+    __syncwarp();
+  }
+
+  FUSEWISE_INLINE void drop_groups(Keys* keys, Key* group_keys) const {
+    const int groups = args_.sizes.groups;
+    const int size = args_.group_packs;
+    const int lanes = 1 << args_.team_bits;
+    const int teams = kWarp >> args_.team_bits;
+    const int team = lane_ >> args_.team_bits;
+    const int member = lane_ & (lanes - 1);
+#pragma unroll 1
+    for (int first = 0; first < groups; first += teams) {
+      const int group = first + team;
+      typename Ranking::TwoBest best;
+#pragma unroll 1
+      for (int i = member; group < groups && i < size; i += lanes) {
+        const Keys some = keys[group * size + i];
+        FUSEWISE_UNROLL(j, kWidth) best.add(some.at[j]);
+      }
+#pragma unroll 1
+      for (int distance = 1; distance < lanes; distance *= 2) {
+        const Key theirs = __shfl_xor_sync(kWholeWarp, best.first, distance);
+        best.add(__shfl_xor_sync(kWholeWarp, best.second, distance));
+        best.add(theirs);
+      }
+      if (group < groups && member == 0) group_keys[group] = best.group_key();
+    }
+    __syncwarp();
+    Keys out;
+    FUSEWISE_UNROLL(j, kWidth) out.at[j] = Ranking::kOut;
+#pragma unroll 1
+    for (int group = team; group < groups; group += teams) {
+      if (Ranking::stays(group_keys, groups, group, args_.sizes.top_groups)) continue;
+#pragma unroll 1
+      for (int i = member; i < size; i += lanes) keys[group * size + i] = out;
+    }
+    __syncwarp();
+  }
+
+  FUSEWISE_INLINE Offers offers_of(const Keys* keys) const {
+    Offers offers;
+#pragma unroll 1
+    for (int place = lane_; place * kWidth < experts_; place += kWarp) {
+      const Keys some = keys[place];
+      FUSEWISE_UNROLL(i, kWidth) {
+        const Key key = some.at[i];
+        const uint32_t expert = place * kWidth + i;
+        if (key > offers.key[1]) offers.expert[1] = expert;
+        if (key > offers.key[0]) offers.expert[1] = offers.expert[0], offers.expert[0] = expert;
+        offers.key[1] = max(offers.key[1], min(key, offers.key[0]));
+        offers.key[0] = max(offers.key[0], key);
+      }
+    }
+    return offers;
+  }
+
+  // Each lane offers the best of its own experts, and alone touches their keys. The lanes look
+  // through them again only when one has had both its offers taken.
+  FUSEWISE_INLINE void choose(Key* keys, Key* chosen) const {
+    for (int j = 0; j < args_.sizes.k;) {
+      Offers offers = offers_of(packs(keys));
+      int taken = 0;
+      do {
+        const bool leads = warp_max(offers.key[0]) == offers.key[0];
+        const uint32_t winner = ~warp_max(leads ? ~offers.expert[0] : 0U);
+        if (winner == offers.expert[0]) {
+          keys[winner] = Ranking::kOut, chosen[j] = winner;
+          offers.key[0] = offers.key[1], offers.expert[0] = offers.expert[1];
+          ++taken;
+        }
+      } while (++j < args_.sizes.k && !__any_sync(kWholeWarp, taken == 2));
+    }
+    __syncwarp();
+  }
+
+  const RouterArguments& args_;
+  RowStart<kRouterOperands> start_;
+  int experts_;
+  int lane_;
+  RowOptions<S> options_;
+};
+
+constexpr int kMostThreads = tuning::router_warps(0) * kWarp;
+
+template <int kVariant, Direction kDirection>
+__global__ void __launch_bounds__(kMostThreads)
+    router_kernel(const __grid_constant__ RouterArguments args) {
+  extern __shared__ __align__(16) char shared[];
+  const uint32_t warp = threadIdx.x / kWarp;
+  const uint32_t row = blockIdx.x * (blockDim.x / kWarp) + warp;
+  if (row >= args.walk.map.offset_calc.count) return;
+  const Token<kVariant> token(args, row);
+  wait_for_inputs<kRouterOperands>(args);
+  if constexpr (kDirection == Direction::Forward) {
+    char* const own = shared + warp * args.shared_bytes;
+    token.forward(reinterpret_cast<typename Token<kVariant>::Key*>(own));
+  } else {
+    token.backward();
+  }
+}
+
+template <Direction kDirection>
+const void* kernel_for(int variant) {
+  static const ByVariant kernels = by_variant([]<class V>(V) {
+    if constexpr (is_fixed(kVariants[V::value].storage)) {
+      return static_cast<const void*>(nullptr);
+    } else {
+      return &router_kernel<V::value, kDirection>;
+    }
+  });
+  return kernels[variant];
+}
+
+void launch_subplan(const RouterPlan& plan, const Plan& subplan, Stream stream) {
+  const RouterSizes& sizes = plan.sizes;
+  const int experts = int(plan.dim[0].size);
+  const int group_size = experts / sizes.groups;
+  OperandBinder binder;
+  binder.add(slot::kLogits, 2, Role::Data);
+  binder.add(slot::kLogitsGradient, 1, Role::Result);
+  binder.add(slot::kWeights, 2, Role::Elementwise);
+  // A pack must lie within one group.
+  binder.fit(subplan, Pairing::None,
+             {.may_be_fixed = false, .widest = group_size % 4 == 0 ? 4 : 1});
+
+  RouterArguments args{};
+  binder.fill(subplan, args.walk);
+  args.sizes = sizes;
+  args.group_packs = group_size / binder.width();
+  args.team_bits = std::countr_zero(unsigned(kWarp / power_of_two_covering(sizes.groups, kWarp)));
+  args.options32 = plan.row_options.as<float>();
+  args.options64 = plan.row_options;
+  const bool forward = plan.direction == Direction::Forward;
+  if (forward) {
+    const int key_bytes = plan.precision == Precision::Double ? sizeof(double) : sizeof(float);
+    args.shared_bytes = ceil_div((2 * experts + sizes.k + sizes.groups) * key_bytes, 16) * 16;
+  }
+  const int warps = tuning::router_warps(args.shared_bytes);
+  const Grid grid{ceil_div(args.walk.map.offset_calc.count, warps), 1, warps * kWarp,
+                  warps * args.shared_bytes};
+  args.walk.map.launch_dependents = grid.launches_dependents();
+  const auto find = forward ? kernel_for<Direction::Forward> : kernel_for<Direction::Backward>;
+  launch(find(binder.variant()), grid, &args, stream);
+}
+
+}  // namespace
+
+void launch_router(const RouterPlan& plan, Stream stream) {
+  for_each_run_of_rows(plan, [&](const Plan& subplan) { launch_subplan(plan, subplan, stream); });
+}
+
+}  // namespace fusewise::cuda

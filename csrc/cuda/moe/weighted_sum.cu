@@ -1,0 +1,89 @@
+// multi_add: a thread adds up every term of one pack, in an order that depends on their number
+// alone.
+#include "cuda/common/launch.h"
+#include "cuda/common/operand_binder.h"
+#include "cuda/common/pdl.cuh"
+#include "cuda/common/split.h"
+#include "cuda/common/tile.cuh"
+#include "cuda/engine.h"
+
+namespace fusewise::cuda {
+namespace {
+
+// Operands: the terms, their weights, the output.
+struct WeightedSumArguments {
+  MapArguments map;
+  int64_t terms;
+  int64_t term_stride[2];
+};
+
+template <int kVariant>
+__global__ void __launch_bounds__(tuning::kWeightedSumThreads)
+    weighted_sum_kernel(const __grid_constant__ WeightedSumArguments args) {
+  constexpr Storage kStorage = kVariants[kVariant].storage;
+  constexpr int kWidth = kVariants[kVariant].width;
+  constexpr int kTerms = tuning::kWeightedSumTerms;
+  using S = Scalar<kStorage>;
+  const KernelOperand* const operand = args.map.operand;
+  uint32_t index[1] = {blockIdx.x * tuning::kWeightedSumThreads + threadIdx.x};
+  if (index[0] >= args.map.offset_calc.count) return;
+  uint32_t offset[1][3];
+  locate(args.map.offset_calc, index, offset);
+
+  wait_for_inputs<3>(args);
+  S sum[kWidth] = {};
+#pragma unroll 1
+  for (int64_t first = 0; first < args.terms; first += kTerms) {
+    const auto count = uint32_t(min(args.terms - first, int64_t{kTerms}));
+    const auto address = [&](int p, uint32_t u) {
+      return operand[p].data + offset[0][p] + first * args.term_stride[p] +
+             min(u, count - 1) * args.term_stride[p];
+    };
+    Tile<kStorage, kWidth, 1> tiles[kTerms];
+    FUSEWISE_UNROLL(u, kTerms)
+      tiles[u].prefetch_if_unaligned(operand[0], [&](int) { return address(0, u); });
+    FUSEWISE_UNROLL(u, kTerms)
+      tiles[u].fetch_or_zero(operand[0], [&](int) { return address(0, u); });
+    S weights[kTerms];
+    Tile<any_dtype(kStorage), 1, kTerms>::load(
+        operand[1], [&](int u) { return address(1, u); }, weights);
+    S part[kWidth] = {};
+    FUSEWISE_UNROLL(u, kTerms) {
+      if (u >= count) break;
+      S terms[kWidth];
+      tiles[u].decode_or_zero(operand[0], terms);
+      FUSEWISE_UNROLL(i, kWidth) part[i] = fma(terms[i], weights[u], part[i]);
+    }
+    FUSEWISE_UNROLL(i, kWidth) sum[i] += part[i];
+  }
+  Tile<kStorage, kWidth, 1>::store(
+      operand[2].dtype, [&](int) { return operand[2].data + offset[0][2]; },
+      [](int) { return true; }, sum);
+}
+
+}  // namespace
+
+void launch_weighted_sum(const WeightedSumPlan& plan, Stream stream) {
+  static const ByVariant kernels =
+      by_variant([](auto v) { return &weighted_sum_kernel<decltype(v)::value>; });
+  for_each_32bit_split(plan, needed_split(plan), [&](const Plan& subplan) {
+    OperandBinder binder;
+    binder.add(slot::kInput, 1, Role::Data);
+    binder.add(slot::kInput + 1, 1, Role::Elementwise);
+    binder.add(slot::kOutput, 1, Role::Result);
+    // The step between terms must keep packs aligned too.
+    Plan with_terms = subplan;
+    with_terms.dim[with_terms.rank++] = {plan.terms, {plan.term_stride[0]}};
+    binder.fit(with_terms);
+
+    WeightedSumArguments args{{}, plan.terms, {plan.term_stride[0], plan.term_stride[1]}};
+    binder.fill(subplan, args.map);
+    if (subplan.has(slot::kInput + 1)) args.map.operand[1].form = Form::Dense;
+    const Grid grid{ceil_div(args.map.offset_calc.count, tuning::kWeightedSumThreads), 1,
+                    tuning::kWeightedSumThreads};
+    args.map.launch_dependents = grid.launches_dependents();
+    launch(kernels[binder.variant()], grid, &args, stream);
+  });
+}
+
+}  // namespace fusewise::cuda

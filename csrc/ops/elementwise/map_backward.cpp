@@ -1,0 +1,137 @@
+// The fused backward of the elementwise ops.
+#include "dispatch/backward_op.h"
+#include "dispatch/checks.h"
+#include "ops/elementwise/map_op.h"
+#include "tensor/broadcast_sums.h"
+
+namespace fusewise::ops {
+namespace {
+
+// Fills the wanted gradients, with one kernel unless some are summed over different dimensions.
+class GradientPasses {
+ public:
+  GradientPasses(const MapCall& map, Args grads, const Order& order, const Tensors& gradients)
+      : map_(map), grads_(grads), order_(order), gradients_(gradients) {}
+
+  void run(const DeviceContext& context, InputMask left) const {
+    while (left != 0) {
+      InputMask taken = 0;
+      std::optional<c10::DimVector> kept;
+      for (int i = 0; i < int(gradients_.size()); ++i) {
+        if (!has_bit(left, i)) continue;
+        if (is_summed(i) && !kept) kept = kept_dims(i);
+        if (!is_summed(i) || kept_dims(i) == *kept) taken |= 1U << i;
+      }
+      run_pass(context, taken);
+      left &= ~taken;
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_summed(int i) const {
+    return i == map_.bias || gradients_[i].numel() < c10::multiply_integers(concrete(map_.shape));
+  }
+
+  [[nodiscard]] c10::DimVector kept_dims(int i) const {
+    c10::DimVector moves = map_.view(gradients_[i], i == map_.bias, 0).strides;
+    for (int64_t& stride : moves) stride = stride != 0 ? 1 : 0;
+    return moves;
+  }
+
+  void run_pass(const DeviceContext& context, InputMask output_mask) const {
+    Plan plan;
+    plan.formula = map_.formula;
+    plan.direction = Direction::Backward;
+    plan.options = map_.settings.options;
+    PlanBuilder builder(plan, concrete(map_.shape), order_);
+    map_.place_inputs(builder, FormulaFacts::of(map_.formula).read_for(map_.fed_by(output_mask)));
+    for (int g = 0; g < int(grads_.size()); ++g) {
+      if (grads_[g].isNone()) continue;
+      builder.place(slot::kInput + map_.arity() + g, View::of(grads_[g].toTensor(), map_.rank()));
+    }
+
+    c10::SmallVector<BroadcastSum, 3> sums;
+    for (int i = 0; i < int(gradients_.size()); ++i) {
+      if (!has_bit(output_mask, i)) continue;
+      const int first = is_summed(i) ? slot::kSum : slot::kOutput;
+      const unsigned fed = map_.fed_by(1U << i);
+      for (int n = 0; n < map_.arity(); ++n) {
+        if (has_bit(fed, n)) builder.place(first + n, map_.view(gradients_[i], i == map_.bias, n));
+      }
+      if (first == slot::kSum) sums.push_back({gradients_[i], fed << slot::kSum});
+    }
+    builder.coalesce_dimensions();
+    for (int s = 0; s < slot::kCount; ++s) {
+      if (plan.has(s) && plan.operand[s].dtype == DType::Float64) {
+        plan.precision = Precision::Double;
+      }
+    }
+    sums.empty() ? context.engine().map(plan, context.stream())
+                 : map_with_sums(context, plan, sums);
+  }
+
+  const MapCall& map_;
+  Args grads_;
+  const Order& order_;
+  const Tensors& gradients_;
+};
+
+class MapBackward final : public Op {
+ public:
+  explicit MapBackward(const MapOp& forward)
+      : Op(backward_signature(forward.signature(), forward.signature().results,
+                              forward.signature().parameters, forward.inputs())),
+        forward_(forward) {}
+
+  [[nodiscard]] Tensors run(const Call& call) const override {
+    const DeviceContext context(call, HostScalars::Allowed);
+    const Call original = forward_call(call);
+    const MapCall map = forward_.parse(original);
+    check_gradients(call, int(grads(call).size()), map.shape);
+    const Order order = map.order(&any_gradient(call, grads(call)));
+
+    Tensors gradients(forward_.inputs());
+    InputMask filled = 0;
+    for (int i = 0; i < forward_.inputs(); ++i) {
+      const Tensor* input = float_input(original, i);
+      if (!input || !has_bit(output_mask(call), i)) continue;
+      const c10::SymIntArrayRef shape = input->sym_sizes();
+      gradients[i] = context.empty(shape, strides_like(input, shape, order), input->scalar_type());
+      filled |= 1U << i;
+    }
+    gradients = context.fill_unwanted(std::move(gradients));
+    if (!context.computes()) return gradients;
+    if (c10::multiply_integers(concrete(map.shape)) > 0) {
+      GradientPasses(map, grads(call), order, gradients).run(context, filled);
+    } else {
+      for (const Tensor& gradient : gradients) gradient.zero_();
+    }
+    return gradients;
+  }
+
+  [[nodiscard]] Tensors decompose(const Call& call) const override {
+    const Call original = forward_call(call);
+    const Tensor& grad = any_gradient(call, grads(call));
+    return fill_unwanted(
+        decompose_gradients(forward_.parse(original), grads(call), output_mask(call)), grad);
+  }
+
+ private:
+  [[nodiscard]] Args grads(const Call& call) const {
+    return call.args.slice(0, forward_.signature().results);
+  }
+  [[nodiscard]] Call forward_call(const Call& call) const {
+    return {forward_, call.args.slice(grads(call).size(), forward_.arguments())};
+  }
+  static InputMask output_mask(const Call& call) { return InputMask(call.args.back().toInt()); }
+
+  const MapOp& forward_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_map_backward(const MapOp& forward) {
+  return std::make_unique<MapBackward>(forward);
+}
+
+}  // namespace fusewise::ops

@@ -1,0 +1,104 @@
+#include "ops/elementwise/map_call.h"
+
+#include "dispatch/checks.h"
+#include "tensor/device_context.h"
+
+namespace fusewise::ops {
+
+unsigned MapCall::fed_by(InputMask arguments) const {
+  const bool with_bias = bias >= 0 && has_bit(arguments, bias);
+  unsigned inputs = 0;
+  for (int n = 0; n < arity(); ++n) {
+    inputs |= unsigned(with_bias || has_bit(arguments, argument(n))) << n;
+  }
+  return inputs;
+}
+
+View MapCall::view(const Tensor& tensor, bool as_bias, int n) const {
+  View whole = as_bias ? View::along(tensor, dim, rank()) : View::of(tensor, rank());
+  if (!packed) return whole;
+  return whole.half(source(n), dim, concrete(shape)[dim], settings.interleaved);
+}
+
+unsigned MapCall::place_inputs(PlanBuilder& builder, unsigned read, Substitute in_its_place) const {
+  const auto place = [&](int first, const Tensor* tensor, int n) {
+    if (in_its_place) tensor = in_its_place(tensor);
+    builder.place(first + n, view(*tensor, first == slot::kBias, n));
+  };
+  bool only_host_scalars = true;
+  for (int i = 0; i < operands; ++i) {
+    only_host_scalars &= !call.tensor(i) || is_host_scalar(*call.tensor(i));
+  }
+
+  unsigned dtypes = 0;
+  for (int n = 0; n < arity(); ++n) {
+    if (!has_bit(read, n)) continue;
+    const Tensor* input = call.tensor(argument(n));
+    if (!input || (is_host_scalar(*input) && !only_host_scalars)) {
+      const at::Scalar value = input ? input->item() : call.args[argument(n)].toScalar();
+      builder.place(slot::kInput + n, View::constant(value.toDouble(), rank()));
+      continue;
+    }
+    place(slot::kInput, input, n);
+    if (bias >= 0) place(slot::kBias, call.tensor(bias), n);
+    dtypes |= 1U << int(engine_dtype(input->scalar_type()));
+  }
+  return dtypes;
+}
+
+ScalarType MapCall::promoted() const { return promoted_dtype(call, (1U << operands) - 1); }
+
+Order MapCall::order(const Tensor* also) const {
+  c10::SmallVector<const Tensor*, 4> tensors;
+  for (int i = 0; i < operands; ++i) tensors.push_back(call.tensor(i));
+  tensors.push_back(also);
+  return memory_order(tensors, rank());
+}
+
+MapParser::MapParser(const Op& op, Settings preset, std::string_view parameter)
+    : keywords_(op, preset, parameter),
+      bias_(op.position_of("bias")),
+      dim_(op.position_of("dim")) {}
+
+MapCall MapParser::parse(const Call& call, Family family) const {
+  const bool packed = family == Family::Gated && !call.tensor(1);
+  const Settings settings = keywords_.read(call, family, packed);
+  const bool arithmetic = family == Family::Arithmetic;
+  const int operands = arithmetic ? call.op.inputs() : (family == Family::Unary || packed ? 1 : 2);
+  const int bias = !arithmetic && float_input(call, bias_) ? bias_ : -1;
+  MapCall map{call, {family, settings.row}, settings, operands, bias, packed};
+
+  for (int i = 0; i < operands; ++i) {
+    if (!call.args[i].isComplexDouble()) continue;
+    fail(call, call.op.name_of(i), " is ", call.args[i], ", but must be a real number");
+  }
+  if (operands > 1 && bias >= 0) fail(call, "bias is given with up, but is only for a packed x");
+  map.shape = broadcast_shape(call, (1U << operands) - 1);
+  locate_dim(map);
+  return map;
+}
+
+void MapParser::locate_dim(MapCall& map) const {
+  const Call& call = map.call;
+  const auto dim = call.option<int64_t>(dim_, -1);
+  if (!map.packed && map.bias < 0) {
+    if (dim != -1) fail(call, "dim is ", dim, ", but has no effect with up; it is for a packed x");
+    return;
+  }
+  check_rank(call, 0, 1);
+  if (dim < -map.rank() || dim >= map.rank()) {
+    fail<c10::IndexError>(call, "dim is ", dim, ", but must be in [", -map.rank(), ", ",
+                          map.rank() - 1, "] for x of shape ", c10::SymIntArrayRef(map.shape));
+  }
+  map.dim = dim < 0 ? dim + map.rank() : dim;
+  c10::SymInt& size = map.shape[map.dim];
+  check_vector(call, map.bias, size, dim == -1 ? "column of x" : "index of x along dim");
+  if (!map.packed) return;
+  if (!holds((size % 2).sym_eq(0))) {
+    fail(call, "x has size ", size, " along dimension ", map.dim,
+         ", but a packed size must be even");
+  }
+  size = size / 2;
+}
+
+}  // namespace fusewise::ops

@@ -1,0 +1,174 @@
+// The two store stages: with the caller's scale, and with scales found on the way.
+#include <cmath>
+
+#include "dispatch/checks.h"
+#include "ops/quantise/quant_op.h"
+
+namespace fusewise::ops {
+namespace {
+
+class ScaledAct final : public QuantOp {
+ public:
+  explicit ScaledAct(std::shared_ptr<Op> no_gradient)
+      : QuantOp("scaled_act", "Tensor? shift=None, Tensor? smooth=None, Tensor? scale=None, ",
+                "ScalarType? out_dtype=None, str rounding=\"even\", int? qmin=None, int? qmax=None",
+                1, {"out"}, std::move(no_gradient)) {}
+
+ private:
+  static constexpr int kShift = kSharedInputs;
+  static constexpr int kSmooth = kSharedInputs + 1;
+  static constexpr int kScale = kSharedInputs + 2;
+
+  [[nodiscard]] Tensors store(const QuantPrologue& prologue) const override {
+    const Call& call = prologue.map.call;
+    const ScalarType dtype = checked_dtype(call, prologue.dtype);
+    for (const int position : {kShift, kSmooth}) {
+      float_input(call, position);
+      check_vector(call, position, prologue.map.shape.back(), "column of the result");
+    }
+    check_scale(call, dtype);
+    QuantPlan plan;
+    plan.quant_options = checked_rounding(call, dtype);
+    const Tensor output = prologue.output(dtype);
+    if (prologue.context.computes() && output.numel() > 0) {
+      prologue.launch(plan, output,
+                      {{slot::kShift, call.tensor(kShift)},
+                       {slot::kSmooth, call.tensor(kSmooth)},
+                       {slot::kScale, call.tensor(kScale)}});
+    }
+    return {output};
+  }
+
+  [[nodiscard]] ScalarType checked_dtype(const Call& call, ScalarType usual) const {
+    const ScalarType dtype = call.option(out_dtype_, usual);
+    if (call.args[out_dtype_].isNone() && usual == at::kInt) {
+      fail(call, "out_dtype is None, but an int32 x needs one named");
+    }
+    if (is_quantised(dtype) ||
+        (is_float(dtype) && (dtype != at::kDouble || usual == at::kDouble))) {
+      return dtype;
+    }
+    fail(call, "out_dtype is ", dtype_name(dtype),
+         ", but must be float32, float16, bfloat16, int8, float8_e4m3fn or float8_e5m2, or float64 "
+         "for a float64 x");
+  }
+
+  static void check_scale(const Call& call, ScalarType dtype) {
+    const Tensor* scale = call.tensor(kScale);
+    if (!is_quantised(dtype)) {
+      if (scale) {
+        fail(call, "scale is given, but has no effect with out_dtype ", dtype_name(dtype),
+             "; it is for int8 and float8");
+      }
+      return;
+    }
+    if (!scale) fail(call, "scale is None, but out_dtype ", dtype_name(dtype), " needs one");
+    check_dtype(call, kScale, at::kFloat);
+    if (!holds(scale->sym_numel().sym_eq(1))) {
+      fail(call, "scale has shape ", scale->sym_sizes(), ", but must have one element");
+    }
+  }
+
+  [[nodiscard]] QuantOptions checked_rounding(const Call& call, ScalarType dtype) const {
+    const int rounding = out_dtype_ + 1;
+    const bool away = choice(call, rounding, {"even", "away"}) == 1;
+    int64_t bounds[2] = {-127, 127};
+    for (int position = rounding; position < arguments(); ++position) {
+      if (position == rounding ? !away : call.args[position].isNone()) continue;
+      if (dtype != at::kChar) {
+        fail(call, name_of(position), " is ",
+             position == rounding ? "'away'" : c10::str(call.args[position]),
+             ", but has no effect with out_dtype ", dtype_name(dtype), "; it is for int8");
+      }
+      if (position == rounding) continue;
+      const int64_t bound = bounds[position - rounding - 1] = call.args[position].toInt();
+      if (bound < -128 || bound > 127) {
+        fail(call, name_of(position), " is ", bound, ", but must be from -128 to 127");
+      }
+    }
+    if (bounds[0] > bounds[1]) {
+      fail(call, "qmin is ", bounds[0], ", but must not be above qmax, which is ", bounds[1]);
+    }
+    return {.qmin = float(bounds[0]), .qmax = float(bounds[1]), .rounds_away = away};
+  }
+};
+
+// Keeps every scale, and its reciprocal, a normal float32.
+constexpr double kLeastAmax = 1e-30;
+
+class ActQuant final : public QuantOp {
+ public:
+  explicit ActQuant(std::shared_ptr<Op> no_gradient)
+      : QuantOp("act_quant", "",
+                c10::str("ScalarType out_dtype=", int(at::kFloat8_e4m3fn),
+                         ", int? group_size=None, float min_amax=1e-10, bool pow2_scale=False, str "
+                         "scale_layout=\"row\""),
+                2, {}, std::move(no_gradient)) {}
+
+ private:
+  [[nodiscard]] Tensors store(const QuantPrologue& prologue) const override {
+    const Call& call = prologue.map.call;
+    const ScalarType dtype = call.args[out_dtype_].toScalarType();
+    if (!is_quantised(dtype)) {
+      fail(call, "out_dtype is ", dtype_name(dtype),
+           ", but must be float8_e4m3fn, float8_e5m2 or int8");
+    }
+    QuantPlan plan;
+    read_options(call, plan);
+    const c10::SymInt& width = prologue.map.shape.back();
+    const Shape shape = with_last(
+        prologue.map.shape,
+        plan.scaling == Scaling::ByRow ? 1 : (width + (plan.group_size - 1)) / plan.group_size);
+    const Tensor scale = prologue.context.empty(shape, scale_strides(call, shape), at::kFloat);
+    const Tensor q = prologue.output(dtype);
+    if (!prologue.context.computes()) return {q, scale};
+    if (q.numel() > 0) {
+      prologue.launch(plan, q, {{slot::kScale, &scale}});
+    } else {  // Rows without columns have the scale of zeros.
+      const float least = plan.quant_options.min_amax / largest_of(engine_dtype(dtype));
+      scale.fill_(plan.quant_options.pow2_scale ? std::exp2(std::ceil(std::log2(double(least))))
+                                                : least);
+    }
+    return {q, scale};
+  }
+
+  void read_options(const Call& call, QuantPlan& plan) const {
+    const c10::IValue& group = call.args[out_dtype_ + 1];
+    plan.scaling = group.isNone() ? Scaling::ByRow : Scaling::ByGroup;
+    if (!group.isNone()) {
+      const int64_t size = group.toInt();
+      if (size != 32 && size != 64 && size != 128) {
+        fail(call, "group_size is ", size, ", but must be 32, 64, 128 or None");
+      }
+      plan.group_size = int(size);
+    }
+    const double min_amax = call.args[out_dtype_ + 2].toDouble();
+    plan.quant_options = {.min_amax = float(min_amax),
+                          .pow2_scale = call.args[out_dtype_ + 3].toBool()};
+    if (!(min_amax >= kLeastAmax && std::isfinite(plan.quant_options.min_amax))) {
+      fail(call, "min_amax is ", min_amax,
+           ", but must be positive and finite in float32, and at least ", kLeastAmax);
+    }
+  }
+
+  [[nodiscard]] Shape scale_strides(const Call& call, const Shape& shape) const {
+    const int position = out_dtype_ + 4;
+    const int layout = choice(call, position, {"row", "column", "column_aligned"});
+    if (layout == 0) return dense_strides(shape, row_major(int64_t(shape.size())));
+    if (shape.size() != 2) {
+      fail(call, "scale_layout is '", call.args[position].toStringView(),
+           "', but that needs a 2-D x, and x has shape ", call.tensor(0)->sym_sizes());
+    }
+    return {1, layout == 1 ? shape[0] : (shape[0] + 3) / 4 * 4};
+  }
+};
+
+}  // namespace
+
+void add_quant_ops(Ops& ops) {
+  const std::shared_ptr<Op> no_gradient = make_no_gradient();
+  ops.push_back(std::make_unique<ScaledAct>(no_gradient));
+  ops.push_back(std::make_unique<ActQuant>(no_gradient));
+}
+
+}  // namespace fusewise::ops

@@ -1,0 +1,18 @@
+// A cheaper way from Python to the dispatcher. torch's parser builds a Python string for every
+// argument of a schema that is not given by position, which costs more than the rest of a call.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string>
+#include <vector>
+
+namespace fusewise::python {
+
+// A function that calls the first of the op's overloads that its arguments fit with no conversion.
+// Every other call goes to `general`: subclasses, __torch_function__ modes, conversions and all
+// mistakes.
+pybind11::object fast_call(const std::string& op, const std::vector<std::string>& overloads,
+                           pybind11::object general);
+
+}  // namespace fusewise::python

@@ -1,0 +1,59 @@
+"""On a device for which this build has no kernels, an op runs its reference formula."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch._ops import OpOverload
+
+from .. import reference
+from .._ops.registry import backward_overloads, library, name_of, public_overloads
+
+_warned: set[str] = set()
+
+
+def _warn_once(device: str) -> None:
+    if device in _warned:
+        return
+    _warned.add(device)
+    advice = " Reinstall it with nvcc on PATH and FUSEWISE_CUDA=1." if device == "cuda" else ""
+    warnings.warn(
+        f"This build of fusewise has no {device} kernels, and runs plain PyTorch there.{advice}",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _kernel(op: OpOverload) -> Callable[..., Any]:
+    def run(*args: Any, **keywords: Any) -> Any:
+        # A call without any tensor has no device, and so comes here too.
+        if not any(isinstance(value, Tensor) for value in (*args, *keywords.values())):
+            first = next(a.name for a in op._schema.arguments if str(a.type) == "Tensor")
+            raise RuntimeError(f"fusewise.{name_of(op)}: {first} is None, but must be a tensor")
+        results = getattr(reference, name_of(op))(*args, **keywords)
+        _warn_once((results[0] if isinstance(results, tuple) else results).device.type)
+        return None if op._schema.is_mutable else results
+
+    return run
+
+
+def _refusal(op: OpOverload, backend: str) -> Callable[..., Any]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise NotImplementedError(
+            f"fusewise.{name_of(op)}: on the {backend.lower()} device, use torch.no_grad() in "
+            "place of torch.inference_mode(), and fusewise.unfused() around compiled functions"
+        )
+
+    return refuse
+
+
+def register() -> None:
+    for op in public_overloads():
+        library.impl(op, _kernel(op), "CompositeExplicitAutograd")
+    # Below autograd these devices have no views, so a formula can run only above it.
+    for backend in ("Lazy", "XLA"):
+        for op in public_overloads():
+            library.impl(op, _kernel(op), f"Autograd{backend}")
+        for op in (*public_overloads(), *backward_overloads()):
+            library.impl(op, _refusal(op, backend), backend)

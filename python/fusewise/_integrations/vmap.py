@@ -1,0 +1,100 @@
+"""The batching rule: the batch becomes the first dimension of a single fused call."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._C import _functorch as functorch
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_map
+
+from .._ops.registry import bind, formula_of, library, name_of, public_overloads, with_defaults
+from ..reference._checks import on_meta
+from .geometry import Geometry, geometry
+
+_THIS_LEVEL = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
+_FOR_INFERENCE = ("scaled_act", "act_quant")
+
+
+# torch.library.register_vmap would not let a rule run the reference formula on the batch.
+def _rule(op: OpOverload, *args: Any, **keywords: Any) -> Any:
+    level = functorch.current_level()
+    sample = bind(op, args, keywords)
+    with torch._C._ExcludeDispatchKeyGuard(_THIS_LEVEL):
+        batches = _batches(sample, level)
+        if not batches:
+            return op(**sample)
+        # A call on one sample finds the errors, and names the shapes that the caller knows.
+        expected = op(**{name: on_meta(value) for name, value in sample.items()})
+
+    shape = geometry(name_of(op), with_defaults(op, sample))
+    by_column = sample.pop("scale_layout", "row") != "row"
+    if _fits_one_call(shape, sample, set(batches)):
+        with torch._C._ExcludeDispatchKeyGuard(_THIS_LEVEL):
+            results = op(**_with_batch_first(shape, sample, batches))
+        results = tree_map(lambda result: functorch._add_batch_dim(result, 0, level), results)
+    else:
+        if name_of(op) in _FOR_INFERENCE:
+            sample = tree_map(_refusing_gradients, sample)
+        results = formula_of(op)(**sample)
+    return (results[0], _by_column(results[1], expected[1].stride(1))) if by_column else results
+
+
+def _batches(sample: dict[str, Any], level: int) -> dict[str, Tensor]:
+    """The tensors that this level maps over, with the batch as their first dimension."""
+    batches = {}
+    for name, value in sample.items():
+        if isinstance(value, Tensor):
+            batch, dim = functorch._unwrap_batched(value, level)
+            if dim is not None:
+                batches[name] = batch.movedim(dim, 0)
+    return batches
+
+
+def _fits_one_call(shape: Geometry, sample: dict[str, Any], batched: set[str]) -> bool:
+    if batched & shape.parameters.keys():
+        return False
+    # A 0-d tensor has less say in the result's dtype than a batch of them would have.
+    one_dtype = len({sample[name].dtype for name in shape.operands}) == 1
+    return one_dtype or all(sample[name].ndim > 0 for name in batched)
+
+
+def _with_batch_first(
+    shape: Geometry, sample: dict[str, Any], batches: dict[str, Tensor]
+) -> dict[str, Any]:
+    arguments = dict(sample)
+    size = next(iter(batches.values())).shape[0]
+    for name, axes in shape.operands.items():
+        if name in batches:
+            missing = axes[0] if axes else shape.rank
+            arguments[name] = batches[name][(slice(None), *[None] * missing)]
+        elif not shape.broadcasts:
+            arguments[name] = sample[name].expand(size, *sample[name].shape)
+    if arguments.get("dim", -1) >= 0:
+        arguments["dim"] += 1
+    return arguments
+
+
+def _refusing_gradients(value: Any) -> Any:
+    """A formula cannot see that a batched tensor needs a gradient. This copy's backward raises."""
+    if not isinstance(value, Tensor) or not value.is_floating_point():
+        return value
+    return torch.ops.fusewise.scaled_act.default(torch.atleast_1d(value)).reshape(value.shape)
+
+
+def _by_column(scales: Tensor, stride: int) -> Tensor:
+    """The same matrix with strides (1, stride)."""
+    rows = scales.shape[0]
+    return F.pad(scales.mT, (0, max(stride - rows, 0))).contiguous()[:, :rows].mT
+
+
+def _refuse(op: OpOverload, *_: Any, **__: Any) -> None:
+    raise RuntimeError(f"fusewise.{name_of(op)}: out= does not work under vmap; leave it away")
+
+
+def register() -> None:
+    for op in public_overloads():
+        rule = _refuse if op._schema.is_mutable else _rule
+        library.impl(op, functools.partial(rule, op), "FuncTorchBatched")

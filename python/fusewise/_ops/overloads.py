@@ -1,0 +1,62 @@
+"""Calls the overload of an op that fits the arguments, as cheaply as Python can."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverloadPacket
+
+from .._extension import fast_call
+
+Function = Callable[..., Any]
+
+_TENSORS = (torch.Tensor, torch.fx.Proxy)
+
+
+def functional_and_out(name: str) -> tuple[Function, Function]:
+    """The op that returns its results, and the one that writes to `out`. Dynamo can trace both."""
+    packet = getattr(torch.ops.fusewise, name)
+    ops = {overload: getattr(packet, overload) for overload in packet.overloads()}
+    if "Scalar" not in ops:
+        return ops["default"], ops.get("out") or _without_out(name)
+    return (
+        _by_operands(ops["default"], ops["Scalar"], ops["Scalar_Tensor"]),
+        _by_operands(ops["out"], ops["Scalar_out"], ops["Scalar_Tensor_out"]),
+    )
+
+
+def with_fast_call(name: str, general: Function) -> Function:
+    """`general`, but calls that need no conversion skip torch's parser. Dynamo cannot trace it."""
+    return fast_call(name, getattr(torch.ops.fusewise, name).overloads(), general)
+
+
+def use_fast_call_in_packet(name: str) -> None:
+    """Let `torch.ops.fusewise.NAME` skip the parser too.
+
+    That changes its hash, so it must not be in a dict or a set yet.
+    """
+    packet: OpOverloadPacket = getattr(torch.ops.fusewise, name)
+    # These are private to torch. Where they are gone, only speed is lost.
+    with contextlib.suppress(AttributeError):
+        function = with_fast_call(name, packet._op)
+        function.__module__ = packet._op.__module__
+        # TorchScript knows an op by the identity of this function.
+        torch.jit._builtins._register_builtin(function, f"fusewise::{name}")
+        packet._op = function
+
+
+def _without_out(name: str) -> Function:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise TypeError(f"fusewise.{name} has no argument out")
+
+    return refuse
+
+
+def _by_operands(tensors: Function, number_last: Function, number_first: Function) -> Function:
+    def call(a: Any, b: Any, **keywords: Any) -> Any:
+        if not isinstance(b, _TENSORS):
+            return number_last(a, b, **keywords)
+        return (tensors if isinstance(a, _TENSORS) else number_first)(a, b, **keywords)
+
+    return call

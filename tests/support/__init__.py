@@ -1,0 +1,1 @@
+"""What the tests share: the table of ops, the oracle, error bounds and layouts."""

@@ -1,0 +1,403 @@
+"""What a case's results and gradients must be, for any finite inputs.
+
+A composite op may be off by its activation's error as it propagates, by a few float32 roundings of
+its terms, and by one ulp of its result. Each family of ops has a function below that works out the
+first two from a `Call`.
+"""
+
+import dataclasses
+import functools
+import math
+
+import torch
+
+from support import oracle
+from support.bounds import Bounded, activation_bounds, assert_none, assert_within, rounding, ulp
+from support.op_table import Case, Draw, as_tuple, float_tensors, is_float
+
+
+@dataclasses.dataclass
+class Call:
+    case: Case
+    inputs: list  # Float tensors as float64 leaves on the CPU.
+    results: list  # What the op gave, on the CPU.
+    grads: list  # For each float result, in float64. Empty to check the values only.
+    precision: torch.dtype  # Whose bounds an activation is held to.
+
+    @property
+    def settings(self):
+        return self.case.settings
+
+    def padded(self, count):
+        return [*self.inputs, *[None] * count][:count]
+
+    def back(self, outputs, grads):
+        """The gradient of each float input. Through a sum or a view, it also carries errors."""
+        leaves = float_tensors(self.inputs)
+        pairs = [(o, g.expand(o.shape)) for o, g in zip(outputs, grads, strict=True)]
+        outputs, grads = zip(*[pair for pair in pairs if pair[0].requires_grad], strict=True)
+        return torch.autograd.grad(
+            outputs, leaves, grads, retain_graph=True, materialize_grads=True
+        )
+
+    def gradients(self, operands, bounded):
+        """From the gradients of full-size operands, which are sums and views of the inputs."""
+        exact = self.back(operands, [b.exact for b in bounded])
+        errors = self.back(operands, [b.error for b in bounded])
+        terms = self.back(operands, [b.exact.abs() for b in bounded])
+        size = max(operand.numel() for operand in operands)
+        return [
+            Bounded(g, error + rounding(self.precision, size / max(g.numel(), 1)) * term)
+            for g, error, term in zip(exact, errors, terms, strict=True)
+        ]
+
+
+def _magnitudes(inputs):
+    return [x.detach().abs() if is_float(x) else x for x in inputs]
+
+
+def _exactly(x):
+    return Bounded(x.detach(), torch.zeros_like(x))
+
+
+def _product(a, b):
+    error = a.error * b.exact.abs() + b.error * a.exact.abs() + a.error * b.error
+    return Bounded(a.exact * b.exact, error)
+
+
+def _rounded(call, bounded, terms=1):
+    return Bounded(
+        bounded.exact, bounded.error + rounding(call.precision, terms) * bounded.exact.abs()
+    )
+
+
+def _act(call, x, x_error):
+    name = call.settings.get("act") or "identity"
+    return activation_bounds(name, oracle.act_of(**call.settings), x, call.precision, x_error)
+
+
+def _sigmoid(call, x):
+    return activation_bounds("sigmoid", oracle.sigmoid, x.detach(), call.precision)
+
+
+def _chain(call, operand, value, slope):
+    gradients = [_product(_exactly(grad), slope) for grad in call.grads]
+    return [value], gradients and call.gradients([operand], gradients)
+
+
+def unary(call):
+    (x,) = call.inputs
+    bounds = activation_bounds(call.case.name, call.case.formula, x.detach(), call.precision)
+    return _chain(call, x, *bounds)
+
+
+def biased(call, inputs=None):
+    x, bias = inputs or call.inputs
+    total = oracle.add_bias(x, bias, **call.settings)
+    error = rounding(call.precision) * oracle.add_bias(*_magnitudes([x, bias]), **call.settings)
+    return _chain(call, total, *_act(call, total.detach(), error))
+
+
+def _passed(slope, x, x_error, limit):
+    """`slope` where x is below the limit, 0 from there on, and either where x is too close."""
+    unsure = (x - limit).abs() < x_error
+    error = torch.where(unsure, slope.exact.abs() + slope.error, slope.error * (x < limit))
+    return Bounded(slope.exact * (x < limit), error)
+
+
+def gated(call, inputs=None, rounded_inputs=False):
+    inputs = inputs or call.padded(3)
+    settings, unit = call.settings, rounding(call.precision)
+    operands = torch.broadcast_tensors(*oracle.gate_operands(*inputs, **settings))
+    a, b = (x.detach() for x in operands)
+    inexact = unit if inputs[2] is not None or rounded_inputs else 0
+    a_error, b_error = (inexact * x for x in oracle.gate_operands(*_magnitudes(inputs), **settings))
+    limit, offset = settings.get("limit") or math.inf, settings.get("offset", 0)
+
+    after = settings.get("limit_after")
+    value, slope = _act(call, a if after else a.clamp(max=limit), a_error)
+    slope = _passed(slope, *(value if after else (a, a_error)), limit)
+    activated, linear = oracle.gate_factors(a, b, **settings)
+    activated = Bounded(activated, value.error)
+    linear = Bounded(linear, b_error + unit * ((linear - offset).abs() + abs(offset)))
+    if not call.grads:
+        return [_product(activated, linear)], []
+    grad = _exactly(call.grads[0])
+    da = _product(_product(grad, linear), slope)
+    db = _passed(_product(grad, activated), b.abs(), b_error, limit)
+    return [_product(activated, linear)], call.gradients(operands, [da, db])
+
+
+def arithmetic(call):
+    shape = call.results[0].shape
+    operands = [x.expand(shape) if is_float(x) else x for x in call.inputs]
+    exact = call.case.formula(*operands)
+    terms = exact.abs()
+    if call.case.name in ("add", "sub", "addcmul"):
+        first = abs(operands[0])
+        terms = first + (exact - operands[0]).abs()
+    value = Bounded(exact.detach(), rounding(call.precision) * terms.detach())
+    if not call.grads:
+        return [value], []
+    operands = float_tensors(operands)
+    gradients = torch.autograd.grad(exact, operands, call.grads)
+    return [value], call.gradients(operands, [_exactly(g) for g in gradients])
+
+
+def biased_sigmoid(call):
+    x, bias = call.inputs
+    p, slope = _sigmoid(call, x)
+    unit = rounding(call.precision)
+    score = Bounded(p.exact + bias.detach(), p.error + unit * (p.exact + bias.detach().abs()))
+    if not call.grads:
+        return [p, score], []
+    grad = Bounded(sum(call.grads), unit * sum(_magnitudes(call.grads)))
+    gradients = [_product(grad, slope), _exactly(call.grads[1])]
+    return [p, score], call.gradients([x, bias.expand(x.shape)], gradients)
+
+
+def _norm(call, x, weight, x_dtype):
+    """y, and if a gradient is given, those of x and of the weight at each element."""
+    offset = call.settings.get("weight_offset", 0)
+    unit = rounding(call.precision, x.shape[-1])
+    inverse = oracle.inverse_rms(x, **call.settings)
+    n = Bounded(x * inverse, unit * (x * inverse).abs())
+    stored = n
+    if call.settings.get("round_before_weight"):
+        stored = Bounded(n.exact, n.error + ulp(n.exact, x_dtype) / 2)
+    weight = torch.ones_like(x) if weight is None else weight.detach()
+    factor = Bounded(weight + offset, rounding(call.precision) * (weight.abs() + abs(offset)))
+    y = _product(stored, factor)
+    if not call.grads:
+        return y, None, None
+    grad = _exactly(call.grads[0])
+    dn = _rounded(call, _product(grad, factor), x.shape[-1])
+    along = _product(n, Bounded(*[t.mean(-1, keepdim=True) for t in _product(dn, n)]))
+    dx = Bounded(inverse * (dn.exact - along.exact), inverse * (dn.error + along.error))
+    return y, dx, _product(grad, stored)
+
+
+def _with_weight(call, operand, gradient, weight, weight_gradient):
+    if weight is None:
+        return call.gradients([operand], [gradient])
+    return call.gradients([operand, weight.expand(operand.shape)], [gradient, weight_gradient])
+
+
+def rms_norm(call, dtype):
+    x, weight = call.padded(2)
+    y, dx, dweight = _norm(call, x.detach(), weight, dtype)
+    return [y], call.grads and _with_weight(call, x, dx, weight, dweight)
+
+
+def add_rms_norm(call):
+    """y is held to the norm of the h that came with it."""
+    x, residual, weight, residual2 = call.padded(4)
+    addends = float_tensors([x, residual, residual2])
+    total, h = sum(addends), call.results[1]
+    y, dx, dweight = _norm(call, h.double(), weight, h.dtype)
+    values = [y, Bounded(total.detach(), rounding(call.precision) * sum(_magnitudes(addends)))]
+    if not call.grads:
+        return values, []
+    exact = dx.exact + call.grads[1]
+    # Addends of other shapes or dtypes get their gradients from h's, which has been rounded.
+    alike = all(addend.shape == h.shape for addend in addends) and call.precision == h.dtype
+    error = dx.error + rounding(call.precision) * call.grads[1].abs()
+    dh = Bounded(exact, error if alike else error + ulp(exact, h.dtype))
+    return values, _with_weight(call, total, dh, weight, dweight)
+
+
+def multi_add(call):
+    x, weights = call.padded(2)
+    terms = oracle.multi_add(*_magnitudes([x, weights]))
+    exact = oracle.multi_add(x, weights).detach()
+    value = Bounded(exact, rounding(call.precision, x.shape[-2]) * terms)
+    if not call.grads:
+        return [value], []
+    grad = call.grads[0].unsqueeze(-2)
+    weights = None if weights is None else weights.unsqueeze(-1)
+    dx = _exactly(grad.expand(x.shape) if weights is None else grad * weights)
+    return [value], _with_weight(call, x, dx, weights, _exactly(grad * x))
+
+
+def _row_sums(call, bounded):
+    terms = _rounded(call, bounded, bounded.exact.shape[-1])
+    return Bounded(*[t.sum(-1, keepdim=True) for t in terms])
+
+
+def _shares(call, x, p, slope):
+    total = _row_sums(call, p)
+    inverse = 1 / (total.exact + call.settings.get("eps", 1e-20))
+    inverse = Bounded(inverse, total.error * inverse**2)
+    scaled = _product(
+        inverse, _exactly(torch.tensor(call.settings.get("scale", 1.0), dtype=x.dtype))
+    )
+    value = _rounded(call, _product(p, scaled))
+    if not call.grads:
+        return [value], []
+    grad = _rounded(call, _exactly(call.grads[0]))
+    mean = _product(_row_sums(call, _product(grad, p)), inverse)
+    dp = _product(Bounded(grad.exact - mean.exact, grad.error + mean.error), scaled)
+    return [value], call.gradients([x], [_product(dp, slope)])
+
+
+def normalize_sum(call):
+    (x,) = call.inputs
+    plain = _exactly(x), _exactly(torch.ones_like(x))
+    return _shares(call, x, *(_sigmoid(call, x) if call.settings.get("sigmoid") else plain))
+
+
+def _check_experts(call, logits, bias):
+    """Scores closer than their errors may come in either order."""
+    indices = call.results[1]
+    scores = oracle.add_bias(oracle.sigmoid(logits), bias)
+    best, of_group = oracle.choose_experts(scores, **call.settings)
+    assert indices.dtype == torch.int64 and indices.shape == best.shape
+    assert (indices.sort().values.diff() > 0).all(), "an expert is chosen twice"
+    error = 4 * rounding(call.precision) * (1 + scores.abs().amax(-1, keepdim=True))
+    kept = call.settings.get("top_groups", 1)
+    last_kept_and_next = of_group.sort(descending=True).values[..., kept - 1 : kept + 1]
+    groups_tie = (last_kept_and_next.diff().abs() <= error).any(-1, keepdim=True)
+    wrong = ((scores.gather(-1, indices) - scores.gather(-1, best)).abs() > error) & ~groups_tie
+    assert_none(wrong, "indices", got=indices, not_=best)
+
+
+def sigmoid_topk(call):
+    logits, bias = call.padded(2)
+    _check_experts(call, logits.detach(), None if bias is None else bias.detach())
+    chosen = logits.gather(-1, call.results[1])
+    p, slope = _sigmoid(call, chosen)
+    if call.settings.get("normalize", True):
+        return _shares(call, chosen, p, slope)
+    scale = _exactly(torch.tensor(call.settings.get("scale", 1.0), dtype=torch.float64))
+    return _chain(call, chosen, _rounded(call, _product(p, scale)), _product(slope, scale))
+
+
+def _before_quantising(call):
+    x, up, bias, dequant_scale, row_scale = call.padded(5)
+    x = oracle.dequantise(x, dequant_scale, row_scale)
+    if up is not None or call.settings.get("gated"):
+        return gated(call, [x, up, bias], rounded_inputs=dequant_scale is not None)[0][0]
+    return biased(call, [x, bias])[0][0]
+
+
+def _assert_between(actual, bounded, step, what):
+    """For a result that is a rising step function of an inexact value."""
+    low, high = step(bounded.exact - bounded.error), step(bounded.exact + bounded.error)
+    assert actual.shape == low.shape, f"{what} has shape {actual.shape}"
+    got = actual.double()
+    assert_none(~((low <= got) & (got <= high)), what, got=got, low=low, high=high)
+
+
+def _check_quantised(call, z, scale):
+    quotient = _rounded(call, _product(z, _exactly(1 / scale)))
+    quantise = functools.partial(oracle.quantise, **call.settings)
+    _assert_between(call.results[0], quotient, quantise, "q")
+
+
+def scaled_act(call):
+    shift, smooth, scale = (x if x is None else x.detach() for x in call.padded(8)[5:])
+    z = _before_quantising(call)
+    if shift is not None:
+        z = Bounded(
+            z.exact + shift, z.error + rounding(call.precision) * (z.exact.abs() + shift.abs())
+        )
+    if smooth is not None:
+        z = _rounded(call, _product(z, _exactly(smooth)))
+    if scale is None:
+        return [z], []
+    _check_quantised(call, z, scale.reshape(()))
+    return [], []
+
+
+def act_quant(call):
+    """q is held to the scales that came with it."""
+    z, scales = _before_quantising(call), call.results[1]
+    _check_quantised(call, z, oracle.by_column(scales.double(), z.exact.shape[-1], **call.settings))
+    # A maximum moves no further than the element that moves most.
+    errors = z.error + rounding(torch.float32) * (
+        z.exact.abs() + call.settings.get("min_amax", 1e-10)
+    )
+    floor = call.settings.get("min_amax", 1e-10)
+    amax, error = (oracle.group_maxima(t, **call.settings) for t in (z.exact.abs(), errors))
+    amax = Bounded(amax.clamp(min=floor), error + rounding(torch.float32) * floor)
+    scale_for = functools.partial(oracle.scale_for, **call.settings | {"min_amax": 0})
+    _assert_between(scales, amax, scale_for, "scale")
+    return [], []
+
+
+def _on_cpu(x):
+    if not isinstance(x, torch.Tensor):
+        return x
+    x = x.detach().cpu()
+    return x.to(torch.float64, copy=True).requires_grad_() if is_float(x) else x
+
+
+def _bounds(case, inputs, results, grads, dtypes):
+    precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    grads = [grad.cpu().double() for grad in grads]
+    call = Call(case, [_on_cpu(x) for x in inputs], results, grads, precision)
+    if case.name == "rms_norm":
+        return rms_norm(call, inputs[0].dtype)
+    by_family = {"unary": unary, "bias": biased, "gated": gated, "arithmetic": arithmetic}
+    return (by_family.get(case.family) or globals()[case.name])(call)
+
+
+def _assert_rounded(actual, bounded, what):
+    exact, error = bounded
+    assert_within(actual, Bounded(exact, error + ulp(exact, actual.dtype)), what)
+
+
+def check_results(case, inputs, results):
+    results = [r.detach().cpu() for r in as_tuple(results)]
+    given = inputs[0].dtype if is_float(inputs[0]) else torch.float32
+    if results[0].dtype in oracle.LARGEST:
+        dtypes = [given, torch.float32]
+    else:
+        all_double = all(x.dtype == torch.float64 for x in float_tensors(inputs))
+        dtypes = [results[0].dtype, torch.float64 if all_double else torch.float32]
+    values, _ = _bounds(case, inputs, results, [], dtypes)
+    for i, (actual, bounded) in enumerate(zip(results, values, strict=False)):
+        _assert_rounded(actual, bounded, f"{case.id}: result {i}")
+
+
+def check_gradients(case, inputs, results, grads, gradients):
+    """`grads` has one for each float result, and `gradients` one or None for each float input."""
+    results = [r.detach().cpu() for r in as_tuple(results)]
+    leaves = float_tensors(inputs)
+    dtypes = [x.dtype for x in leaves + float_tensors(results)]
+    _, expected = _bounds(case, inputs, results, grads, dtypes)
+    for i, (x, actual, bounded) in enumerate(zip(leaves, gradients, expected, strict=True)):
+        if actual is None:
+            assert not x.requires_grad or not bounded.exact.any(), f"gradient {i} is missing"
+            continue
+        assert actual.dtype == x.dtype, f"{case.id}: gradient {i} is {actual.dtype}"
+        _assert_rounded(actual, bounded, f"{case.id}: gradient {i}")
+
+
+def draw_grads(results, seed=1):
+    return [
+        Draw(r.device, r.dtype, seed + i)(r.shape)
+        for i, r in enumerate(float_tensors(as_tuple(results)))
+    ]
+
+
+def gradients_of(inputs, results, grads):
+    """One for each float input: None if it needs or gets none."""
+    wanted = [x for x in float_tensors(inputs) if x.requires_grad]
+    outputs = float_tensors(as_tuple(results))
+    pairs = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
+    found = [None] * len(wanted)
+    if pairs:
+        outputs, grads = zip(*pairs, strict=True)
+        found = list(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
+    return [found.pop(0) if x.requires_grad else None for x in float_tensors(inputs)]
+
+
+def check(case, inputs, function=None, **keywords):
+    """Runs a case forward, and backward if an input needs a gradient. Returns its results."""
+    results = (function or case.fused)(*inputs, **keywords)
+    check_results(case, inputs, results)
+    if case.differentiable and any(x.requires_grad for x in float_tensors(inputs)):
+        grads = draw_grads(results)
+        check_gradients(case, inputs, results, grads, gradients_of(inputs, results, grads))
+    return results
