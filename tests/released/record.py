@@ -1,0 +1,101 @@
+"""Records what a release promises: its interface, and files that users store with it.
+
+    python tests/released/record.py tests/released/0.1
+
+Run it once for each release, with that release installed beside the oldest supported torch. A
+folder's files never change afterwards; test_released.py holds every later version to them.
+"""
+
+import inspect
+import sys
+from pathlib import Path
+
+import torch
+
+import fusewise
+
+
+def schemas():
+    """Of every op, the private ones too."""
+    found = torch._C._jit_get_all_schemas()
+    return sorted(str(schema) for schema in found if schema.name.startswith("fusewise::"))
+
+
+def signatures():
+    """Of every public function and class, without annotations."""
+    lines = []
+    for module in (fusewise, fusewise.nn, fusewise.reference):
+        for name in module.__all__:
+            if callable(member := getattr(module, name)):
+                parameters = inspect.signature(member).parameters.values()
+                bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+                lines.append(f"{module.__name__}.{name}{bare}")
+    return sorted(lines)
+
+
+class EveryFamily(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = fusewise.nn.RMSNorm(16)
+        self.mlp = fusewise.nn.GatedMLP(16, 8, act="gelu_tanh", limit=3.0)
+        self.bias = torch.nn.Parameter(torch.zeros(16))
+
+    def forward(self, x):
+        y, h = self.norm(self.mlp(self.norm(x)), x)
+        y = fusewise.addcmul(h, fusewise.bias_act(y, self.bias, act="silu"), fusewise.mul(x, 0.5))
+        weights, _ = fusewise.sigmoid_topk(y, self.bias, k=2)
+        mixed = fusewise.multi_add(y.view(-1, 2, 8), fusewise.normalize_sum(weights))
+        _, scale = fusewise.act_quant(mixed.detach(), act="relu", gated=True)
+        return fusewise.swiglu(fusewise.gelu(mixed, "tanh")) * scale
+
+
+def layers():
+    """Modules that `patch` changes, among modules of `fusewise.nn`."""
+    from timm.layers.mlp import SwiGLU
+    from transformers import LlamaConfig
+    from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+
+    config = LlamaConfig(hidden_size=16, intermediate_size=8, num_attention_heads=2)
+    return torch.nn.Sequential(
+        LlamaRMSNorm(16),
+        LlamaMLP(config),
+        torch.nn.GELU(),
+        SwiGLU(16, 8),
+        fusewise.nn.RMSNorm(16, weight_offset=1.0),
+        fusewise.nn.GatedMLP(16, 8, bias=True, packed=True, act="swish", beta=1.5),
+        fusewise.nn.LeakyReLU(0.2),
+        fusewise.nn.GatedAct("gelu", interleaved=True),
+        fusewise.nn.SwiGLUOAI(),
+    )
+
+
+def _with_random_weights(model):
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return model
+
+
+def record(folder):
+    folder.mkdir()
+    (folder / "schemas.txt").write_text("\n".join(schemas()) + "\n")
+    (folder / "signatures.txt").write_text("\n".join(signatures()) + "\n")
+
+    torch.manual_seed(0)
+    x = torch.randn(5, 16)
+    program = torch.export.export(_with_random_weights(EveryFamily()), (x,))
+    # These would hold the paths of the machine that recorded them.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, folder / "program.pt2")
+
+    model = _with_random_weights(layers())
+    replaced = list(fusewise.patch(model).replaced)
+    torch.save(model, folder / "patched_model.pt")
+    torch.save(model.state_dict(), folder / "state_dict.pt")
+    with torch.no_grad():
+        expected = {"x": x, "program": program.module()(x), "model": model(x), "replaced": replaced}
+    torch.save(expected, folder / "expected.pt")
+
+
+if __name__ == "__main__":
+    record(Path(sys.argv[1]))
