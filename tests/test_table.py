@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fusewise
+from fusewise._ops.declarations import DECLARATIONS
 from support.expectations import check
 from support.op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, as_tuple, each, float_tensors
 
@@ -15,6 +16,19 @@ def test_every_public_op_is_in_the_table_and_has_a_function():
     ours = {name.split("::")[1].split(".")[0] for name in names if name.startswith("fusewise::")}
     public = {name for name in ours if not name.startswith("_")}
     assert public == {case.name for case in CASES} == set(fusewise.reference.__all__)
+
+
+@each(CASES)
+def test_the_declaration_says_what_the_op_does(case):
+    """A wrong one would shard or batch the op wrongly, with no error."""
+    declared = DECLARATIONS[case.name]
+    assert (declared.has_out, declared.differentiable) == (case.has_out, case.differentiable)
+    assert (declared.reduced_axis == -1) == case.by_row
+    inputs = case.make()
+    assert len(as_tuple(case.fused(*inputs))) == len(declared.results)
+    for role, x in zip(declared.inputs.values(), inputs, strict=False):
+        if role == "per_column" and x is not None:
+            assert x.ndim == 1
 
 
 def test_ids_are_unique():

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cpu/tuning.h"
 #include "engine/row_plans.h"
 
 namespace fusewise::cpu {

@@ -8,10 +8,6 @@
 
 namespace fusewise::cpu {
 
-// Below this, waking another thread costs more than it saves.
-constexpr int64_t kThreadElements = 32768;
-constexpr int64_t kBlockElements = 16384;
-
 // Blocks span two of the plan's dimensions, and one index of each of the others.
 class Blocks {
  public:
@@ -24,7 +20,7 @@ class Blocks {
   };
 
   static Shape whole_rows(const Plan& plan) {
-    return {plan.dim[0].size, ceil_div(kBlockElements, plan.dim[0].size)};
+    return {plan.dim[0].size, ceil_div(tuning::kBlockElements, plan.dim[0].size)};
   }
 
   Blocks(const Plan& plan, Shape shape, Pairing pairing = Pairing::None)
@@ -49,7 +45,7 @@ class Blocks {
   void for_each(const Body& body, int64_t weight = 1) const {
     const int64_t blocks = count();
     if (blocks == 1) return body(at(0, 1), 0);
-    parallel_for(blocks, ceil_div(kThreadElements, weight * plan_.elements() / blocks),
+    parallel_for(blocks, ceil_div(tuning::kThreadElements, weight * plan_.elements() / blocks),
                  [&](int64_t begin, int64_t end) {
                    for (int64_t index = begin; index < end;) {
                      const int64_t joined = std::min(end - index, joinable_from(index));

@@ -2,6 +2,7 @@
 #include "cpu/engine.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "cpu/blocks.h"
 #include "cpu/simd/isa.h"
@@ -9,32 +10,26 @@
 namespace fusewise::cpu {
 namespace {
 
-// A block's sums stay in the first-level cache, and each adds few enough terms for float32.
-constexpr int64_t kSumColumns = 4096;
-constexpr int64_t kSumRows = 64;
-// A row shorter than this wastes most of a vector.
-constexpr int64_t kShortRow = 8;
-
 Blocks::Shape map_shape(const Plan& plan) {
   const bool sums = plan.sum_dim >= 0;
-  const bool turned =
-      !sums && plan.rank > 1 && plan.dim[0].size < kShortRow && plan.dim[1].size > plan.dim[0].size;
+  const bool turned = !sums && plan.rank > 1 && plan.dim[0].size < tuning::kShortRow &&
+                      plan.dim[1].size > plan.dim[0].size;
   const int across = turned ? 1 : 0;
-  const int64_t columns =
-      std::min(plan.dim[across].size, sums || turned ? kSumColumns : kBlockElements);
-  if (plan.sum_dim > 0) return {columns, kSumRows, 0, plan.sum_dim};
-  return {columns, kBlockElements / columns, across, 1 - across, !sums && !turned};
+  const int64_t columns = std::min(plan.dim[across].size,
+                                   sums || turned ? tuning::kSumColumns : tuning::kBlockElements);
+  if (plan.sum_dim > 0) return {columns, tuning::kSumRows, 0, plan.sum_dim};
+  return {columns, tuning::kBlockElements / columns, across, 1 - across, !sums && !turned};
 }
 
 Blocks::Shape row_shape(const Plan& plan, bool sums) {
-  return sums ? Blocks::Shape{plan.dim[0].size, kSumRows} : Blocks::whole_rows(plan);
+  return sums ? Blocks::Shape{plan.dim[0].size, tuning::kSumRows} : Blocks::whole_rows(plan);
 }
 
 template <class Partial>
 void add_slices(const PartialSums& total) {
-  constexpr int64_t kColumns = 256;
+  constexpr int64_t kColumns = tuning::kReducePartialsColumns;
   const auto* partials = reinterpret_cast<const Partial*>(total.partials);
-  const int64_t grain = ceil_div(kThreadElements, kColumns * total.slices);
+  const int64_t grain = ceil_div(tuning::kThreadElements, kColumns * total.slices);
   parallel_for(ceil_div(total.count, kColumns), grain, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin * kColumns; first < std::min(end * kColumns, total.count);
          first += kColumns) {
@@ -59,8 +54,9 @@ class CpuEngine final : public Engine {
   }
 
   void choose_slices(Plan& plan, uint64_t candidates) const override {
-    plan.sum_dim = pick_sum_dim(plan, candidates, kShortRow);
-    plan.slices = ceil_div(plan.dim[plan.sum_dim].size, plan.sum_dim == 0 ? kSumColumns : kSumRows);
+    plan.sum_dim = pick_sum_dim(plan, candidates, tuning::kShortRow);
+    plan.slices = ceil_div(plan.dim[plan.sum_dim].size,
+                           plan.sum_dim == 0 ? tuning::kSumColumns : tuning::kSumRows);
   }
 
   [[nodiscard]] bool stores_whole_sums() const override { return false; }
@@ -78,8 +74,9 @@ class CpuEngine final : public Engine {
 
   void rows(const RowPlan& plan, Stream) const override {
     const RowKernel kernel = kernels_for(plan.precision).rows(plan.row_formula);
-    Blocks(plan, row_shape(plan, plan.has(slot::kSum))).for_each([&](Block block, int64_t index) {
-      if (BlockOperand& slice = block.operand[slot::kSum]; slice.data) {
+    Blocks(plan, row_shape(plan, plan.sum_slots != 0)).for_each([&](Block block, int64_t index) {
+      for (unsigned left = plan.sum_slots; left != 0; left &= left - 1) {
+        BlockOperand& slice = block.operand[std::countr_zero(left)];
         slice.stride = size_of(slice.dtype);
         slice.data += index * block.columns * slice.stride;
       }
@@ -89,8 +86,8 @@ class CpuEngine final : public Engine {
 
   void weighted_sum(const WeightedSumPlan& plan, Stream) const override {
     const auto kernel = kernels_for(plan.precision).weighted_sum;
-    const int64_t columns = std::min(plan.dim[0].size, kSumColumns);
-    const Blocks blocks(plan, {columns, ceil_div(kBlockElements, columns * plan.terms)});
+    const int64_t columns = std::min(plan.dim[0].size, tuning::kSumColumns);
+    const Blocks blocks(plan, {columns, ceil_div(tuning::kBlockElements, columns * plan.terms)});
     blocks.for_each([&](const Block& block, int64_t) { kernel(block, plan); }, plan.terms);
   }
 

@@ -14,6 +14,8 @@ std::string toolkit_version();
 std::vector<std::string> architectures();
 
 // The engine's parts that live beside their kernels.
+void launch_map(const Plan& plan, Stream stream);
+void choose_sum_slices(Plan& plan, uint64_t candidates);
 void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
                             Stream stream);
 int64_t count_row_slices(const RowPlan& plan);

@@ -1,9 +1,31 @@
-// The numbers that decide speed and nothing else. Measured on an H100.
+// The CUDA kernels' tuning constants, measured on an H100. They decide speed alone, but for the
+// last section. The widths of packs are in common/variant.h.
 #pragma once
 
 #include <cstdint>
 
 namespace fusewise::cuda::tuning {
+
+// All kernels.
+
+// Up to here a thread's instructions set the time, not memory, so each takes one narrow pack.
+constexpr int64_t kSmallElements = 1 << 16;
+constexpr int kSmallPack = 4;
+
+// A grid this small lets the next kernel start at once; a larger one would lose its SMs to it.
+constexpr int64_t kLaunchDependentsBlocks = 512;
+
+// Up to this many elements of a per-column operand are fetched before the data, which saves a round
+// trip. More would cost too many registers.
+constexpr int kEarlyVectorElements = 4;
+
+// A kernel with too few loads in flight prefetches a later row. From 1 to 4 MB ahead works alike.
+constexpr uint32_t rows_ahead(int64_t row_bytes) {
+  constexpr int64_t kAheadBytes = 2 << 20;
+  return row_bytes > kAheadBytes ? UINT32_MAX : uint32_t(kAheadBytes / row_bytes);
+}
+
+// Maps.
 
 constexpr int kMapThreads = 128;
 
@@ -13,23 +35,71 @@ constexpr int packs_per_thread(int pack_elements, int access_bytes, int inputs) 
   return pack_elements == 8 && inputs > 1 ? 1 : 2;
 }
 
-// Up to here a thread's instructions set the time, not memory, so each takes few elements.
-constexpr int64_t kSmallElements = 1 << 16;
+// Whether an activation shares its kernel with others, which shortens the build and costs a thread
+// one branch. The `act`s have their own for wide packs, and every activation has for small tensors.
+constexpr bool shares_kernel(bool is_act, int pack_elements) {
+  return !is_act || pack_elements <= 2;
+}
 
 // From this length on, an odd-sized dense tensor repays a second launch for its last few elements.
 constexpr int64_t kSplitTailElements = 1 << 20;
 
-// A grid this small lets the next kernel start at once; a larger one would lose its SMs to it.
-constexpr int64_t kLaunchDependentsBlocks = 512;
+// How many blocks of a map with sums an SM must hold, which limits the registers of a thread.
+constexpr int sum_blocks_per_sm(bool narrow_dtype, int inputs) {
+  if (!narrow_dtype) return 2;
+  return inputs == 2 ? 4 : 3;
+}
+constexpr bool sum_prefetches(int access_bytes) { return access_bytes > 4; }
 
+// Rows.
+
+// How many of the leading data inputs a 16-bit row kernel prefetches. One input is too few bytes
+// on their way to keep memory busy, and so are two where few blocks run because they sum columns.
+constexpr int prefetched_row_inputs(int data_inputs, bool sums_columns) {
+  if (data_inputs == 1) return 1;
+  return sums_columns ? 2 : 0;
+}
+
+// Quantising.
+
+constexpr int kQuantThreads = 128;
+constexpr int quant_shares(int inputs, bool fast_path) { return inputs == 1 || fast_path ? 2 : 1; }
+// With a given scale the lanes of a team share nothing, and fewer waste less at the end of a row.
+constexpr int given_scale_lanes(int pack_elements) { return pack_elements >= 4 ? 16 : 32; }
+
+constexpr int kFragmentRows = 4;  // Of a MultiRowFragment.
+// With fewer rows, the partly filled last fragments would waste too much.
+constexpr int kFewestFragmentedRows = 4 * kFragmentRows;
+
+// For a scale by row: a block's usual threads, few enough that an SM holds several rows and some
+// always load; and the elements for each thread from which a block grows.
+constexpr int kQuantRowThreads = 256;
+constexpr int quant_row_elements(bool fast_path) { return fast_path ? 32 : 56; }
+// A block of 1,024 threads leaves each 64 registers. That is enough only for wide packs of one
+// dtype, or of a gate, whose threads hold a single share.
+constexpr int most_quant_row_threads(int pack_elements, bool narrow_dtype, int inputs) {
+  return pack_elements > 2 && (narrow_dtype || inputs == 2) ? 1024 : 512;
+}
+
+// Mixture of experts.
+
+constexpr int kWeightedSumThreads = 128;
+
+// The warps of a block. Each takes one token, and needs `shared_bytes`.
+constexpr int router_warps(uint32_t shared_bytes) { return shared_bytes <= (8 << 10) ? 4 : 1; }
+
+// The rest also fix the order of a sum, and so the last bits of results.
+
+// The gradients of broadcast inputs.
 constexpr int kSumThreads = 256;
 // Narrower blocks spread a small sum over more SMs.
 constexpr int sum_block_columns(int64_t elements) { return elements <= (1 << 22) ? 64 : 128; }
-// Of an input, for each thread. More leave the last blocks running alone; fewer spend more on
-// adding the threads' sums together.
+// The bytes of an input that a thread adds up. More leave the last blocks running alone; fewer
+// spend more on adding the threads' sums together.
 constexpr int64_t kSumBytes = 128;
-constexpr int64_t kSumFewestPacks = 4;  // Of a thread, when more slices would fill the chip.
+constexpr int64_t kSumFewestPacks = 4;  // For a thread, when more slices would fill the chip.
 constexpr int64_t kSumBlocksToFill = 512;
+constexpr int64_t kSumThreadsToFill = kSumBlocksToFill * kSumThreads / 2;
 constexpr int64_t kSumMostSlices = 2048;
 constexpr int64_t kSumLongRow = 512;  // Elements from which adding along a row is the better way.
 
@@ -38,36 +108,22 @@ constexpr int sum_packs(int access_bytes, bool narrow_dtype) {
   return narrow_dtype ? 1 : 2;
 }
 
+// The second pass of a sum.
 constexpr int kReducePartialsThreads = 256;
+constexpr int kReducePartialsLoads = 8;    // That a thread waits for at once.
+constexpr int kReducePartialsColumns = 8;  // The fewest of a block: one 32-byte sector.
 
-// These three fix the order of a row's sum, and so the last bit of results.
+// A row's sums.
 constexpr int kRowShares = 2;              // Of eight elements, for each thread.
 constexpr int64_t kLongestHeldRow = 8192;  // A longer one is read again, from cache.
 constexpr int kLongRowThreads = 512;
 
+// A row formula's column sums.
 constexpr int kNarrowRowThreads = 128;  // Of a block that takes several rows.
-// What an SM holds of the kernel that sums columns. Its blocks all run at once, over many rows
-// each. The 16-bit kernels fit the registers that two rows of 5,120 leave them.
+// The threads that an SM holds of such a kernel. Its blocks all run at once, over many rows each.
+// The 16-bit kernels fit the registers that two rows of 5,120 leave them.
 constexpr int column_sum_threads(bool narrow_dtype) { return narrow_dtype ? 640 : 512; }
 
-// A kernel with too few loads in flight prefetches a later row. From 1 to 4 MB ahead works alike.
-constexpr uint32_t rows_ahead(int64_t row_bytes) {
-  constexpr int64_t kAheadBytes = 2 << 20;
-  return row_bytes > kAheadBytes ? UINT32_MAX : uint32_t(kAheadBytes / row_bytes);
-}
-
-constexpr int kQuantThreads = 128;
-constexpr int quant_shares(int inputs, bool fast_path) { return inputs == 1 || fast_path ? 2 : 1; }
-constexpr int kFragmentRows = 4;
-constexpr int kQuantRowThreads = 256;  // Several rows to an SM, so that some always load.
-constexpr int quant_row_elements(bool fast_path) {
-  return fast_path ? 32 : 56;
-}  // For each thread.
-
-constexpr int kWeightedSumThreads = 128;
-constexpr int kWeightedSumTerms = 8;  // Loaded at once.
-
-// Of a block. Each takes one token, and needs `shared_bytes`.
-constexpr int router_warps(uint32_t shared_bytes) { return shared_bytes <= (8 << 10) ? 4 : 1; }
+constexpr int kWeightedSumTerms = 8;  // Loaded at once, and added up as one run.
 
 }  // namespace fusewise::cuda::tuning

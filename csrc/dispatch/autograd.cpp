@@ -73,7 +73,7 @@ struct SavedCall {
 class FusedBackward final : public torch::autograd::Node {
  public:
   FusedBackward(const PublicOp& op, const Call& call, InputMask saves)
-      : call_{&op, call.args.vec(), {}}, saved_(op.inputs() + op.signature().results) {
+      : call_{&op, call.args.vec(), {}}, saved_(op.inputs() + op.results()) {
     torch::autograd::edge_list edges(op.inputs());
     for (int i = 0; i < op.inputs(); ++i) {
       const Tensor* input = call.tensor(i);
@@ -95,7 +95,7 @@ class FusedBackward final : public torch::autograd::Node {
   }
 
   [[nodiscard]] std::string name() const override {
-    return "fusewise::" + op().signature().name + "_backward";
+    return "fusewise::" + op().name() + "_backward";
   }
 
   void release_variables() override {
@@ -109,7 +109,7 @@ class FusedBackward final : public torch::autograd::Node {
   }
 
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
-    args.collect(op().schema(false));
+    args.collect(op().declaration().schema(false));
     for (const c10::IValue& option : call_.args) {
       option.isScalar() ? args.collect(option.toScalar()) : args.collect(c10::str(option));
     }

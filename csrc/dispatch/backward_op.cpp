@@ -1,50 +1,77 @@
 #include "dispatch/backward_op.h"
 
 #include "dispatch/checks.h"
+#include "tensor/device_context.h"
 
 namespace fusewise::ops {
+namespace {
 
-Signature backward_signature(const Signature& forward, int grads, std::string_view parameters,
-                             int results) {
-  std::string list;
-  for (int g = 0; g < grads; ++g) list += c10::str("Tensor? grad", g, ", ");
-  while (!parameters.empty()) {
-    const std::string_view parameter = parameters.substr(0, parameters.find(", "));
-    if (parameter != "*") list += c10::str(parameter.substr(0, parameter.find('=')), ", ");
-    parameters.remove_prefix(std::min(parameters.size(), parameter.size() + 2));
+bool is_gradient(const OperandInfo& input) { return input.kind == Kind::Gradient; }
+
+class NoGradient final : public Op {
+ public:
+  NoGradient()
+      : Op({.name = "_no_gradient",
+            .inputs = {{"grad", Role::Data}, {"input", Role::Data}},
+            .options = "str op",
+            .results = {{"input", Role::Data}},
+            .reduction = kNoReduction}) {}
+
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
+    if (context.computes()) return decompose(call);
+    return {context.empty(call.tensor(1)->sym_sizes(), call.tensor(1)->scalar_type())};
   }
-  return {"_" + forward.name + "_backward", list + "int wanted", results, {}, forward.overload};
+
+  [[nodiscard]] Tensors decompose(const Call& call) const override {
+    TORCH_CHECK(false, "fusewise.", call.args[2].toStringView(), ": ", kForInference);
+  }
+};
+
+}  // namespace
+
+Declaration backward_declaration(const Declaration& forward, std::vector<OperandInfo> inputs,
+                                 std::string_view options, std::vector<OperandInfo> results) {
+  std::ranges::stable_partition(inputs, is_gradient);
+  std::string positional;
+  while (!options.empty()) {
+    const std::string_view option = options.substr(0, options.find(", "));
+    if (option != "*") positional += c10::str(option.substr(0, option.find('=')), ", ");
+    options.remove_prefix(std::min(options.size(), option.size() + 2));
+  }
+  return {.name = "_" + forward.name + "_backward",
+          .inputs = std::move(inputs),
+          .options = positional + "int wanted",
+          .results = std::move(results),
+          .reduction = forward.reduction,
+          .has_gate = forward.has_gate,
+          .overload = forward.overload,
+          .backward_of = forward.name};
 }
 
-Stack backward_arguments(const Tensors& grads, Args parameters, InputMask output_mask) {
+Stack backward_arguments(const Tensors& grads, Args others, InputMask output_mask) {
   Stack stack;
-  stack.reserve(grads.size() + parameters.size() + 1);
+  stack.reserve(grads.size() + others.size() + 1);
   for (const Tensor& grad : grads) stack.push_back(boxed(grad));
-  stack.insert(stack.end(), parameters.begin(), parameters.end());
+  stack.insert(stack.end(), others.begin(), others.end());
   stack.emplace_back(int64_t(output_mask));
   return stack;
 }
 
-void check_gradients(const Call& call, int count, c10::SymIntArrayRef shape) {
-  for (int g = 0; g < count; ++g) {
-    if (const Tensor* grad = float_input(call, g)) {
-      check_shape(call, call.op.name_of(g), *grad, shape);
-    }
-  }
+Args incoming_gradients(const Call& call) {
+  return call.args.slice(0, std::ranges::count_if(call.op.declaration().inputs, is_gradient));
 }
 
-const Tensor& any_gradient(const Call& call, Args grads) {
-  for (const c10::IValue& grad : grads) {
+const Tensor& any_gradient(const Call& call) {
+  for (const c10::IValue& grad : incoming_gradients(call)) {
     if (grad.isTensor()) return grad.toTensor();
   }
   fail(call, "every gradient is None, but one must be given");
 }
 
-Tensors fill_unwanted(Tensors gradients, const Tensor& grad) {
-  for (Tensor& gradient : gradients) {
-    if (!gradient.defined()) gradient = grad.new_empty({0}, at::kFloat);
-  }
-  return gradients;
+Op& no_gradient() {
+  // Never destroyed: an autograd graph may outlive the library's statics.
+  static Op& op = *new NoGradient;
+  return op;
 }
 
 }  // namespace fusewise::ops

@@ -5,20 +5,24 @@
 
 namespace fusewise::ops {
 
-// `_NAME_backward(Tensor? grad0, ..., PARAMETERS, int wanted)`. The parameters lose their defaults
-// and their `*`, since DTensor's rules see positional arguments best.
-Signature backward_signature(const Signature& forward, int grads, std::string_view parameters,
-                             int results);
+// `_NAME_backward(INPUTS, OPTIONS, int wanted)`, where `wanted` is a bit mask of its results. The
+// incoming gradients move to the front of the inputs. The options lose their defaults and their
+// `*`, since DTensor's rules see positional arguments best.
+Declaration backward_declaration(const Declaration& forward, std::vector<OperandInfo> inputs,
+                                 std::string_view options, std::vector<OperandInfo> results);
 
-Stack backward_arguments(const Tensors& grads, Args parameters, InputMask output_mask);
+Stack backward_arguments(const Tensors& grads, Args others, InputMask output_mask);
 
-// That the first `count` arguments are None, or float tensors of this shape.
-void check_gradients(const Call& call, int count, c10::SymIntArrayRef shape);
+inline InputMask output_mask_of(const Call& call) { return InputMask(call.args.back().toInt()); }
 
-// A schema cannot return an undefined tensor, so this puts an empty one in its place.
-Tensors fill_unwanted(Tensors gradients, const Tensor& grad);
+// The incoming gradients of a backward call, which are None or tensors.
+Args incoming_gradients(const Call& call);
 
-// The first that is given.
-const Tensor& any_gradient(const Call& call, Args grads);
+// The first incoming gradient that is given.
+const Tensor& any_gradient(const Call& call);
+
+// What backward calls for an op that is not differentiable. It raises only when it runs, so that a
+// forward pass can be compiled.
+Op& no_gradient();
 
 }  // namespace fusewise::ops

@@ -8,16 +8,13 @@ namespace fusewise::ops {
 template <class Error = c10::Error, class... Parts>
 [[noreturn]] C10_NOINLINE void fail(const Call& call, const Parts&... parts) {
   throw Error({__func__, __FILE__, __LINE__},
-              c10::str("fusewise.", call.op.signature().name, ": ", parts...));
+              c10::str("fusewise.", call.op.name(), ": ", parts...));
 }
 
 // For a size that may be unknown until a compiled graph runs, this becomes a check in the graph.
 inline bool holds(const c10::SymBool& condition) {
   return condition.expect_true(__FILE__, __LINE__);
 }
-
-// torch lets None pass for any tensor, also for one that is not optional.
-void check_given(const Call& call);
 
 std::string dtype_name(ScalarType dtype);
 
@@ -26,31 +23,37 @@ constexpr bool is_float(ScalarType dtype) {
          dtype == at::kDouble;
 }
 
-void check_float(const Call& call, std::string_view name, ScalarType dtype);
+// That no required tensor is None, which torch lets pass.
+void check_given(const Call& call);
 
-// The argument, if it is a tensor, which must then be of a floating-point dtype.
-const Tensor* float_input(const Call& call, int position);
+// That each input has one of the dtypes that it declares.
+void check_dtypes(const Call& call);
 
-// Of the float tensors among these inputs. As in torch, a 0-d tensor counts only where no other has
-// dimensions.
-ScalarType promoted_dtype(const Call& call, InputMask inputs);
+// What the per-column inputs run along, and what an error calls one step of it.
+struct Columns {
+  int64_t dim = -1;
+  const char* noun = "column of x";
+};
 
-void check_dtype(const Call& call, int position, ScalarType dtype);
-
-double non_negative(const Call& call, int position);
-
-// Which of these strings the argument is.
-int choice(const Call& call, int position, std::initializer_list<std::string_view> accepted);
-
-// `out_dtype`, or `usual` if it is None.
-ScalarType float_dtype(const Call& call, int position, ScalarType usual);
-
-// That the input, if given, is 1-D with `length` elements: one for each `what`.
-void check_vector(const Call& call, int position, const c10::SymInt& length, const char* what);
+// That each of these inputs has the shape that its role demands beside data of this shape.
+// broadcast_shape() checks the Broadcast ones as it finds that shape.
+void check_roles(const Call& call, c10::SymIntArrayRef shape, InputMask inputs = ~0U,
+                 Columns columns = {});
 
 void check_shape(const Call& call, std::string_view name, const Tensor& tensor,
                  c10::SymIntArrayRef shape);
 
 void check_rank(const Call& call, int position, int64_t least);
+
+// Of the data inputs. As in torch, a 0-d tensor counts only where no other has dimensions.
+ScalarType promoted_dtype(const Call& call);
+
+// The option `out_dtype`, which must be a float dtype, or `usual` if it is None or absent.
+ScalarType float_dtype(const Call& call, int position, ScalarType usual);
+
+double non_negative(const Call& call, int position);
+
+// Which of these strings the argument is.
+int choice(const Call& call, int position, std::initializer_list<std::string_view> accepted);
 
 }  // namespace fusewise::ops

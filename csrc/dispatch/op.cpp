@@ -3,44 +3,40 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
 
 namespace fusewise::ops {
 
-Op::Op(Signature signature) : signature_(std::move(signature)) {
-  const c10::FunctionSchema parsed = torch::schema(schema(false).c_str());
+Tensors Call::inputs() const {
+  Tensors tensors;
+  for (int i = 0; i < op.inputs(); ++i) tensors.push_back(tensor_or_undefined(i));
+  return tensors;
+}
+
+Op::Op(Declaration declaration) : declaration_(std::move(declaration)) {
+  const c10::FunctionSchema parsed = torch::schema(declaration_.schema(false).c_str());
   for (const c10::Argument& argument : parsed.arguments()) {
+    const bool is_tensor = argument.type()->isSubtypeOf(*c10::OptionalType::ofTensor());
+    TORCH_CHECK(!is_tensor || arguments() < inputs(), "fusewise.", name(), ": the tensor ",
+                argument.name(), " must be declared among the inputs, with its role");
     names_.push_back(argument.name());
-    const c10::Type& type = *argument.type();
-    if (type.kind() == c10::TypeKind::TensorType) required_tensors_ |= 1U << inputs_;
-    if (type.isSubtypeOf(*c10::OptionalType::ofTensor()) || type == *c10::NumberType::get()) {
-      ++inputs_;
-    }
+  }
+  for (int i = 0; i < inputs(); ++i) {
+    data_inputs_ |= InputMask(is_data(input(i).role) && input(i).kind != Kind::Gradient) << i;
   }
 }
 
 Op::~Op() = default;
 
-std::string Op::schema(bool with_outs) const {
-  const auto& [name, parameters, results, outs, overload] = signature_;
-  if (!with_outs) {
-    std::string returns = "Tensor";
-    for (int r = 1; r < results; ++r) returns += ", Tensor";
-    return c10::str(name, overload.empty() ? "" : ".", overload, "(", parameters, ") -> ",
-                    results > 1 ? "(" + returns + ")" : returns);
-  }
-  std::string written = parameters.find('*') == std::string::npos ? ", *" : "";
-  for (size_t i = 0; i < outs.size(); ++i) {
-    written += c10::str(", Tensor(", char('a' + i), "!) ", outs[i]);
-  }
-  // torch.compile cannot functionalise a custom op that returns its own argument.
-  return c10::str(name, ".", overload, overload.empty() ? "" : "_", "out(", parameters, written,
-                  ") -> ()");
-}
-
 int Op::position_of(std::string_view argument) const {
   const auto found = std::find(names_.begin(), names_.end(), argument);
   return found == names_.end() ? -1 : int(found - names_.begin());
+}
+
+int Op::first_input(Role role) const {
+  const auto found = std::ranges::find(declaration_.inputs, role, &OperandInfo::role);
+  return found == declaration_.inputs.end() ? -1 : int(found - declaration_.inputs.begin());
 }
 
 Tensors Op::decompose(const Call& call) const { fail(call, kForInference); }
@@ -55,13 +51,24 @@ Tensors Op::dispatch(Stack stack) const {
 }
 
 Tensors Op::pop_results(Stack& stack) const {
-  Tensors results;
-  const auto first = stack.end() - signature_.results;
+  Tensors popped;
+  const auto first = stack.end() - results();
   for (auto result = first; result != stack.end(); ++result) {
-    results.push_back(std::move(*result).toTensor());
+    popped.push_back(std::move(*result).toTensor());
   }
   stack.erase(first, stack.end());
-  return results;
+  return popped;
+}
+
+Tensors PublicOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
+                            InputMask output_mask) const {
+  TORCH_INTERNAL_ASSERT(!declaration().differentiable, "fusewise.", name(), " has no gradients");
+  const Tensor& grad = *std::ranges::find_if(grads, &Tensor::defined);
+  Tensors found(inputs());
+  for (int i = 0; i < inputs(); ++i) {
+    if (has_bit(output_mask, i)) found[i] = no_gradient().dispatch({grad, call.args[i], name()})[0];
+  }
+  return found;
 }
 
 Tensors PublicOp::with_tangents(const Call& call, c10::function_ref<Tensors()> fused) const {
@@ -69,6 +76,12 @@ Tensors PublicOp::with_tangents(const Call& call, c10::function_ref<Tensors()> f
   Tensors results = fused();
   for (size_t r = 0; r < results.size(); ++r) take_tangent(results[r], decomposed[r]);
   return results;
+}
+
+PublicOp& find_op(const Ops& ops, std::string_view name) {
+  const auto found = std::ranges::find(ops, name, &Op::name);
+  TORCH_CHECK(found != ops.end(), "fusewise.", name, " must be added before the ops that use it");
+  return **found;
 }
 
 void take_tangent(const Tensor& result, const Tensor& decomposed) {

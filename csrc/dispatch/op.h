@@ -1,4 +1,4 @@
-// What an operator is: a schema, a fused kernel, and a way to differentiate it.
+// What an operator is: a declaration, a fused kernel, and a way to differentiate it.
 //
 // Kernels are boxed: calls from Python arrive that way, and one function then serves every schema.
 #pragma once
@@ -10,6 +10,8 @@
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "dispatch/declaration.h"
 
 namespace c10 {
 class OperatorHandle;
@@ -28,14 +30,7 @@ using InputMask = unsigned;
 
 constexpr bool has_bit(uint64_t mask, int64_t bit) { return (mask >> bit & 1) != 0; }
 
-struct Signature {
-  std::string name;
-  std::string parameters;  // As in a schema. Inputs (Tensor, Tensor? and Scalar) come first.
-  int results = 1;
-  std::vector<std::string> outs = {};  // The keywords of the `out` overload, if it has one.
-  std::string overload = {};
-};
-
+class DeviceContext;
 class Op;
 
 // One call's arguments, in the schema's order.
@@ -54,6 +49,9 @@ struct Call {
     return tensor(position) ? *tensor(position) : Tensor();
   }
 
+  // Undefined where an input is None or a number.
+  [[nodiscard]] Tensors inputs() const;
+
   template <class T>
   [[nodiscard]] T option(int position, T absent) const {
     return position < 0 || args[position].isNone() ? absent : args[position].to<T>();
@@ -62,22 +60,31 @@ struct Call {
 
 class Op {
  public:
-  explicit Op(Signature signature);
+  explicit Op(Declaration declaration);
   Op(const Op&) = delete;
   Op& operator=(const Op&) = delete;
   virtual ~Op();
 
-  [[nodiscard]] const Signature& signature() const { return signature_; }
-  [[nodiscard]] std::string schema(bool with_outs) const;
-  [[nodiscard]] int inputs() const { return inputs_; }
-  [[nodiscard]] InputMask required_tensors() const { return required_tensors_; }
+  [[nodiscard]] const Declaration& declaration() const { return declaration_; }
+  [[nodiscard]] const std::string& name() const { return declaration_.name; }
+  [[nodiscard]] int inputs() const { return int(declaration_.inputs.size()); }
+  [[nodiscard]] int results() const { return int(declaration_.results.size()); }
+  [[nodiscard]] const OperandInfo& input(int i) const { return declaration_.inputs[i]; }
+  [[nodiscard]] const OperandInfo& result(int r) const { return declaration_.results[r]; }
+  // Those that decide the shape and dtype of the results. Incoming gradients do not.
+  [[nodiscard]] InputMask data_inputs() const { return data_inputs_; }
+  // -1 if none has the role.
+  [[nodiscard]] int first_input(Role role) const;
+
+  // The inputs and then the options.
   [[nodiscard]] int arguments() const { return int(names_.size()); }
   [[nodiscard]] const std::string& name_of(int position) const { return names_[position]; }
   // -1 if there is no such argument.
   [[nodiscard]] int position_of(std::string_view argument) const;
 
-  // Checks the call, makes the results, and computes them unless they are on the meta device.
-  [[nodiscard]] virtual Tensors run(const Call& call) const = 0;
+  // Checks the call, makes the results, and computes them unless they are on the meta device. A
+  // backward op leaves undefined those that are not wanted.
+  [[nodiscard]] virtual Tensors run(const Call& call, const DeviceContext& context) const = 0;
 
   // The same from ATen's differentiable ops. A backward op runs as this wherever it is itself
   // differentiated or batched.
@@ -89,25 +96,24 @@ class Op {
   void bind(const c10::OperatorHandle& handle);
 
  private:
-  Signature signature_;
+  Declaration declaration_;
   std::vector<std::string> names_;
-  int inputs_ = 0;
-  InputMask required_tensors_ = 0;
+  InputMask data_inputs_ = 0;
   std::unique_ptr<c10::OperatorHandle> handle_;
 };
 
-// An op that users call.
+// An op that users call. One that is differentiable overrides saves() and gradients().
 class PublicOp : public Op {
  public:
   using Op::Op;
 
   // What backward reads: bits for the inputs, followed by bits for the results.
-  [[nodiscard]] virtual InputMask saves(const Call& call, InputMask output_mask) const = 0;
+  [[nodiscard]] virtual InputMask saves(const Call&, InputMask /*output_mask*/) const { return 0; }
 
   // One gradient for each input, undefined if not wanted. At least one of `grads` is defined. An
   // input that was not saved comes as a stand-in of the same shape and dtype.
   [[nodiscard]] virtual Tensors gradients(const Call& call, const Tensors& results,
-                                          const Tensors& grads, InputMask output_mask) const = 0;
+                                          const Tensors& grads, InputMask output_mask) const;
 
   // Forward-mode differentiation. `fused` runs the kernel, whose results have no tangents.
   [[nodiscard]] virtual Tensors with_tangents(const Call& call,
@@ -119,14 +125,16 @@ class PublicOp : public Op {
 
 using Ops = std::vector<std::unique_ptr<PublicOp>>;
 
+// The first overload of that name.
+PublicOp& find_op(const Ops& ops, std::string_view name);
+
 void add_map_ops(Ops& ops);
 void add_quant_ops(Ops& ops);
-void add_norm_ops(Ops& ops);
+void add_row_ops(Ops& ops);
 void add_multi_add_op(Ops& ops);  // After the map ops: its backward is mul's.
-void add_normalize_sum_op(Ops& ops);
 void add_router_op(Ops& ops);
 
-// Gives a kernel's result the tangent, if any, of the same result decomposed from ATen ops.
+// Gives a kernel's result the tangent, if any, of the same result made by ATen ops.
 void take_tangent(const Tensor& result, const Tensor& decomposed);
 
 constexpr const char* kForInference = "is for inference, and cannot be differentiated";

@@ -6,7 +6,9 @@
 #include <torch/library.h>
 
 #include "dispatch/autograd.h"
+#include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
+#include "tensor/device_context.h"
 
 namespace fusewise::ops {
 
@@ -59,14 +61,25 @@ class Frame {
   Stack& stack_;
 };
 
+// A schema cannot return an undefined tensor, so an empty one stands for a gradient not wanted.
+Tensors fill_unwanted(Tensors results, c10::function_ref<Tensor()> empty) {
+  for (Tensor& result : results) {
+    if (!result.defined()) result = empty();
+  }
+  return results;
+}
+
 void run(const Frame& frame) {
   const Call call = frame.call();
-  frame.finish(call.op.run(call));
+  const DeviceContext context(call);
+  frame.finish(fill_unwanted(call.op.run(call, context),
+                             [&] { return context.empty({c10::SymInt(0)}, at::kFloat); }));
 }
 
 void decompose(const Frame& frame) {
   const Call call = frame.call();
-  frame.finish(call.op.decompose(call));
+  frame.finish(fill_unwanted(call.op.decompose(call),
+                             [&] { return any_gradient(call).new_empty({0}, at::kFloat); }));
 }
 
 void differentiate(const Frame& frame) {
@@ -95,7 +108,7 @@ void refuse_gradients(const Frame& frame) {
          " needs a gradient, but a call with out= has none; ", "leave out= away, or detach it");
   };
   refuse(call.args, [&](int i) { return call.op.name_of(i); });
-  refuse(call.outs, [&](int i) { return call.op.signature().outs[i]; });
+  refuse(call.outs, [&](int i) { return call.op.result(i).name; });
   frame.pass_below_autograd();
 }
 
@@ -105,7 +118,7 @@ void bump_versions(const Frame& frame) {
   for (size_t i = 0; i < call.outs.size(); ++i) {
     outs.push_back(call.outs[i].toTensor());
     if (outs.back().is_inference() && !c10::InferenceMode::is_enabled()) {
-      fail(call, call.op.signature().outs[i],
+      fail(call, call.op.result(int(i)).name,
            " is an inference tensor, which can be written only in inference mode");
     }
   }
@@ -153,18 +166,26 @@ class BoxedKernel final : public c10::OperatorKernel {
 
 using Handlers = std::vector<std::pair<c10::DispatchKey, Handler>>;
 
+std::vector<const Declaration*>& registered() {
+  static std::vector<const Declaration*> all;
+  return all;
+}
+
 void define(torch::Library& library, Op& op, bool with_outs, Handlers handlers) {
-  c10::FunctionSchema schema = torch::schema(op.schema(with_outs).c_str());
+  c10::FunctionSchema schema = torch::schema(op.declaration().schema(with_outs).c_str());
   const c10::OperatorName name("fusewise::" + schema.name(), schema.overload_name());
   library.def(std::move(schema), {at::Tag::pt2_compliant_tag});
-  if (!with_outs) op.bind(c10::Dispatcher::singleton().findSchema(name).value());
+  if (!with_outs) {
+    op.bind(c10::Dispatcher::singleton().findSchema(name).value());
+    registered().push_back(&op.declaration());
+  }
 
   handlers.emplace_back(c10::DispatchKey::CPU, run);
   handlers.emplace_back(c10::DispatchKey::Meta, run);
 #ifdef FUSEWISE_WITH_CUDA
   handlers.emplace_back(c10::DispatchKey::CUDA, run);
 #endif
-  const size_t outs = with_outs ? op.signature().outs.size() : 0;
+  const size_t outs = with_outs ? op.results() : 0;
   for (const auto& [key, handler] : handlers) {
     auto kernel = std::make_unique<BoxedKernel>(op, outs, handler);
     library.impl(c10::toString(name).c_str(),
@@ -172,32 +193,39 @@ void define(torch::Library& library, Op& op, bool with_outs, Handlers handlers) 
   }
 }
 
+void define_backward(torch::Library& library, Op& op) {
+  using c10::DispatchKey;
+  define(library, op, false,
+         {{DispatchKey::Autograd, differentiate_backward},
+          {DispatchKey::Batched, decompose},
+          {DispatchKey::FuncTorchBatched, decompose},
+          {DispatchKey::CompositeExplicitAutograd, decompose}});
+}
+
 }  // namespace
+
+const std::vector<const Declaration*>& declarations() { return registered(); }
 
 TORCH_LIBRARY(fusewise, library) {
   using c10::DispatchKey;
   // Never destroyed: an autograd graph may outlive the library's statics.
   static Ops& ops = *new Ops;
-  for (const auto add : {add_map_ops, add_quant_ops, add_norm_ops, add_multi_add_op,
-                         add_normalize_sum_op, add_router_op})
+  for (const auto add :
+       {add_map_ops, add_quant_ops, add_row_ops, add_multi_add_op, add_router_op}) {
     add(ops);
+  }
   for (const auto& op : ops) define(library, *op, false, {{DispatchKey::Autograd, differentiate}});
   // torch.ops tries the overloads in this order, and pays for every one that does not match.
   for (const auto& op : ops) {
-    if (!op->signature().outs.empty()) {
+    if (op->declaration().has_out) {
       define(library, *op, true,
              {{DispatchKey::Autograd, refuse_gradients},
               {DispatchKey::ADInplaceOrView, bump_versions},
               {DispatchKey::Negative, resolve_negations}});
     }
-    if (Op* backward = op->backward_op()) {
-      define(library, *backward, false,
-             {{DispatchKey::Autograd, differentiate_backward},
-              {DispatchKey::Batched, decompose},
-              {DispatchKey::FuncTorchBatched, decompose},
-              {DispatchKey::CompositeExplicitAutograd, decompose}});
-    }
+    if (Op* backward = op->backward_op()) define_backward(library, *backward);
   }
+  define_backward(library, no_gradient());
 }
 
 }  // namespace fusewise::ops

@@ -14,8 +14,8 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // decide it, never the layout, so an element has the same bits on every path.
 enum class Precision { Short, Full, Double };
 
-// Operands have fixed places. Bias i is added to input i. Output i is stored, or added up into sum
-// i, or both.
+// The places of a map's operands. Bias i is added to input i. Output i is stored, or added up into
+// sum i, or both. The other engines' places are in row_plans.h.
 namespace slot {
 constexpr int kInput = 0;
 constexpr int kBias = 4;
@@ -23,6 +23,9 @@ constexpr int kOutput = 6;
 constexpr int kSum = 9;
 constexpr int kCount = 12;
 }  // namespace slot
+
+// How many tensors one plan may add up.
+constexpr int kMostSums = slot::kCount - slot::kSum;
 
 struct Operand {
   char* data = nullptr;  // If null, an input is `constant` and anything else is absent.
@@ -70,7 +73,7 @@ Pairing pairing_of(const Plan& plan, std::initializer_list<int> others);
 // The same for a map, with its biases and gradients.
 Pairing pairing_of(const Plan& plan);
 
-// result[k] = the sum over s of partials[s * count + k].
+// The second pass of a sum: result[k] = the sum over s of partials[s * count + k].
 struct PartialSums {
   const char* partials;  // float64 at Precision::Double, else float32.
   int64_t slices;

@@ -1,15 +1,18 @@
 // The plans of the ops that work along the last dimension. That is dim[0], whatever its size.
 #pragma once
 
+#include "engine/operands.h"
 #include "engine/plan.h"
 
 namespace fusewise {
 
-// A formula of math/rows.h. Its column sums go to the slot kSum, as `slices` dense rows of partial
-// sums; the engine sets that slot's strides.
+// A formula of math/rows.h. Its inputs have the first slots, and its outputs follow them.
 struct RowPlan : Plan {
-  RowFormula row_formula = RowFormula::RmsNorm;
+  RowFormula row_formula = {};
   RowOptions<double> row_options;
+  // A bit for each slot that takes column sums, as `slices` dense rows of partial sums. The engine
+  // sets their strides.
+  unsigned sum_slots = 0;
 };
 
 // A quantising pipeline has no sums and one output, and reuses the other places.
@@ -48,7 +51,7 @@ constexpr int kLogits = kInput;
 constexpr int kRouterBias = kInput + 1;
 constexpr int kLogitsGradient = kOutput;
 constexpr int kWeights = kOutput + 1;  // Backward reads their gradient here.
-constexpr int kIndices = kOutput + 2;  // int64, whatever the operand's dtype says.
+constexpr int kIndices = kOutput + 2;
 }  // namespace slot
 
 constexpr int kMostExperts = 1024;

@@ -1,12 +1,16 @@
+// The dtypes that the engines know.
 #pragma once
+
+#include <cstdint>
 
 namespace fusewise {
 
 // The first four are those that every op takes.
-enum class DType { Float32, Float16, BFloat16, Float64, Int32, Int8, E4M3, E5M2 };
+enum class DType { Float32, Float16, BFloat16, Float64, Int32, Int64, Int8, E4M3, E5M2 };
 
+// In bytes. A table in one constant, since device code calls this with run-time dtypes.
 constexpr int size_of(DType dtype) {
-  constexpr unsigned kSizes = 0x11148224;  // A digit for each, from the right.
+  constexpr uint64_t kSizes = 0x111848224;  // A hexadecimal digit for each, from the right.
   return int(kSizes >> (4 * int(dtype)) & 0xf);
 }
 

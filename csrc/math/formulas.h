@@ -19,10 +19,10 @@ struct Unary {
   static constexpr int kArity = 1;
   static constexpr int kResults = 1;
   static constexpr int kBiased = kTakesBias ? 1 : 0;
-  static constexpr bool kApproximates = true;
   static constexpr bool kIgnoresInput =
       requires { Activation<void, float>::kGradientIgnoresInput; };
   static constexpr bool kNeverRounds = requires { Activation<void, float>::kNeverRounds; };
+  static constexpr bool kApproximates = !kNeverRounds;
   static constexpr unsigned kReads[] = {kIgnoresInput ? 0U : 1U};
 
   template <class M, class V, class S>
@@ -41,7 +41,7 @@ struct Gated {
   static constexpr int kArity = 2;
   static constexpr int kResults = 1;
   static constexpr int kBiased = 2;
-  static constexpr bool kApproximates = true;
+  static constexpr bool kApproximates = !Unary<Activation, true>::kNeverRounds;
   static constexpr unsigned kReads[] = {0b11, 0b11};
 
   template <class V>
@@ -135,6 +135,12 @@ struct Map {
   static constexpr bool kPairs = kBiased == 2;
   // Whether an input may be broadcast, so that its gradient is a sum.
   static constexpr bool kSums = kBackward && (F::kArity > 1 || kBiased > 0);
+
+  // Calls body(this map). A map that stands for several picks one by its row of the table here.
+  template <class Body>
+  static FUSEWISE_INLINE void choose(int /*row*/, Body body) {
+    body(Map{});
+  }
 
   template <class M, class V, class S>
   static FUSEWISE_INLINE void apply(const V* in, V* out, const Options<S>& options) {

@@ -32,21 +32,14 @@ struct Options {
   }
 };
 
-enum class RowFormula : uint8_t {
-  RmsNorm,
-  AddRmsNorm,
-  AddTwoRmsNorm,
-  RmsNormBackward,
-  NormalizeSum,
-  NormalizeSumBackward
-};
+enum class RowFormula : uint8_t;  // See row_table.h.
 
 template <class S>
 struct RowOptions {
   S eps = 0;
   S weight_offset = 0;
   S scale = 1;
-  DType dtype = DType::Float32;  // Of what a norm normalises.
+  DType dtype = DType::Float32;  // Of the data: what a formula rounds its steps to.
   bool rounds_before_weight = false;
   bool sigmoid = false;
   bool normalizes = true;

@@ -1,6 +1,7 @@
 // The op table. A row gets its schema, checks, kernels and autograd from here.
 #pragma once
 
+#include <array>
 #include <stdexcept>
 #include <string_view>
 
@@ -75,14 +76,18 @@ struct ActivationEntry {
 constexpr ActivationEntry kActivations[] = {FUSEWISE_ACTIVATIONS(FUSEWISE_ENTRY)};
 #undef FUSEWISE_ENTRY
 
-// The first `act` that has this row's functor, and so can stand for it.
-constexpr int first_act_like(int row) {
-  for (int other = 0; other < row; ++other) {
-    const bool same = std::string_view(kActivations[other].functor) == kActivations[row].functor;
-    if (same && (kActivations[other].uses & kAct) != 0) return other;
+// For each row, the first `act` that has its functor and so can stand for it, or else itself.
+constexpr auto kFirstActLike = [] {
+  std::array<int, std::size(kActivations)> first{};
+  for (int row = 0; row < int(first.size()); ++row) {
+    const auto stands_for = [&](const ActivationEntry& other) {
+      return (other.uses & kAct) != 0 &&
+             std::string_view(other.functor) == kActivations[row].functor;
+    };
+    while (first[row] < row && !stands_for(kActivations[first[row]])) ++first[row];
   }
-  return row;
-}
+  return first;
+}();
 
 // Calls Visitor::visit<Formula>(args...) for one row of a family. Rows that share a functor share
 // the instantiation.

@@ -4,6 +4,7 @@
 #include <torch/version.h>
 
 #include "cpu/simd/isa.h"
+#include "dispatch/declaration.h"
 #include "math/table.h"
 #include "python/fast_call.h"
 
@@ -41,9 +42,38 @@ py::list activations() {
   return rows;
 }
 
+py::dict roles_of(const std::vector<fusewise::OperandInfo>& operands) {
+  constexpr const char* kRoles[] = {"data",    "broadcast",  "per_column",
+                                    "per_row", "per_tensor", "index"};
+  static_assert(std::size(kRoles) == size_t(fusewise::Role::Index) + 1);
+  py::dict roles;
+  for (const auto& operand : operands) roles[operand.name] = kRoles[int(operand.role)];
+  return roles;
+}
+
+// The fields of fusewise._ops.registry.Declaration, for each op. Its overloads differ in none.
+py::dict declarations() {
+  py::dict all;
+  for (const fusewise::ops::Declaration* op : fusewise::ops::declarations()) {
+    if (!op->overload.empty()) continue;
+    py::dict fields;
+    fields["inputs"] = roles_of(op->inputs);
+    fields["results"] = roles_of(op->results);
+    fields["has_out"] = op->has_out;
+    fields["reduced_axis"] = op->reduction.axis;
+    fields["keepdim"] = op->reduction.keepdim;
+    fields["differentiable"] = op->differentiable;
+    fields["has_gate"] = op->has_gate;
+    fields["backward_of"] = op->backward_of;
+    all[op->name.c_str()] = fields;
+  }
+  return all;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  module.def("declarations", &declarations);
   module.def("build_info", &build_info);
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);

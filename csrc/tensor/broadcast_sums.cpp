@@ -1,24 +1,25 @@
 #include "tensor/broadcast_sums.h"
 
-#include "tensor/plan_builder.h"
+#include "tensor/partial_sums.h"
 
 namespace fusewise::ops {
 namespace {
 
-// Points a slot at the same element of the first slice, and each summed dimension at other slices.
-void redirect(Plan& plan, int slot, const PartialSums& total, DType partial, uint64_t summed) {
+// Moves a slot from an element of `result` to the same element of the first slice of `partials`,
+// and lets each summed dimension lead to other slices.
+void redirect(Plan& plan, int slot, const Tensor& result, Operand partials, uint64_t summed) {
   Operand& operand = plan.operand[slot];
   const auto rescaled = [&, size = size_of(operand.dtype)](int64_t bytes) {
-    return bytes / size * size_of(partial);
+    return bytes / size * size_of(partials.dtype);
   };
-  int64_t slice_stride = total.count * size_of(partial);
+  int64_t slice_stride = result.numel() * size_of(partials.dtype);
   for (int d = 0; d < plan.rank; ++d) {
     int64_t& stride = plan.dim[d].stride[slot];
     stride = has_bit(summed, d) ? slice_stride : rescaled(stride);
     if (has_bit(summed, d)) slice_stride *= d == plan.sum_dim ? plan.slices : plan.dim[d].size;
   }
-  operand = {const_cast<char*>(total.partials) + rescaled(operand.data - total.result.data),
-             partial};
+  partials.data += rescaled(operand.data - static_cast<const char*>(result.const_data_ptr()));
+  operand = partials;
 }
 
 }  // namespace
@@ -41,20 +42,15 @@ void map_with_sums(const DeviceContext& context, Plan& plan, c10::ArrayRef<Broad
   }
   if (slices == 1 && engine.stores_whole_sums()) return engine.map(plan, context.stream());
 
-  const ScalarType partial = plan.precision == Precision::Double ? at::kDouble : at::kFloat;
-  Tensors scratch;
-  c10::SmallVector<PartialSums, 3> partial_sums;
+  PartialSumBuffers buffers(context, plan.precision);
   for (const auto& [tensor, slots] : sums) {
-    scratch.push_back(context.empty({c10::SymInt(slices * tensor.numel())}, partial));
-    partial_sums.push_back({static_cast<const char*>(scratch.back().const_data_ptr()), slices,
-                            tensor.numel(), View::of(tensor, tensor.dim()).operand});
+    const Operand partials = buffers.add(tensor, slices);
     for (int s = slot::kSum; s < slot::kCount; ++s) {
-      if (has_bit(slots, s)) redirect(plan, s, partial_sums.back(), engine_dtype(partial), summed);
+      if (has_bit(slots, s)) redirect(plan, s, tensor, partials, summed);
     }
   }
   engine.map(plan, context.stream());
-  engine.reduce_partials({partial_sums.data(), partial_sums.size()}, plan.precision,
-                         context.stream());
+  buffers.reduce();
 }
 
 }  // namespace fusewise::ops

@@ -1,4 +1,4 @@
-// The gradients of broadcast inputs: partial sums in scratch memory, and a second pass over those.
+// Runs a map whose outputs are added up: the gradients of broadcast inputs.
 #pragma once
 
 #include "tensor/device_context.h"

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "cpu/engine.h"
@@ -35,25 +36,24 @@ Footprint footprint(const Tensor& tensor) {
 
 }  // namespace
 
-DeviceContext::DeviceContext(const Call& call, HostScalars host_scalars) : call_(call) {
-  const std::string* first = nullptr;
-  const auto join = [&](const std::string& name, const Tensor& tensor) {
+DeviceContext::DeviceContext(const Call& call) : call_(call) {
+  const char* first = nullptr;
+  const auto join = [&](const char* name, const Tensor& tensor) {
     if (!first) {
-      first = &name;
+      first = name;
       device_ = tensor.device();
     } else if (tensor.device() != device_) {
-      fail(call, name, " is on ", tensor.device(), ", but must be on ", device_, " like ", *first);
+      fail(call, name, " is on ", tensor.device(), ", but must be on ", device_, " like ", first);
     }
   };
   for (int i = 0; i < call.op.inputs(); ++i) {
     const Tensor* input = call.tensor(i);
-    if (input && (host_scalars == HostScalars::Refused || !is_host_scalar(*input))) {
-      join(call.op.name_of(i), *input);
-    }
+    const OperandInfo& info = call.op.input(i);
+    if (input && !(info.role == Role::Broadcast && is_host_scalar(*input))) join(info.name, *input);
   }
-  if (!first) first = &call.op.name_of(0);
-  for (size_t i = 0; i < call.outs.size(); ++i) {
-    join(call.op.signature().outs[i], call.outs[i].toTensor());
+  if (!first) first = call.op.input(0).name;
+  for (int r = 0; r < int(call.outs.size()); ++r) {
+    join(call.op.result(r).name, call.outs[r].toTensor());
   }
   if (device_.is_cuda()) guard_.reset_device(device_);
 }
@@ -90,7 +90,7 @@ Tensor DeviceContext::result(int index, c10::SymIntArrayRef shape, c10::SymIntAr
                              ScalarType dtype) const {
   if (call_.outs.empty()) return empty(shape, strides, dtype);
   const Tensor& out = call_.outs[index].toTensor();
-  const std::string& name = call_.op.signature().outs[index];
+  const char* const name = call_.op.result(index).name;
   check_shape(call_, name, out, shape);
   if (out.scalar_type() != dtype) {
     fail(call_, name, " is ", dtype_name(out.scalar_type()), ", but must be ", dtype_name(dtype),
@@ -100,19 +100,23 @@ Tensor DeviceContext::result(int index, c10::SymIntArrayRef shape, c10::SymIntAr
   return out;
 }
 
-Tensors DeviceContext::fill_unwanted(Tensors gradients) const {
-  for (Tensor& gradient : gradients) {
-    if (!gradient.defined()) gradient = empty({c10::SymInt(0)}, at::kFloat);
-  }
-  return gradients;
+Tensor DeviceContext::empty_gradient(const Tensor& input, const Order& order) const {
+  const c10::SymIntArrayRef shape = input.sym_sizes();
+  return empty(shape, strides_like(&input, shape, order), input.scalar_type());
+}
+
+// A kernel fills it: a copy from the host would synchronise, and cannot be part of a CUDA graph.
+Tensor DeviceContext::on_device(const Tensor& input) const {
+  if (is_cpu() || !is_host_scalar(input)) return input;
+  return at::scalar_tensor(input.item(), input.options().device(device_));
 }
 
 void DeviceContext::check_memory(int index) const {
   const Tensor& out = call_.outs[index].toTensor();
-  const std::vector<std::string>& names = call_.op.signature().outs;
+  const char* const name = call_.op.result(index).name;
   const Footprint written = footprint(out);
   if (!out.is_non_overlapping_and_dense() && overlaps_itself(written)) {
-    fail(call_, names[index], " has shape ", out.sizes(), " and strides ", out.strides(),
+    fail(call_, name, " has shape ", out.sizes(), " and strides ", out.strides(),
          ", but its elements must not share memory");
   }
   for (int i = 0; i < call_.op.inputs(); ++i) {
@@ -120,12 +124,12 @@ void DeviceContext::check_memory(int index) const {
     if (!input || input->numel() == 0 || input->device() != device_) continue;
     const Footprint read = footprint(*input);
     if (coincide(written, read) || !overlap(written, read)) continue;
-    fail(call_, names[index], " overlaps part of ", call_.op.name_of(i),
+    fail(call_, name, " overlaps part of ", call_.op.name_of(i),
          ", but must be the very same elements or apart");
   }
   for (int other = 0; other < index; ++other) {
     if (!overlap(written, footprint(call_.outs[other].toTensor()))) continue;
-    fail(call_, names[index], " overlaps ", names[other], ", but must be apart");
+    fail(call_, name, " overlaps ", call_.op.result(other).name, ", but must be apart");
   }
 }
 

@@ -8,15 +8,14 @@
 
 namespace fusewise::ops {
 
-// In the elementwise ops, such a tensor may stand beside tensors on any device.
-enum class HostScalars : bool { Refused, Allowed };
+// An input of the role Broadcast may be such a tensor, whatever the device of the others.
 inline bool is_host_scalar(const Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
 
 // While it lives, its device is the current one.
 class DeviceContext {
  public:
   // Checks that the call's tensors share a device.
-  explicit DeviceContext(const Call& call, HostScalars host_scalars = HostScalars::Refused);
+  explicit DeviceContext(const Call& call);
 
   // False on the meta device.
   [[nodiscard]] bool computes() const { return !device_.is_meta(); }
@@ -32,8 +31,11 @@ class DeviceContext {
   [[nodiscard]] Tensor result(int index, c10::SymIntArrayRef shape, c10::SymIntArrayRef strides,
                               ScalarType dtype) const;
 
-  // As the function of backward_op.h, without a trip through the dispatcher.
-  [[nodiscard]] Tensors fill_unwanted(Tensors gradients) const;
+  // For an input's gradient, with its dimensions in this order.
+  [[nodiscard]] Tensor empty_gradient(const Tensor& input, const Order& order) const;
+
+  // The input itself, or a copy on this device if it is a host scalar beside another device.
+  [[nodiscard]] Tensor on_device(const Tensor& input) const;
 
  private:
   void check_memory(int index) const;

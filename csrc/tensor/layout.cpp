@@ -5,15 +5,8 @@
 namespace fusewise::ops {
 namespace {
 
-// These two let ordinary tensors skip the symbolic comparisons, which would show in a call's cost.
 bool is_concrete_and_contiguous(const Tensor& tensor) {
   return !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.is_contiguous();
-}
-
-bool concrete_and_equal(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
-  return std::ranges::equal(a, b, [](const c10::SymInt& x, const c10::SymInt& y) {
-    return !x.is_heap_allocated() && x.as_int_unchecked() == y.as_int_unchecked();
-  });
 }
 
 // The dimensions along which a tensor really moves, innermost first.
@@ -30,6 +23,29 @@ Order moving_dims(const Tensor& tensor) {
     dims.insert(place, d);
   }
   return dims;
+}
+
+// That of the first tensor that is broadcast least. Null ones are skipped.
+Order memory_order(c10::ArrayRef<const Tensor*> tensors, int64_t rank) {
+  if (std::ranges::all_of(tensors,
+                          [](const Tensor* t) { return !t || is_concrete_and_contiguous(*t); })) {
+    return row_major(rank);
+  }
+  Order moving;
+  for (const Tensor* tensor : tensors) {
+    if (!tensor || tensor->dim() <= int64_t(moving.size())) continue;
+    Order dims = moving_dims(*tensor);
+    if (dims.size() <= moving.size()) continue;
+    for (int64_t& d : dims) d += rank - tensor->dim();
+    moving = std::move(dims);
+  }
+  // The other dimensions keep their places.
+  Order order = row_major(rank);
+  const auto* next = moving.begin();
+  for (int64_t& d : order) {
+    if (std::find(moving.begin(), moving.end(), d) != moving.end()) d = *next++;
+  }
+  return order;
 }
 
 // Broadcasts `shape`, which is that of `earlier`, with input i.
@@ -53,7 +69,8 @@ void widen(const Call& call, int i, std::string_view earlier, Shape& shape) {
 
 }  // namespace
 
-Shape broadcast_shape(const Call& call, InputMask inputs) {
+Shape broadcast_shape(const Call& call) {
+  const InputMask inputs = call.op.data_inputs();
   Shape shape;
 
   std::string_view earlier;
@@ -78,26 +95,17 @@ Order row_major(int64_t rank) {
   return order;
 }
 
-Order memory_order(c10::ArrayRef<const Tensor*> tensors, int64_t rank) {
-  if (std::ranges::all_of(tensors,
-                          [](const Tensor* t) { return !t || is_concrete_and_contiguous(*t); })) {
-    return row_major(rank);
+Order data_order(const Call& call, int64_t rank, const Tensor* also) {
+  c10::SmallVector<const Tensor*, 4> tensors;
+  for (int i = 0; i < call.op.inputs(); ++i) {
+    if (has_bit(call.op.data_inputs(), i)) tensors.push_back(call.tensor(i));
   }
-  Order moving;
-  for (const Tensor* tensor : tensors) {
-    if (!tensor || tensor->dim() <= int64_t(moving.size())) continue;
-    Order dims = moving_dims(*tensor);
-    if (dims.size() <= moving.size()) continue;
-    for (int64_t& d : dims) d += rank - tensor->dim();
-    moving = std::move(dims);
-  }
-  // The other dimensions keep their places.
-  Order order = row_major(rank);
-  const auto* next = moving.begin();
-  for (int64_t& d : order) {
-    if (std::find(moving.begin(), moving.end(), d) != moving.end()) d = *next++;
-  }
-  return order;
+  tensors.push_back(also);
+  return memory_order(tensors, rank);
+}
+
+Order result_order(const Call& call, int64_t rank) {
+  return call.outs.empty() ? data_order(call, rank) : memory_order(&call.outs[0].toTensor(), rank);
 }
 
 Shape dense_strides(c10::SymIntArrayRef shape, const Order& order) {

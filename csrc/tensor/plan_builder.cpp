@@ -5,19 +5,26 @@ namespace fusewise::ops {
 namespace {
 
 // In the order of DType.
-constexpr ScalarType kDtypes[] = {at::kFloat, at::kHalf, at::kBFloat16,      at::kDouble,
-                                  at::kInt,   at::kChar, at::kFloat8_e4m3fn, at::kFloat8_e5m2};
+constexpr ScalarType kDtypes[] = {at::kFloat,  at::kHalf,          at::kBFloat16,
+                                  at::kDouble, at::kInt,           at::kLong,
+                                  at::kChar,   at::kFloat8_e4m3fn, at::kFloat8_e5m2};
 
 }  // namespace
 
 DType engine_dtype(ScalarType dtype) {
-  if (dtype == at::kLong) return DType::Float64;  // Indices, of which only the size matters.
   const auto* found = std::ranges::find(kDtypes, dtype);
   TORCH_INTERNAL_ASSERT(found != std::end(kDtypes), "fusewise: an unchecked dtype, ", dtype);
   return DType(found - kDtypes);
 }
 
 ScalarType torch_dtype(DType dtype) { return kDtypes[int(dtype)]; }
+
+ScalarType compute_dtype(c10::ArrayRef<Tensor> tensors) {
+  const auto is_double = [](const Tensor& t) {
+    return t.defined() && t.scalar_type() == at::kDouble;
+  };
+  return std::ranges::any_of(tensors, is_double) ? at::kDouble : at::kFloat;
+}
 
 View View::of(const Tensor& tensor, int64_t rank) {
   auto* data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
@@ -67,6 +74,7 @@ PlanBuilder::PlanBuilder(Plan& plan, c10::IntArrayRef shape, const Order& order,
 
 void PlanBuilder::place(int slot, const View& view) {
   plan_.operand[slot] = view.operand;
+  if (view.operand.dtype == DType::Float64) plan_.precision = Precision::Double;
   for (int d = 0; d < plan_.rank; ++d) plan_.dim[d].stride[slot] = view.strides[dims_[d]];
 }
 

@@ -13,6 +13,10 @@ namespace fusewise::ops {
 DType engine_dtype(ScalarType dtype);
 ScalarType torch_dtype(DType dtype);
 
+// The dtype in which to compute: float64 if any of these is, and else float32. Undefined tensors
+// do not count.
+ScalarType compute_dtype(c10::ArrayRef<Tensor> tensors);
+
 // An operand, with a stride in bytes for each dimension of an iteration space.
 struct View {
   Operand operand;
@@ -35,6 +39,7 @@ class PlanBuilder {
   // With `rows`, the last dimension comes first and stays apart, whatever its size and stride.
   PlanBuilder(Plan& plan, c10::IntArrayRef shape, const Order& order, bool rows = false);
 
+  // A float64 operand makes the plan's precision Double.
   void place(int slot, const View& view);
 
   // Joins neighbours that every operand walks as one.

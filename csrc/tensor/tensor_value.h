@@ -111,12 +111,4 @@ inline TensorValue round_to(const TensorValue& x, DType dtype) {
   return TensorValue(tensor.to(torch_dtype(dtype)).to(tensor.scalar_type()));
 }
 
-// The dtype in which to compute.
-inline at::ScalarType wide_dtype(c10::ArrayRef<c10::IValue> args) {
-  const auto is_double = [](const c10::IValue& arg) {
-    return arg.isTensor() && arg.toTensor().scalar_type() == at::kDouble;
-  };
-  return std::any_of(args.begin(), args.end(), is_double) ? at::kDouble : at::kFloat;
-}
-
 }  // namespace fusewise::ops

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
+
 from . import nn as nn
 from . import reference as reference
 from ._extension import build_info as build_info

@@ -29,7 +29,7 @@ _check_build()
 
 from . import _C  # noqa: E402
 
-fast_call = _C.fast_call
+declarations, fast_call = _C.declarations, _C.fast_call
 
 if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
     _C.use_cpu_isa(_isa)

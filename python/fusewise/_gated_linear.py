@@ -1,24 +1,25 @@
 """A gated unit and the linear layer after it, without keeping their product for backward."""
 
+import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fusewise
 
-from . import _extension  # noqa: F401
+from . import reference
+from ._compat import is_exporting, may_be_transformed
 from ._ops.unfused import is_unfused, switch
 
 _gate_backward = torch.ops.fusewise._gated_act_backward.default
 # In the order in which the backward op takes them.
 _GATE_DEFAULTS = {
-    argument.name: argument.default_value
-    for argument in torch.ops.fusewise.gated_act.default._schema.arguments
-    if argument.kwarg_only
+    name: parameter.default
+    for name, parameter in inspect.signature(reference.gated_act).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY and name != "out"
 }
 
 
@@ -57,16 +58,10 @@ def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | Non
         and weight.ndim == 2
         and (bias is None or bias.ndim == 1)
         and not (switch.blocks and is_unfused())
-        and not _is_exporting()
+        and not is_exporting()
         # The two ops have rules for torch.func and forward mode, which the Function lacks.
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
+        and not may_be_transformed()
     )
-
-
-def _is_exporting() -> bool:
-    # In torch 2.11, is_exporting() is true under torch.compile too; the flag behind it is right.
-    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def _composed(

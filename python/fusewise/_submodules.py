@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
 import fusewise
 
+from ._compat import may_have_hooks, parameters_of
 from ._gated_linear import gated_linear
 
 _STOCK_TENSORS = (nn.Parameter, Tensor)
@@ -23,26 +23,17 @@ _TORCHS_FORWARD = (
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module runs more than its class's forward."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
+    return may_have_hooks(module) or "forward" in module.__dict__
 
 
 def is_stock_linear(module: nn.Module) -> bool:
     """Not wrapped, hooked or quantised, which some libraries do with a tensor subclass."""
+    if type(module) is not nn.Linear or nn.Linear.forward is not _TORCHS_FORWARD:
+        return False
+    parameters = parameters_of(module)
     return (
-        type(module) is nn.Linear
-        and nn.Linear.forward is _TORCHS_FORWARD
-        and type(module._parameters.get("weight")) in _STOCK_TENSORS
-        and "bias" in module._parameters
+        type(parameters.get("weight")) in _STOCK_TENSORS
+        and "bias" in parameters
         and not has_hooks(module)
     )
 
@@ -56,7 +47,8 @@ def does_nothing(module: nn.Module) -> bool:
 def project(projection: Any, x: Tensor) -> Tensor:
     """`projection(x)`, without the microseconds of a module call, which count at one token."""
     if is_stock_linear(projection):
-        return F.linear(x, projection._parameters["weight"], projection._parameters["bias"])
+        parameters = parameters_of(projection)
+        return F.linear(x, parameters["weight"], parameters["bias"])
     return projection(x)
 
 

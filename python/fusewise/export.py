@@ -1,13 +1,12 @@
 """Support for runtimes that have no fusewise."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from ._ops.registry import formula_of, public_overloads
+from ._compat import OpOverload, as_composites
+from ._ops.registry import formula_of, public_overloads, writes_out
 
 
 def decompose(
@@ -18,24 +17,10 @@ def decompose(
 
     `table` holds further decompositions, such as `torch.export.default_decompositions()`.
     """
-    formulas = {op: formula_of(op) for op in public_overloads() if not op._schema.is_mutable}
-    with _writers_as_composites():
+    formulas = {op: formula_of(op) for op in public_overloads() if not writes_out(op)}
+    # Functionalisation would hide an op that writes to `out` before a table could replace it.
+    with as_composites({op: _writer(op) for op in public_overloads() if writes_out(op)}):
         return program.run_decompositions({**dict((table or {}).items()), **formulas})
-
-
-@contextmanager
-def _writers_as_composites() -> Iterator[None]:
-    """Functionalisation would hide an op that writes to `out` before a table could replace it."""
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    writers = [op for op in public_overloads() if op._schema.is_mutable]
-    for op in writers:
-        op.py_impl(key)(_writer(op))
-    try:
-        yield
-    finally:
-        for op in writers:
-            del op.py_kernels[key]
-            op._dispatch_cache.clear()
 
 
 def _writer(op: OpOverload) -> Callable[..., None]:

@@ -52,7 +52,6 @@ class MapLoop {
   // Returns the columns that it has done.
   template <DType kType>
   [[nodiscard]] FUSEWISE_INLINE int64_t run_dense(int64_t columns) const {
-    constexpr int kAheadBytes = 1024;
     const Options<float> options{.parameter = options_.parameter};
     const char* from[Map::kInputs];
     int64_t step[Map::kInputs];
@@ -72,7 +71,7 @@ class MapLoop {
       V y[Map::kOutputs];
       FUSEWISE_EACH(n, Map::kInputs) {
         x[n] = DenseAccess<kType>::load(from[n]);
-        prefetch<kType>(from[n] + kAheadBytes);
+        prefetch<kType>(from[n] + tuning::kMapAheadBytes);
         from[n] += step[n];
       }
       Map::template apply<M>(x, y, options);

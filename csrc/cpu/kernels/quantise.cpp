@@ -7,8 +7,6 @@
 namespace fusewise::cpu {
 namespace {
 
-constexpr int64_t kStagedElements = 4096;  // The buffers fit the first-level cache.
-
 template <class S>
 class Pipeline {
  public:
@@ -18,7 +16,7 @@ class Pipeline {
         formula_(kernels_.map(plan.formula, Direction::Forward, plan.precision)),
         dequantises_(plan.operand[slot::kInput].dtype == DType::Int32),
         columns_(block.columns),
-        rows_(std::min(block.rows, ceil_div(kStagedElements, block.columns))),
+        rows_(std::min(block.rows, ceil_div(tuning::kStagedElements, block.columns))),
         buffer_(new S[(dequantises_ ? 3 : 1) * rows_ * columns_]) {}
 
   void run(Block block) const {
@@ -77,9 +75,9 @@ class Pipeline {
 
 void run_quantise(const QuantPlan& plan) {
   const int64_t columns = plan.scaling == Scaling::Given
-                              ? std::min(plan.dim[0].size, kStagedElements)
+                              ? std::min(plan.dim[0].size, tuning::kStagedElements)
                               : plan.dim[0].size;
-  Blocks(plan, {columns, ceil_div(kBlockElements, columns)}, plan.pairing())
+  Blocks(plan, {columns, ceil_div(tuning::kBlockElements, columns)}, plan.pairing())
       .for_each([&](const Block& block, int64_t) {
         plan.precision == Precision::Double ? Pipeline<double>(plan, block).run(block)
                                             : Pipeline<float>(plan, block).run(block);

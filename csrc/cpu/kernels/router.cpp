@@ -5,12 +5,11 @@
 #include "cpu/blocks.h"
 #include "cpu/simd/isa.h"
 #include "math/ranking.h"
+#include "math/row_table.h"
 #include "math/table.h"
 
 namespace fusewise::cpu {
 namespace {
-
-constexpr int64_t kRouterWeight = 8;
 
 // Takes one block of tokens.
 template <class S>
@@ -43,9 +42,8 @@ class Router {
         picked[row * k_ + j] = p[row * experts_ + best[j]];
       }
     }
-    Block weights = chosen_block(operand_on(picked.data(), k_));
-    weights.operand[slot::kOutput] = block_.operand[slot::kWeights];
-    kernels_.rows(RowFormula::NormalizeSum)(weights, plan_.row_options);
+    run_on_chosen(RowFormula::NormalizeSum,
+                  {operand_on(picked.data(), k_), block_.operand[slot::kWeights]});
   }
 
   void backward() const {
@@ -64,10 +62,8 @@ class Router {
       }
     }
 
-    Block chosen = chosen_block(picked);
-    chosen.operand[slot::kInput + 1] = block_.operand[slot::kWeights];
-    chosen.operand[slot::kOutput] = picked;
-    kernels_.rows(RowFormula::NormalizeSumBackward)(chosen, plan_.row_options);
+    run_on_chosen(RowFormula::NormalizeSumBackward,
+                  {picked, block_.operand[slot::kWeights], picked});
 
     for (int64_t row = 0; row < block_.rows; ++row) {
       std::memset(at(gradient, row, 0), 0, experts_ * size);
@@ -89,12 +85,13 @@ class Router {
     return *reinterpret_cast<int64_t*>(at(block_.operand[slot::kIndices], row, j));
   }
 
-  [[nodiscard]] Block chosen_block(const BlockOperand& input) const {
+  // Runs a row formula on rows of k elements. `operands` are its inputs and then its outputs.
+  void run_on_chosen(RowFormula formula, std::initializer_list<BlockOperand> operands) const {
     Block block;
-    block.operand[slot::kInput] = input;
+    std::ranges::copy(operands, block.operand);
     block.columns = k_;
     block.rows = block_.rows;
-    return block;
+    kernels_.rows(formula)(block, plan_.row_options);
   }
 
   // Writes the k best experts to `best`. `keys` has spare room at its end, for a key for each
@@ -139,8 +136,10 @@ void route_block(const RouterPlan& plan, const Block& block) {
 void run_router(const RouterPlan& plan) {
   const auto route = plan.precision == Precision::Double ? route_block<double> : route_block<float>;
   const Blocks blocks(
-      plan, {plan.dim[0].size, ceil_div(kBlockElements / kRouterWeight, plan.dim[0].size)});
-  blocks.for_each([&](const Block& block, int64_t) { route(plan, block); }, kRouterWeight);
+      plan, {plan.dim[0].size,
+             ceil_div(tuning::kBlockElements / tuning::kRouterElementCost, plan.dim[0].size)});
+  blocks.for_each([&](const Block& block, int64_t) { route(plan, block); },
+                  tuning::kRouterElementCost);
 }
 
 }  // namespace fusewise::cpu

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd/columns.h"
-#include "math/rows.h"
+#include "math/row_table.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 
@@ -10,8 +10,8 @@ template <class F, class M, class Lanes>
 class RowLoop {
  public:
   static void run(const Block& block, const RowOptions<double>& options) {
-    if constexpr (Lanes::kCount > 1 && !F::kSumsColumns) {
-      if (block.columns <= kMostColumns) return run_narrow(block, options);
+    if constexpr (Lanes::kCount > 1 && kColumnSums == 0) {
+      if (block.columns <= tuning::kNarrowRow) return run_narrow(block, options);
     }
     RowLoop loop(block, options);
     for (int64_t row = 0; row < block.rows; ++row) {
@@ -27,67 +27,74 @@ class RowLoop {
 
  private:
   using V = typename Lanes::V;
-  static constexpr int kStored = F::kOutputs - (F::kSumsColumns ? 1 : 0);
-  static constexpr int kWeight = F::kInputs - 1;
-  // A lane adds few enough terms for float32; the runs of a row are added in float64.
-  static constexpr int64_t kRun = 32 * Lanes::kCount;
+  using Traits = math::RowTraits<F>;
+  static constexpr int kInputs = Traits::kInputs;
+  static constexpr int kOutputs = Traits::kOutputs;
+  static constexpr int kStored = Traits::kStored;
+  static constexpr int kColumnSums = Traits::kColumnSums;
+  static constexpr int64_t kRun = tuning::kRowRunVectors * Lanes::kCount;
+
+  static constexpr bool is_data_input(int n) { return (Traits::kDataInputs >> n & 1) != 0; }
 
   // Such a row would waste most of a vector, so each lane takes a row of its own.
   static void run_narrow(const Block& block, const RowOptions<double>& options) {
     const RowOptions<float> narrowed = options.as<float>();
     for (int64_t first = 0; first < block.rows; first += Lanes::kCount) {
       const int64_t count = std::min<int64_t>(Lanes::kCount, block.rows - first);
-      V in[F::kInputs][kMostColumns];
-      FUSEWISE_EACH(n, F::kInputs) {
-        NarrowRows(block.operand[slot::kInput + n], block.columns, first, count).read(in[n]);
-      }
-      typename F::template Held<V> held[kMostColumns];
+      V in[kInputs][tuning::kNarrowRow];
+      FUSEWISE_EACH(n, kInputs)
+        NarrowRows(block.operand[n], block.columns, first, count).read(in[n]);
+      typename F::template Held<V> held[tuning::kNarrowRow];
       V sums[F::kSums];
       FUSEWISE_EACH(s, F::kSums) sums[s] = V(0);
       for (int64_t column = 0; column < block.columns; ++column) {
-        V x[F::kInputs];
-        FUSEWISE_EACH(n, F::kInputs) x[n] = in[n][column];
+        V x[kInputs];
+        FUSEWISE_EACH(n, kInputs) x[n] = in[n][column];
         held[column] = F::template hold<M>(x, narrowed);
         V terms[F::kSums];
         F::terms(held[column], terms);
         FUSEWISE_EACH(s, F::kSums) sums[s] = sums[s] + terms[s];
       }
       const auto factors = F::template factors<M>(sums, V(1 / double(block.columns)), narrowed);
-      V out[F::kOutputs][kMostColumns];
+      V out[kOutputs][tuning::kNarrowRow];
       for (int64_t column = 0; column < block.columns; ++column) {
-        V y[F::kOutputs];
+        V y[kOutputs];
         F::outputs(held[column], factors, narrowed, y);
-        FUSEWISE_EACH(m, F::kOutputs) out[m][column] = y[m];
+        FUSEWISE_EACH(m, kOutputs) out[m][column] = y[m];
       }
-      FUSEWISE_EACH(m, F::kOutputs) {
-        NarrowRows(block.operand[slot::kOutput + m], block.columns, first, count).write(out[m]);
+      FUSEWISE_EACH(m, kOutputs) {
+        NarrowRows(block.operand[kInputs + m], block.columns, first, count).write(out[m]);
       }
     }
   }
 
   FUSEWISE_INLINE RowLoop(const Block& block, const RowOptions<double>& options)
-      : inputs_(block.operand + slot::kInput, Pairing::None),
-        outputs_(block.operand + slot::kOutput, Pairing::None),
-        column_sums_(block.operand[slot::kSum]),
+      : inputs_(block.operand, Pairing::None),
+        outputs_(block.operand + kInputs, Pairing::None),
+        column_sums_(block.operand + kInputs + kStored, Pairing::None),
         options_(options.as<typename Lanes::Scalar>()),
         columns_(block.columns),
         whole_(inputs_.takes_whole() && outputs_.takes_whole()),
-        adds_once_(can_add_once(block)) {}
+        stores_early_(can_store_early(block)) {}
 
-  // Whether the first pass may store the sum of the addends, for the second to read back. A cursor
-  // does not read a row of one element again, and a single row may be written over its weight.
-  static FUSEWISE_INLINE bool can_add_once(const Block& block) {
+  // Whether the first pass may store the early output, for the second to read in place of the data.
+  // A cursor would not read a row of one element again, and a single row may be written over a
+  // per-column input that the second pass still needs.
+  static FUSEWISE_INLINE bool can_store_early(const Block& block) {
     if constexpr (F::kEarlyOutput < 0) {
       return false;
     } else {
-      const BlockOperand& sum = block.operand[slot::kOutput + F::kEarlyOutput];
-      return sum.stride != 0 && sum.data != block.operand[slot::kInput + kWeight].data;
+      const BlockOperand& early = block.operand[kInputs + F::kEarlyOutput];
+      bool can = early.stride != 0;
+      FUSEWISE_EACH(n, kInputs)
+        can = can && (is_data_input(n) || early.data != block.operand[n].data);
+      return can;
     }
   }
 
   template <bool kWhole>
   FUSEWISE_INLINE auto hold(int64_t first, int64_t count) const {
-    V x[F::kInputs];
+    V x[kInputs];
     inputs_.template read<kWhole>(first, count, x);
     return F::template hold<M>(x, options_);
   }
@@ -111,7 +118,8 @@ class RowLoop {
       sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
     }
     if constexpr (F::kEarlyOutput >= 0) {
-      if (adds_once_) outputs_[F::kEarlyOutput].template write<kWhole>(first, count, held.h);
+      if (!stores_early_) return;
+      outputs_[F::kEarlyOutput].template write<kWhole>(first, count, F::early_output(held));
     }
   }
 
@@ -123,32 +131,41 @@ class RowLoop {
   template <bool kWhole, class Factors>
   FUSEWISE_INLINE void emit_vector(int64_t first, int64_t count, const Factors& factors,
                                    bool first_row) const {
-    V y[F::kOutputs];
     if constexpr (F::kEarlyOutput >= 0) {
-      if (adds_once_) {
-        const typename F::template Held<V> held{
-            .h = outputs_[F::kEarlyOutput].template read<kWhole>(first, count),
-            .weight = inputs_[kWeight].template read<kWhole>(first, count)};
-        F::outputs(held, factors, options_, y);
-        return outputs_[0].template write<kWhole>(first, count, y[0]);
-      }
+      if (stores_early_) return emit_from_early<kWhole>(first, count, factors);
     }
+    V y[kOutputs];
     F::outputs(hold<kWhole>(first, count), factors, options_, y);
     outputs_.template write<kWhole>(first, count, y);
-    if constexpr (F::kSumsColumns) {
-      if (!column_sums_.present()) return;
-      const V so_far = first_row ? V(0) : column_sums_.template read<kWhole>(first, count);
-      column_sums_.template write<kWhole>(first, count, so_far + y[kStored]);
+    FUSEWISE_EACH(c, kColumnSums) {
+      if (!column_sums_[c].present()) continue;
+      const V so_far = first_row ? V(0) : column_sums_[c].template read<kWhole>(first, count);
+      column_sums_[c].template write<kWhole>(first, count, so_far + y[kStored + c]);
     }
   }
 
-  Cursors<Lanes, F::kInputs, false> inputs_;
+  template <bool kWhole, class Factors>
+  FUSEWISE_INLINE void emit_from_early(int64_t first, int64_t count, const Factors& factors) const {
+    static_assert(kColumnSums == 0);
+    const V early = outputs_[F::kEarlyOutput].template read<kWhole>(first, count);
+    V x[kInputs];
+    FUSEWISE_EACH(n, kInputs) {
+      x[n] = is_data_input(n) ? V(0) : inputs_[n].template read<kWhole>(first, count);
+    }
+    V y[kOutputs];
+    F::outputs(F::resume(early, x, options_), factors, options_, y);
+    FUSEWISE_EACH(m, kStored) {
+      if (m != F::kEarlyOutput) outputs_[m].template write<kWhole>(first, count, y[m]);
+    }
+  }
+
+  Cursors<Lanes, kInputs, false> inputs_;
   Cursors<Lanes, kStored, false> outputs_;
-  Cursor<Lanes> column_sums_;
+  Cursors<Lanes, kColumnSums, false> column_sums_;
   RowOptions<typename Lanes::Scalar> options_;
   int64_t columns_;
   bool whole_;
-  bool adds_once_;
+  bool stores_early_;
 };
 
 template <class Lanes, class M>
@@ -158,7 +175,7 @@ struct RowTable {
     return &RowLoop<Formula, M, Lanes>::run;
   }
 
-  static RowKernel find(RowFormula formula) { return math::visit_row_formula<RowTable>(formula); }
+  static RowKernel find(RowFormula formula) { return visit_row_formula<RowTable>(formula); }
 };
 
 }  // namespace fusewise::cpu::FUSEWISE_ISA

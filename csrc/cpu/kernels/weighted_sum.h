@@ -27,19 +27,17 @@ class WeightedSumLoop {
 
   using V = typename Lanes::V;
   using Scalar = typename Lanes::Scalar;
-  static constexpr int64_t kRun = 16;  // Summing in runs keeps a long sum accurate.
-  static constexpr int kAheadBytes = 512;
 
   template <bool kWhole>
   FUSEWISE_INLINE void step(int64_t first, int64_t count) const {
     V sum(0);
-    for (int64_t run = 0; run < terms; run += kRun) {
+    for (int64_t run = 0; run < terms; run += tuning::kWeightedSumRun) {
       V part(0);
-      for (int64_t k = run; k < std::min(run + kRun, terms); ++k) {
+      for (int64_t k = run; k < std::min(run + tuning::kWeightedSumRun, terms); ++k) {
         const char* term = x.data + k * term_stride;
         if constexpr (kWhole) {
           part = fma(Lanes::load(term, x.dtype, first), V(weights[k]), part);
-          prefetch<DType::Float32>(term + first * x.stride + kAheadBytes);
+          prefetch<DType::Float32>(term + first * x.stride + tuning::kWeightedSumAheadBytes);
         } else {
           part = fma(Lanes::gather(term + first * x.stride, x.dtype, x.stride, count),
                      V(weights[k]), part);

@@ -5,8 +5,6 @@
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 
-constexpr int kMostColumns = 12;
-
 // The rows [first, first + count) of an operand; at most one for each lane.
 class NarrowRows {
  public:

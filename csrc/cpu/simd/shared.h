@@ -5,9 +5,13 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <iterator>
+#include <span>
 #include <stdexcept>
 #include <string_view>
 #include <type_traits>

@@ -1,4 +1,5 @@
-// What the host passes to a kernel.
+// What the host passes to a kernel. A short kernel pays for every cache line of it, so the arrays
+// are only as long as the kernel has operands.
 #pragma once
 
 #include <cstdint>
@@ -43,45 +44,39 @@ struct IntDivider {
 constexpr int kMaxAxes = 6;
 
 // Turns a flat index into a 32-bit byte offset for each operand.
+template <int kOperands>
 struct OffsetCalculator {
   struct Axis {
     IntDivider size;
-    uint32_t stride[slot::kCount];
+    uint32_t stride[kOperands];
   };
   uint32_t count;
   int inner_axes;
-  uint32_t outer_stride[slot::kCount];  // The outermost axis needs no division.
+  uint32_t outer_stride[kOperands];  // The outermost axis needs no division.
   Axis axis[kMaxAxes - 1];
 };
 
-// A kernel's operands are a plan's slots without the gaps: inputs, biases, outputs, sums.
-struct MapArguments {
+// What every kernel's arguments begin with. Its operands are a plan's slots without the gaps.
+template <int kOperands>
+struct KernelArguments {
+  static_assert(kOperands <= slot::kCount, "a plan has too few slots for this kernel");
+
   bool launch_dependents;
-  bool swapped;  // Of interleaved operands, the first input is the odd one.
+  bool swapped;        // Of interleaved operands, the first input is the odd one.
+  uint8_t activation;  // Its row of the table, for a kernel that serves several.
   Precision precision;
   Options<float> options32;
-  KernelOperand operand[slot::kCount];
-  OffsetCalculator offset_calc;
+  KernelOperand operand[kOperands];
+  OffsetCalculator<kOperands> offset_calc;
   Options<double> options64;
 };
 
-// The offset calculator leaves out the summed dimension, along which a thread walks in packs.
-struct SumArguments {
-  MapArguments map;
-  int64_t length;
-  int64_t slice_length;
-  int64_t step[slot::kCount];  // For a sum, from one slice to the next.
-  uint32_t element_stride[slot::kCount];
-
-  int lanes;  // Threads of a block that share a sum.
-  bool along_rows;
-};
-
 // The offset calculator counts rows. Threads find their own way along a row.
+template <int kOperands>
 struct RowWalk {
-  MapArguments map;
+  KernelArguments<kOperands> map;
   int64_t width;
-  int64_t stride[slot::kCount];
+  int64_t stride[kOperands];
 };
 
 }  // namespace fusewise::cuda

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cuda/common/split.h"
-
 namespace fusewise::cuda {
 namespace {
 
@@ -27,33 +25,34 @@ int64_t walked_bytes(const Plan& plan, int slot) {
   return (ceil_div(dim.size, plan.slices) + kWidestPack) * dim.stride[slot];
 }
 
-KernelOperand kernel_operand(const Plan& plan, int slot, int width) {
-  const Operand& operand = plan.operand[slot];
-  KernelOperand operand{{operand.data}, operand.dtype, Form::Absent};
-  if (operand.data) {
-    operand.form = width > 1 && plan.dim[0].stride[slot] == 0 ? Form::Splat : Form::Dense;
-  } else if (plan.precision == Precision::Double) {
-    operand.constant64 = operand.constant;
-  } else {
-    operand.constant32 = float(operand.constant);
-  }
-  return operand;
-}
-
 }  // namespace
 
-void OperandBinder::add(int first, int count, Role role, bool may_pair) {
+void OperandBinder::reads(int first, int count, const OperandInfo& info, bool may_pair) {
+  const bool per_column = info.role == Role::PerColumn;
+  add(first, count,
+      {.read = true, .in_packs = is_data(info.role) || per_column, .any_dtype = per_column},
+      may_pair);
+}
+
+void OperandBinder::writes(int first, int count, const OperandInfo& info, bool may_pair) {
+  add(first, count,
+      {.read = false, .in_packs = is_data(info.role), .any_dtype = info.dtypes == Dtypes::Any},
+      may_pair);
+}
+
+void OperandBinder::add(int first, int count, Access access, bool may_pair) {
   for (int i = 0; i < count; ++i) {
+    access.pair = may_pair && i < 2 ? first : -1;
     slots_[count_] = first + i;
-    roles_[count_] = role;
-    pair_[count_++] = may_pair && i < 2 ? first : -1;
+    access_[count_++] = access;
   }
 }
 
 // Of a pair, a kernel addresses the one that comes first in memory.
 int OperandBinder::leading_slot(int operand, Pairing pairing) const {
-  if (pairing == Pairing::None || pair_[operand] < 0) return slots_[operand];
-  return pair_[operand] + (pairing == Pairing::Swapped ? 1 : 0);
+  const int pair = access_[operand].pair;
+  if (pairing == Pairing::None || pair < 0) return slots_[operand];
+  return pair + (pairing == Pairing::Swapped ? 1 : 0);
 }
 
 bool OperandBinder::fits(const Plan& plan, Variant variant, Pairing pairing) {
@@ -65,15 +64,15 @@ bool OperandBinder::fits(const Plan& plan, Variant variant, Pairing pairing) {
   if (variant.paired != (pairing != Pairing::None)) return false;
   for (int p = 0; p < count_; ++p) {
     const int s = slots_[p];
-    if (!plan.has(s) || roles_[p] == Role::Elementwise) continue;
+    const auto [read, in_packs, any_dtype, pair] = access_[p];
+    if (!plan.has(s) || !in_packs) continue;
     if (walked_bytes(plan, s) > INT32_MAX) return false;
-    const bool typed = roles_[p] == Role::Data || roles_[p] == Role::Result;
-    if (typed && is_fixed(variant.storage) && plan.operand[s].dtype != dtype_of(variant.storage)) {
+    if (!any_dtype && is_fixed(variant.storage) &&
+        plan.operand[s].dtype != dtype_of(variant.storage)) {
       return false;
     }
-    const bool read = roles_[p] == Role::Data || roles_[p] == Role::Vector;
     if (read && plan.dim[0].stride[s] == 0) continue;
-    const int elements = variant.width * (variant.paired && pair_[p] >= 0 ? 2 : 1);
+    const int elements = variant.width * (variant.paired && pair >= 0 ? 2 : 1);
     const int leader = leading_slot(p, pairing);
     if (!is_dense(plan, leader, elements, variant.width)) return false;
     if (is_aligned(plan, leader, elements)) continue;
@@ -95,22 +94,19 @@ void OperandBinder::fit(const Plan& plan, Pairing pairing, VariantLimits limits)
   for (int p = 0; p < count_; ++p) slots_[p] = leading_slot(p, pairing);
 }
 
-void OperandBinder::fill(const Plan& plan, MapArguments& args) const {
-  args.swapped = swapped_;
-  args.precision = plan.precision;
-  args.options32 = plan.options.as<float>();
-  args.options64 = plan.options;
-  for (int p = 0; p < count_; ++p) {
-    args.operand[p] = kernel_operand(plan, slots_[p], width());
-    if ((unaligned_ >> p & 1) != 0) args.operand[p].form = Form::Unaligned;
+KernelOperand OperandBinder::kernel_operand(const Plan& plan, int p) const {
+  const Operand& given = plan.operand[slots_[p]];
+  KernelOperand operand{{given.data}, given.dtype, Form::Absent};
+  if ((unaligned_ >> p & 1) != 0) {
+    operand.form = Form::Unaligned;
+  } else if (given.data) {
+    operand.form = width() > 1 && plan.dim[0].stride[slots_[p]] == 0 ? Form::Splat : Form::Dense;
+  } else if (plan.precision == Precision::Double) {
+    operand.constant64 = given.constant;
+  } else {
+    operand.constant32 = float(given.constant);
   }
-  fill_offset_calculator(args.offset_calc, plan, {slots_, size_t(count_)}, width());
-}
-
-void OperandBinder::fill(const Plan& plan, RowWalk& walk) const {
-  fill(plan, walk.map);
-  walk.width = plan.dim[0].size;
-  for (int p = 0; p < count_; ++p) walk.stride[p] = plan.dim[0].stride[slots_[p]];
+  return operand;
 }
 
 }  // namespace fusewise::cuda

@@ -31,17 +31,18 @@ FUSEWISE_INLINE uint32_t touch(const void* args) {
   return seen;
 }
 
-// Waits likewise, for arguments that begin with a MapArguments. A short kernel loses up to a fifth
-// of its time to the first read of each of their cache lines, so it reads them while it waits.
+// Waits likewise, for `args` that begin with `head`. A short kernel loses up to a fifth of its time
+// to the first read of each of their cache lines, so it reads them while it waits.
 template <int kOperands, class Arguments>
-FUSEWISE_INLINE void wait_for_inputs(const Arguments& args) {
-  const bool launch_dependents = reinterpret_cast<const MapArguments&>(args).launch_dependents;
+FUSEWISE_INLINE void wait_for_inputs(const KernelArguments<kOperands>& head,
+                                     [[maybe_unused]] const Arguments& args) {
+  const bool launch_dependents = head.launch_dependents;
 #if __CUDA_ARCH__ >= 900
   if (launch_dependents) {
-    uint32_t seen =
-        touch<0, offsetof(MapArguments, operand) + kOperands * sizeof(KernelOperand)>(&args);
-    if constexpr (sizeof(Arguments) > sizeof(MapArguments)) {
-      seen += touch<sizeof(MapArguments), sizeof(Arguments)>(&args);
+    using Head = KernelArguments<kOperands>;
+    uint32_t seen = touch<0, offsetof(Head, offset_calc)>(&args);
+    if constexpr (sizeof(Arguments) > sizeof(Head)) {
+      seen += touch<sizeof(Head), sizeof(Arguments)>(&args);
     }
     // This keeps the reads, for the compiler does not know that threadIdx.y, and so `seen`, is 0.
     // With a branch it would take the warp for divergent ever after.

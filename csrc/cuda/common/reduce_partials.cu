@@ -9,8 +9,6 @@
 namespace fusewise::cuda {
 namespace {
 
-constexpr int kMostSums = slot::kCount - slot::kSum;
-
 struct ReducePartialsArguments {
   PartialSums total[kMostSums];
   int columns;  // Of a block; its other threads share the slices.
@@ -29,7 +27,7 @@ __global__ void __launch_bounds__(tuning::kReducePartialsThreads)
   wait_for_inputs(args.launch_dependents);
   double sum[1] = {};
   if (column < total.count) {
-#pragma unroll 8
+#pragma unroll tuning::kReducePartialsLoads
     for (int64_t s = lane; s < total.slices; s += lanes) sum[0] += partials[s * total.count];
   }
   sum_lanes<tuning::kReducePartialsThreads>(sum, lane, lanes, args.columns);
@@ -50,8 +48,9 @@ void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision
     count = std::max(count, total.count);
     slices = std::max(slices, total.slices);
   }
-  // A thread waits for about eight loads at once; eight columns are one 32-byte sector.
-  const int lanes = power_of_two_covering(ceil_div(slices, 8), tuning::kReducePartialsThreads / 8);
+  const int lanes =
+      power_of_two_covering(ceil_div(slices, tuning::kReducePartialsLoads),
+                            tuning::kReducePartialsThreads / tuning::kReducePartialsColumns);
   args.columns = power_of_two_covering(count, tuning::kReducePartialsThreads / lanes);
   const Grid grid{ceil_div(count, args.columns), int64_t(partial_sums.size()),
                   tuning::kReducePartialsThreads};

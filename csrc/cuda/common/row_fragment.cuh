@@ -21,22 +21,25 @@ constexpr int lanes_covering(int64_t width) {
 // Where one row starts, for each operand.
 template <int kOperands>
 struct RowStart {
+  using Walk = RowWalk<kOperands>;
+
   uint32_t offset[1][kOperands];
 
-  FUSEWISE_INLINE RowStart(const RowWalk& walk, uint32_t row) {
+  FUSEWISE_INLINE RowStart(const Walk& walk, uint32_t row) {
     uint32_t index[1] = {min(row, walk.map.offset_calc.count - 1)};
     locate(walk.map.offset_calc, index, offset);
   }
-  FUSEWISE_INLINE char* at(const RowWalk& walk, int operand, int64_t column) const {
+  FUSEWISE_INLINE char* at(const Walk& walk, int operand, int64_t column) const {
     return walk.map.operand[operand].data + offset[0][operand] + column * walk.stride[operand];
   }
 };
 
 // kShares shares, of chunks that lie `threads` shares apart. The first chunk of thread 0 starts at
 // column `first`, which is inside the row.
-template <int kWidth, int kShares>
+template <int kOperands, int kWidth, int kShares>
 class RowFragment {
  public:
+  using Walk = RowWalk<kOperands>;
   using Column = std::conditional_t<kWidth == 1, int64_t, uint32_t>;
   static constexpr int kPacksInShare = kShare / kWidth;
   static constexpr int kPacks = kShares * kPacksInShare;
@@ -44,7 +47,7 @@ class RowFragment {
   static constexpr int kCount = kShares * kShare;
 
   // `thread` counts within the `threads` that share the row, in teams of `lanes`.
-  FUSEWISE_INLINE RowFragment(const RowWalk& walk, Column first, int thread, int threads, int lanes)
+  FUSEWISE_INLINE RowFragment(const Walk& walk, Column first, int thread, int threads, int lanes)
       : walk_(walk),
         first_(first),
         left_(kWidth == 1 ? uint32_t(min(walk.width - first, int64_t{INT32_MAX}))
@@ -62,7 +65,6 @@ class RowFragment {
   FUSEWISE_INLINE bool inside(int u) const { return column(u) < left_; }
 
   // A pack past the row's end gets the address of column `first`, so loads need no predicate.
-  template <int kOperands>
   FUSEWISE_INLINE char* address(const RowStart<kOperands>& row, int operand, int u) const {
     const uint32_t at = inside(u) ? column(u) : 0;
     if constexpr (kWidth == 1) {
@@ -74,7 +76,7 @@ class RowFragment {
   }
 
  private:
-  const RowWalk& walk_;
+  const Walk& walk_;
   Column first_;
   uint32_t left_;
   uint32_t start_;
@@ -84,20 +86,20 @@ class RowFragment {
 
 // The alternative to a RowFragment: one pack from each of kRows evenly spaced rows, all in the same
 // columns, so that per-column operands are loaded once for all of them.
-template <int kWidth, int kRows>
+template <int kOperands, int kWidth, int kRows>
 class MultiRowFragment {
  public:
+  using Walk = RowWalk<kOperands>;
   static constexpr int kPacks = kRows;
   static constexpr int kColumnPacks = 1;
   static constexpr int kCount = kRows * kWidth;
 
-  FUSEWISE_INLINE MultiRowFragment(const RowWalk& walk, uint32_t first_row, uint32_t pack)
+  FUSEWISE_INLINE MultiRowFragment(const Walk& walk, uint32_t first_row, uint32_t pack)
       : walk_(walk), column_(pack * kWidth), rows_left_(walk.map.offset_calc.count - first_row) {}
 
   FUSEWISE_INLINE bool inside(int u) const { return u == 0 || u < rows_left_; }
 
   // A row past the last gets the address of the fragment's first, so loads need no predicate.
-  template <int kOperands>
   FUSEWISE_INLINE char* address(const RowStart<kOperands>& row, int operand, int u) const {
     return walk_.map.operand[operand].data +
            (row.offset[0][operand] + column_ * uint32_t(walk_.stride[operand]) +
@@ -105,7 +107,7 @@ class MultiRowFragment {
   }
 
  private:
-  const RowWalk& walk_;
+  const Walk& walk_;
   uint32_t column_;
   uint32_t rows_left_;
 };

@@ -1,7 +1,5 @@
 #include "cuda/common/split.h"
 
-#include <algorithm>
-
 namespace fusewise::cuda {
 
 Split needed_split(const Plan& plan) {
@@ -33,29 +31,6 @@ Split needed_split(const Plan& plan) {
   constexpr int64_t kAlignment = 1024;
   const int64_t half = plan.dim[widest].size / 2;
   return {widest, half > kAlignment ? half / kAlignment * kAlignment : half};
-}
-
-void fill_offset_calculator(OffsetCalculator& offset_calc, const Plan& plan,
-                            std::span<const int> slots, int width) {
-  offset_calc.count = 1;
-  offset_calc.inner_axes = 0;
-  uint32_t outer_size = 1;
-  std::fill_n(offset_calc.outer_stride, slots.size(), 0);
-  for (int d = 0; d < plan.rank; ++d) {
-    const int pack = d == 0 ? width : 1;
-    const auto size = uint32_t(plan.dim[d].size / pack);
-    if (d == plan.sum_dim || size == 1) continue;
-    if (outer_size > 1) {
-      OffsetCalculator::Axis& axis = offset_calc.axis[offset_calc.inner_axes++];
-      axis.size = IntDivider::of(outer_size);
-      std::copy_n(offset_calc.outer_stride, slots.size(), axis.stride);
-    }
-    for (size_t p = 0; p < slots.size(); ++p) {
-      offset_calc.outer_stride[p] = uint32_t(plan.dim[d].stride[slots[p]] * pack);
-    }
-    outer_size = size;
-    offset_calc.count *= size;
-  }
 }
 
 }  // namespace fusewise::cuda

@@ -1,7 +1,7 @@
 // Fits a plan to the kernels' 32-bit offset calculator.
 #pragma once
 
-#include <span>
+#include <algorithm>
 
 #include "cuda/common/arguments.h"
 
@@ -30,10 +30,31 @@ void for_each_32bit_split(const Plan& plan, Split split, const Run& run) {
   for_each_32bit_split(subplan, needed_split(subplan), run);
 }
 
-// Over every dimension but the summed one, the innermost in packs of `width`. Operand p is
-// slots[p].
-void fill_offset_calculator(OffsetCalculator& offset_calc, const Plan& plan,
-                            std::span<const int> slots, int width);
+// Over every dimension but the summed one, the innermost in packs of `width`. The kernel's operand
+// p is the plan's slots[p].
+template <int kOperands>
+void fill_offset_calculator(OffsetCalculator<kOperands>& calc, const Plan& plan, const int* slots,
+                            int width) {
+  calc.count = 1;
+  calc.inner_axes = 0;
+  uint32_t outer_size = 1;
+  std::fill_n(calc.outer_stride, kOperands, 0);
+  for (int d = 0; d < plan.rank; ++d) {
+    const int pack = d == 0 ? width : 1;
+    const auto size = uint32_t(plan.dim[d].size / pack);
+    if (d == plan.sum_dim || size == 1) continue;
+    if (outer_size > 1) {
+      auto& axis = calc.axis[calc.inner_axes++];
+      axis.size = IntDivider::of(outer_size);
+      std::copy_n(calc.outer_stride, kOperands, axis.stride);
+    }
+    for (int p = 0; p < kOperands; ++p) {
+      calc.outer_stride[p] = uint32_t(plan.dim[d].stride[slots[p]] * pack);
+    }
+    outer_size = size;
+    calc.count *= size;
+  }
+}
 
 // Calls run(subplan) for a kernel that walks along each row itself: subplans of whole rows.
 template <class Run>

@@ -24,22 +24,24 @@ struct Stages {
   using Inputs = S[Map::kInputs][kCount];
   using Outputs = S[Map::kOutputs][kCount];
 
-  template <class Address>
-  static FUSEWISE_INLINE void evaluate(const MapArguments& args, Address address, Outputs& out) {
+  template <class Arguments, class Address>
+  static FUSEWISE_INLINE void evaluate(const Arguments& args, Address address, Outputs& out) {
     Inputs in;
     load(args, address, [](int, S*) {}, in);
     const Options<S>& options = in_precision<kStorage>(args.options32, args.options64);
-    if constexpr (kStorage == Storage::Any64 || !Map::kHasShort) {
-      apply<FullMath<kStorage>>(options, in, out);
-    } else if (kStorage != Storage::Any32 || args.precision == Precision::Short) {
-      apply<math::Approximate<float, math::Short>>(options, in, out);
-    } else {
-      apply<FullMath<kStorage>>(options, in, out);
-    }
+    Map::choose(args.activation, [&]<class Chosen>(Chosen) {
+      if constexpr (kStorage == Storage::Any64 || !Chosen::kHasShort) {
+        apply<Chosen, FullMath<kStorage>>(options, in, out);
+      } else if (kStorage != Storage::Any32 || args.precision == Precision::Short) {
+        apply<Chosen, math::Approximate<float, math::Short>>(options, in, out);
+      } else {
+        apply<Chosen, FullMath<kStorage>>(options, in, out);
+      }
+    });
   }
 
-  template <class Address, class Inside>
-  static FUSEWISE_INLINE void store(const MapArguments& args, Address address, Inside inside,
+  template <class Arguments, class Address, class Inside>
+  static FUSEWISE_INLINE void store(const Arguments& args, Address address, Inside inside,
                                     const Outputs& out) {
     if constexpr (kPaired && Map::kBackward) {
       S pairs[2 * kCount];
@@ -56,8 +58,8 @@ struct Stages {
   }
 
   // `before_bias(input, values)` may change what was loaded.
-  template <class Address, class Hook>
-  static FUSEWISE_INLINE void load(const MapArguments& args, Address address, Hook before_bias,
+  template <class Arguments, class Address, class Hook>
+  static FUSEWISE_INLINE void load(const Arguments& args, Address address, Hook before_bias,
                                    Inputs& in) {
     Input<2 * kWidth> pair;
     Input<kWidth> single[Map::kInputs];
@@ -76,13 +78,13 @@ struct Stages {
     }
   }
 
-  template <class M>
+  template <class Chosen, class M>
   static FUSEWISE_INLINE void apply(const Options<S>& options, const Inputs& in, Outputs& out) {
     FUSEWISE_UNROLL(i, kCount) {
       S x[Map::kInputs];
       S y[Map::kOutputs];
       FUSEWISE_UNROLL(n, Map::kInputs) x[n] = in[n][i];
-      Map::template apply<M>(x, y, options);
+      Chosen::template apply<M>(x, y, options);
       FUSEWISE_UNROLL(m, Map::kOutputs) out[m][i] = y[m];
     }
   }
@@ -90,8 +92,8 @@ struct Stages {
  private:
   static constexpr int kFirstSingle = kPaired ? 2 : 0;
 
-  template <bool kWithBias, class Address, class Hook>
-  static FUSEWISE_INLINE void decode(const MapArguments& args, Address address, Hook before_bias,
+  template <bool kWithBias, class Arguments, class Address, class Hook>
+  static FUSEWISE_INLINE void decode(const Arguments& args, Address address, Hook before_bias,
                                      const Input<2 * kWidth>& pair, const Input<kWidth>* single,
                                      Inputs& in) {
     constexpr int kBiasElements = kPaired ? 2 * kWidth : kWidth;
@@ -125,8 +127,8 @@ struct Stages {
     }
   }
 
-  template <int kElements, class Address, class Inside>
-  static FUSEWISE_INLINE void store_operand(const MapArguments& args, int operand, Address address,
+  template <int kElements, class Arguments, class Address, class Inside>
+  static FUSEWISE_INLINE void store_operand(const Arguments& args, int operand, Address address,
                                             Inside inside, const S* values) {
     if (Map::kSums && args.operand[operand].form == Form::Absent) return;
     Tile<kStorage, kElements, kPacks>::store(

@@ -296,13 +296,13 @@ class Tile {
   uint32_t words_[kPacks][kWords];
 };
 
-// An operand that all rows share, such as a bias. It comes from cache, so it is fetched only when
-// it is needed. But a few elements cost few registers, and fetching them first saves a round trip.
+// A per-column operand, such as a bias. It comes from cache, so unless it is only a few elements it
+// is fetched just before it is needed.
 template <Storage kStorage, int kWidth, int kPacks>
 class VectorTile {
  public:
   static constexpr int kCount = kWidth * kPacks;
-  static constexpr bool kEarly = kCount <= 4;
+  static constexpr bool kEarly = kCount <= tuning::kEarlyVectorElements;
 
   template <class Address>
   FUSEWISE_INLINE void request(const KernelOperand& operand, Address address) {
@@ -321,13 +321,13 @@ class VectorTile {
 };
 
 // Turns the flat indices index[u] into the byte offsets offset[u][operand]. It overwrites `index`.
-template <int kOperands, int kPacks>
-FUSEWISE_INLINE void locate(const OffsetCalculator& offset_calc, uint32_t (&index)[kPacks],
+template <class Calculator, int kOperands, int kPacks>
+FUSEWISE_INLINE void locate(const Calculator& offset_calc, uint32_t (&index)[kPacks],
                             uint32_t (&offset)[kPacks][kOperands]) {
   FUSEWISE_UNROLL(u, kPacks) {
     FUSEWISE_UNROLL(p, kOperands) offset[u][p] = 0;
   }
-  const auto peel = [&](const OffsetCalculator::Axis& axis) {
+  const auto peel = [&](const typename Calculator::Axis& axis) {
     FUSEWISE_UNROLL(u, kPacks) {
       const uint32_t outer = divide(index[u], axis.size);
       const uint32_t inner = index[u] - outer * axis.size.value;

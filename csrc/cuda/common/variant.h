@@ -52,19 +52,9 @@ constexpr int access_bytes(Variant variant) {
   return variant.width * (is_fixed(variant.storage) ? 2 : 4) * (variant.paired ? 2 : 1);
 }
 
-constexpr int map_packs(Variant variant, int inputs) {
-  if (variant.storage == Storage::Any64) return 1;
-  return tuning::packs_per_thread(variant.width, access_bytes(variant), inputs);
-}
-
-constexpr int sum_packs(Variant variant) {
-  if (variant.storage == Storage::Any64) return 1;
-  return tuning::sum_packs(access_bytes(variant), is_fixed(variant.storage));
-}
-
 // Whether it has a forward kernel of one pack to a thread, for small tensors.
 constexpr bool has_small(Variant variant) {
-  return variant.width > 1 && variant.width < kWidestPack;
+  return variant.width > 1 && variant.width <= tuning::kSmallPack;
 }
 
 using ByVariant = std::array<const void*, kVariantCount>;
@@ -83,18 +73,5 @@ ByVariant by_variant(KernelOf kernel_of) {
   }(std::make_integer_sequence<int, kVariantCount>{});
   return kernels;
 }
-
-// The kernels of one formula and direction; null where there is none.
-struct Kernels {
-  int inputs;
-  int biases;
-  int outputs;
-  ByVariant map;
-  ByVariant small;
-  ByVariant sum;
-};
-
-template <Family kFamily, Direction kDirection>
-const Kernels& kernels_of(int row);
 
 }  // namespace fusewise::cuda

@@ -3,16 +3,22 @@
 
 #include "cuda/common/stages.cuh"
 
+#include "cuda/common/any_activation.cuh"
 #include "cuda/common/pdl.cuh"
 #include "cuda/common/reduce.cuh"
+#include "cuda/elementwise/map_kernels.h"
 #include "math/table.h"
 
 namespace fusewise::cuda {
 
+// A map kernel's operands are its inputs, their biases and its outputs. Sums come after them.
+template <class Map>
+constexpr int kMapOperands = Map::kInputs + Map::kBiased + Map::kOutputs;
+
 // A flat grid over all packs, so that one row fills the chip as well as many do.
 template <class Map, int kVariant, int kPacks>
 __global__ void __launch_bounds__(tuning::kMapThreads)
-    map_kernel(const __grid_constant__ MapArguments args) {
+    map_kernel(const __grid_constant__ KernelArguments<kMapOperands<Map>> args) {
   using Thread = Stages<Map, kVariant, kPacks>;
   const uint32_t first = blockIdx.x * (tuning::kMapThreads * kPacks) + threadIdx.x;
   const auto inside = [&](int u) {
@@ -30,7 +36,7 @@ __global__ void __launch_bounds__(tuning::kMapThreads)
     return args.operand[operand].data + offset[u][operand];
   };
 
-  wait_for_inputs<Thread::kSumOperand>(args);
+  wait_for_inputs(args, args);
   typename Thread::Outputs out;
   Thread::evaluate(args, address, out);
   Thread::store(args, address, inside, out);
@@ -40,15 +46,15 @@ __global__ void __launch_bounds__(tuning::kMapThreads)
 // (blockIdx.y). Neighbouring threads always take neighbouring packs: of one sum along rows, of
 // different sums down columns.
 template <class Map, int kVariant, int kPacks>
-__global__ void __launch_bounds__(tuning::kSumThreads, is_fixed(kVariants[kVariant].storage)
-                                                           ? (Map::kInputs == 2 ? 4 : 3)
-                                                           : 2)
-    sum_kernel(const __grid_constant__ SumArguments sums) {
+__global__ void __launch_bounds__(tuning::kSumThreads,
+                                  tuning::sum_blocks_per_sm(is_fixed(kVariants[kVariant].storage),
+                                                            Map::kInputs))
+    sum_kernel(const __grid_constant__ SumArguments<kMapOperands<Map> + Map::kOutputs> sums) {
   using Thread = Stages<Map, kVariant, kPacks>;
   using S = typename Thread::S;
   constexpr int kWidth = Thread::kWidth;
-  constexpr bool kPrefetches = access_bytes(kVariants[kVariant]) > 4;
-  const MapArguments& args = sums.map;
+  constexpr bool kPrefetches = tuning::sum_prefetches(access_bytes(kVariants[kVariant]));
+  const auto& args = sums.map;
 
   const int lane_bits = __ffs(sums.lanes) - 1;
   const int places = tuning::kSumThreads >> lane_bits;
@@ -73,7 +79,7 @@ __global__ void __launch_bounds__(tuning::kSumThreads, is_fixed(kVariants[kVaria
     }
   };
 
-  wait_for_inputs<Thread::kSumOperand + Map::kOutputs>(sums);
+  wait_for_inputs(args, sums);
   const int turn = kPacks * sums.lanes;
   S sum[Map::kOutputs][kWidth] = {};
 #pragma unroll 1
@@ -122,8 +128,15 @@ __global__ void __launch_bounds__(tuning::kSumThreads, is_fixed(kVariants[kVaria
   }
 }
 
-template <Direction kDirection>
+template <Family kFamily, Direction kDirection>
 struct KernelTable {
+  // The map whose kernel a formula runs in this variant: its own, or that of a set of activations.
+  template <class Map, int kVariant, bool kIsAct = (Map::kBiased > 0)>
+  using Compiled =
+      std::conditional_t<kFamily != Family::Arithmetic &&
+                             tuning::shares_kernel(kIsAct, kVariants[kVariant].width),
+                         typename ActivationSet<kFamily, kIsAct, kDirection>::Map, Map>;
+
   template <class Formula>
   static const Kernels* visit() {
     using Map = math::Map<Formula, kDirection>;
@@ -135,7 +148,8 @@ struct KernelTable {
   template <class Map>
   static ByVariant maps() {
     return by_variant<Map::kPairs>([]<class Variant>(Variant) {
-      return &map_kernel<Map, Variant::value, map_packs(kVariants[Variant::value], Map::kInputs)>;
+      return &map_kernel<Compiled<Map, Variant::value>, Variant::value,
+                         map_packs(kVariants[Variant::value], Map::kInputs)>;
     });
   }
 
@@ -154,7 +168,8 @@ struct KernelTable {
   static ByVariant sums() {
     if constexpr (Map::kSums) {
       return by_variant<Map::kPairs>([]<class Variant>(Variant) {
-        return &sum_kernel<Map, Variant::value, sum_packs(kVariants[Variant::value])>;
+        return &sum_kernel<Compiled<Map, Variant::value>, Variant::value,
+                           sum_packs(kVariants[Variant::value])>;
       });
     } else {
       return {};
@@ -164,7 +179,7 @@ struct KernelTable {
 
 template <Family kFamily, Direction kDirection>
 const Kernels& kernels_of(int row) {
-  return *visit_formula<kFamily, KernelTable<kDirection>>(row);
+  return *visit_formula<kFamily, KernelTable<kFamily, kDirection>>(row);
 }
 
 }  // namespace fusewise::cuda

@@ -9,7 +9,7 @@
 #include "cuda/engine.h"
 #include "math/formulas.h"
 #include "math/ranking.h"
-#include "math/rows.h"
+#include "math/routing.h"
 
 namespace fusewise::cuda {
 namespace {
@@ -17,7 +17,7 @@ namespace {
 enum RouterOperand : int { kLogits, kBias, kLogitsGradient, kWeights, kIndices, kRouterOperands };
 
 struct RouterArguments {
-  RowWalk walk;
+  RowWalk<kRouterOperands> walk;
   RouterSizes sizes;
   int group_packs;
   int team_bits;          // A team of 2^team_bits lanes takes a group.
@@ -117,7 +117,7 @@ class Token {
 
  private:
   using M = FullMath<kStorage>;
-  using Fragment = RowFragment<kWidth, 1>;
+  using Fragment = RowFragment<kRouterOperands, kWidth, 1>;
   using Share = Tile<kStorage, kWidth, Fragment::kPacks>;
   using Keys = Pack<Key, kWidth>;
 
@@ -265,7 +265,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const uint32_t row = blockIdx.x * (blockDim.x / kWarp) + warp;
   if (row >= args.walk.map.offset_calc.count) return;
   const Token<kVariant> token(args, row);
-  wait_for_inputs<kRouterOperands>(args);
+  wait_for_inputs(args.walk.map, args);
   if constexpr (kDirection == Direction::Forward) {
     char* const own = shared + warp * args.shared_bytes;
     token.forward(reinterpret_cast<typename Token<kVariant>::Key*>(own));
@@ -291,9 +291,11 @@ void launch_subplan(const RouterPlan& plan, const Plan& subplan, Stream stream) 
   const int experts = int(plan.dim[0].size);
   const int group_size = experts / sizes.groups;
   OperandBinder binder;
-  binder.add(slot::kLogits, 2, Role::Data);
-  binder.add(slot::kLogitsGradient, 1, Role::Result);
-  binder.add(slot::kWeights, 2, Role::Elementwise);
+  binder.reads(slot::kLogits, 1, operands::kLogits);
+  binder.reads(slot::kRouterBias, 1, operands::kBias);
+  binder.writes(slot::kLogitsGradient, 1, operands::kLogits);
+  binder.writes(slot::kWeights, 1, operands::kExpertWeights);
+  binder.writes(slot::kIndices, 1, operands::kExpertIndices);
   // A pack must lie within one group.
   binder.fit(subplan, Pairing::None,
              {.may_be_fixed = false, .widest = group_size % 4 == 0 ? 4 : 1});

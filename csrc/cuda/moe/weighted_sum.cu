@@ -12,7 +12,7 @@ namespace {
 
 // Operands: the terms, their weights, the output.
 struct WeightedSumArguments {
-  MapArguments map;
+  KernelArguments<3> map;
   int64_t terms;
   int64_t term_stride[2];
 };
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(tuning::kWeightedSumThreads)
   uint32_t offset[1][3];
   locate(args.map.offset_calc, index, offset);
 
-  wait_for_inputs<3>(args);
+  wait_for_inputs(args.map, args);
   S sum[kWidth] = {};
 #pragma unroll 1
   for (int64_t first = 0; first < args.terms; first += kTerms) {
@@ -68,9 +68,9 @@ void launch_weighted_sum(const WeightedSumPlan& plan, Stream stream) {
       by_variant([](auto v) { return &weighted_sum_kernel<decltype(v)::value>; });
   for_each_32bit_split(plan, needed_split(plan), [&](const Plan& subplan) {
     OperandBinder binder;
-    binder.add(slot::kInput, 1, Role::Data);
-    binder.add(slot::kInput + 1, 1, Role::Elementwise);
-    binder.add(slot::kOutput, 1, Role::Result);
+    binder.reads(slot::kInput, 1, operands::kX);
+    binder.reads(slot::kInput + 1, 1, operands::kTermWeights);
+    binder.writes(slot::kOutput, 1, kOut);
     // The step between terms must keep packs aligned too.
     Plan with_terms = subplan;
     with_terms.dim[with_terms.rank++] = {plan.terms, {plan.term_stride[0]}};

@@ -13,6 +13,7 @@ namespace fusewise::cuda {
 template <int kInputs>
 struct Int32FastPath {
   using Layout = QuantOperands<kInputs>;
+  using Arguments = QuantArguments<kInputs>;
 
   static constexpr bool is_required(int p) {
     return p < kInputs || (p >= Layout::kColumnScaleOperand && p < Layout::kScaleOperand);
@@ -22,8 +23,8 @@ struct Int32FastPath {
            p != Layout::kRowScaleOperand;
   }
 
-  static bool holds_for(const QuantArguments& args) {
-    const MapArguments& map = args.walk.map;
+  static bool holds_for(const Arguments& args) {
+    const auto& map = args.walk.map;
     for (int p = 0; p < Layout::kOperands; ++p) {
       const KernelOperand& operand = map.operand[p];
       if (!is_read_in_packs(p) || (operand.form == Form::Absent && !is_required(p))) continue;
@@ -34,8 +35,8 @@ struct Int32FastPath {
   }
 
   // A copy of the arguments in which all that holds_for() checked is a compile-time constant.
-  static FUSEWISE_INLINE QuantArguments known(QuantArguments args) {
-    MapArguments& map = args.walk.map;
+  static FUSEWISE_INLINE Arguments known(Arguments args) {
+    auto& map = args.walk.map;
     FUSEWISE_UNROLL(p, Layout::kOperands) {
       if (!is_read_in_packs(p)) continue;
       KernelOperand& operand = map.operand[p];
@@ -54,10 +55,10 @@ struct Int32FastPath {
 
 template <int kInputs, int kVariant, int kRows, bool kFastPath>
 __global__ void __launch_bounds__(tuning::kQuantThreads)
-    multi_row_kernel(const __grid_constant__ QuantArguments given) {
+    multi_row_kernel(const __grid_constant__ QuantArguments<kInputs> given) {
   constexpr bool kFixed = is_fixed(kVariants[kVariant].storage);
   using Thread = QuantStages<kInputs, kVariant, kFastPath && kFixed, kRows>;
-  const auto run = [&](const QuantArguments& args) {
+  const auto run = [&](const QuantArguments<kInputs>& args) {
     const uint32_t index = blockIdx.x * tuning::kQuantThreads + threadIdx.x;
     const uint32_t band = divide(index, args.fragments);
     if (band * kRows >= args.walk.map.offset_calc.count) return;
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(tuning::kQuantThreads)
                                              index - band * args.fragments.value);
     const Thread thread(args, band * kRows);
 
-    wait_for_inputs<Thread::kOperands>(given);
+    wait_for_inputs(given.walk.map, given);
     typename Thread::Epilogue epilogue;
     thread.request(fragment, epilogue);
     typename Thread::S z[1][Thread::kCount];
@@ -103,12 +104,11 @@ inline bool is_small(const QuantPlan& plan) {
 // False if no multi-row kernel suits the plan.
 template <int kInputs>
 bool launch_multi_row(const QuantPlan& plan, const OperandBinder& binder, bool fast_path,
-                      QuantArguments& args, Stream stream) {
+                      QuantArguments<kInputs>& args, Stream stream) {
   using tuning::kFragmentRows;
-  const OffsetCalculator& rows = args.walk.map.offset_calc;
+  const auto& rows = args.walk.map.offset_calc;
   const bool small = is_small(plan);
-  // With few rows, the partly filled last fragments would waste too much.
-  const bool tall = !small && rows.inner_axes == 0 && rows.count >= 4 * kFragmentRows;
+  const bool tall = !small && rows.inner_axes == 0 && rows.count >= tuning::kFewestFragmentedRows;
   if (plan.scaling != Scaling::Given || !(small || tall)) return false;
   fast_path = fast_path || Int32FastPath<kInputs>::holds_for(args);
   const auto find_tall = fast_path ? multi_row_kernel_for<kInputs, kFragmentRows, true>

@@ -5,9 +5,9 @@
 
 #include <cuda_fp8.h>
 
+#include "cuda/common/any_activation.cuh"
 #include "cuda/common/row_fragment.cuh"
 #include "math/quantise.h"
-#include "math/table.h"
 
 namespace fusewise::cuda {
 
@@ -23,9 +23,9 @@ struct QuantOperands {
   static constexpr int kOperands = kSmoothOperand + 1;
 };
 
+template <int kInputs>
 struct QuantArguments {
-  RowWalk walk;
-  int act;           // The activation's row in math/table.h, after first_act_like().
+  RowWalk<QuantOperands<kInputs>::kOperands> walk;
   bool dequantises;  // The input is int32, though its operand says float32.
   bool finds_scales;
   bool keeps_row;       // In shared memory.
@@ -35,18 +35,13 @@ struct QuantArguments {
   QuantOptions options;
 };
 
-template <int kRow>
-constexpr bool kLeadsActs = (kActivations[kRow].uses & kAct) != 0 && first_act_like(kRow) == kRow;
-
 // The quantising kernels are bound by instructions, not by bandwidth, so the commonest calls have a
 // fast path: dense 16-bit inputs, no bias, limit, offset, shift or smooth, and a row that fits
 // shared memory. A thread takes a MultiRowFragment of kFragmentRows rows, or a RowFragment if 0.
 template <int kInputs, int kVariant, bool kFastPath, int kFragmentRows = 0>
 class QuantStages : public QuantOperands<kInputs> {
-  template <template <class, class> class Activation>
-  using MapOf = math::Map<
-      std::conditional_t<kInputs == 1, math::Unary<Activation, true>, math::Gated<Activation>>,
-      Direction::Forward>;
+  using Map = typename ActivationSet<kInputs == 1 ? Family::Unary : Family::Gated, /*kActs=*/true,
+                                     Direction::Forward>::Map;
 
  public:
   static constexpr Storage kStorage = kVariants[kVariant].storage;
@@ -58,11 +53,11 @@ class QuantStages : public QuantOperands<kInputs> {
       Layout::kRowScaleOperand, Layout::kShiftOperand, Layout::kSmoothOperand, Layout::kOperands;
 
   using S = Scalar<kStorage>;
-  using Fragment = std::conditional_t<kFragmentRows == 0, RowFragment<kWidth, kShares>,
-                                      MultiRowFragment<kWidth, kFragmentRows>>;
+  using Fragment = std::conditional_t<kFragmentRows == 0, RowFragment<kOperands, kWidth, kShares>,
+                                      MultiRowFragment<kOperands, kWidth, kFragmentRows>>;
   static constexpr int kCount = Fragment::kCount;
 
-  FUSEWISE_INLINE QuantStages(const QuantArguments& args, uint32_t row)
+  FUSEWISE_INLINE QuantStages(const QuantArguments<kInputs>& args, uint32_t row)
       : args_(args), start_(args.walk, row) {}
 
   FUSEWISE_INLINE const KernelOperand& operand(int p) const { return args_.walk.map.operand[p]; }
@@ -82,24 +77,22 @@ class QuantStages : public QuantOperands<kInputs> {
     return *reinterpret_cast<float*>(start_.at(args_.walk, kScaleOperand, group));
   }
 
-  // One kernel serves every activation: a branch costs less than a library ten times the size.
   FUSEWISE_INLINE void evaluate(const Fragment& fragment, S (&z)[1][kCount]) const {
     Dequantiser dequantiser;
     if (dequantises()) request_scales(fragment, dequantiser);
     S in[kInputs][kCount];
-    StagesOf<math::Identity>::load(
+    MapStages::load(
         args_.walk.map, [&](int p, int u) { return fragment.address(start_, p, u); },
         [&](int input, S* values) {
           if (dequantises()) dequantise(fragment, dequantiser, input, values);
         },
         in);
-#define FUSEWISE_CASE(name, Functor, ...)                                          \
-  if constexpr (kLeadsActs<int(ActivationRow::name)>) {                            \
-    if (args_.act == int(ActivationRow::name)) return apply<math::Functor>(in, z); \
-  }
-    FUSEWISE_ACTIVATIONS(FUSEWISE_CASE)
-#undef FUSEWISE_CASE
-    __builtin_unreachable();
+    const auto& map = args_.walk.map;
+    Map::choose(map.activation, [&]<class Chosen>(Chosen) {
+      Options<S> options = in_precision<kStorage>(map.options32, map.options64);
+      if constexpr (kFastPath) options = {.parameter = options.parameter};
+      MapStages::template apply<Chosen, FullMath<kStorage>>(options, in, z);
+    });
   }
 
   using Vector = VectorTile<kStorage, kWidth, Fragment::kColumnPacks>;
@@ -178,9 +171,7 @@ class QuantStages : public QuantOperands<kInputs> {
   }
 
  private:
-  template <template <class, class> class Activation>
-  using StagesOf =
-      Stages<MapOf<Activation>, kVariant, Fragment::kPacks, kFastPath, Fragment::kColumnPacks>;
+  using MapStages = Stages<Map, kVariant, Fragment::kPacks, kFastPath, Fragment::kColumnPacks>;
 
   // An interleaved pair loads as one.
   static constexpr int kLoads = kVariants[kVariant].paired ? 1 : kInputs;
@@ -224,14 +215,6 @@ class QuantStages : public QuantOperands<kInputs> {
     }
   }
 
-  template <template <class, class> class Activation>
-  FUSEWISE_INLINE void apply(const S (&in)[kInputs][kCount], S (&z)[1][kCount]) const {
-    const MapArguments& map = args_.walk.map;
-    Options<S> options = in_precision<kStorage>(map.options32, map.options64);
-    if constexpr (kFastPath) options = {.parameter = options.parameter};
-    StagesOf<Activation>::template apply<FullMath<kStorage>>(options, in, z);
-  }
-
   FUSEWISE_INLINE void to_int8(const float* q, uint32_t* pairs) const {
     float bounded[kCount];
     FUSEWISE_UNROLL(i, kCount) {
@@ -247,7 +230,7 @@ class QuantStages : public QuantOperands<kInputs> {
     }
   }
 
-  const QuantArguments& args_;
+  const QuantArguments<kInputs>& args_;
   RowStart<kOperands> start_;
 };
 

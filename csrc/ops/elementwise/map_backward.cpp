@@ -44,13 +44,14 @@ class GradientPasses {
     plan.direction = Direction::Backward;
     plan.options = map_.settings.options;
     PlanBuilder builder(plan, concrete(map_.shape), order_);
-    map_.place_inputs(builder, FormulaFacts::of(map_.formula).read_for(map_.fed_by(output_mask)));
+    map_.place_inputs(context, builder,
+                      FormulaFacts::of(map_.formula).read_for(map_.fed_by(output_mask)));
     for (int g = 0; g < int(grads_.size()); ++g) {
       if (grads_[g].isNone()) continue;
       builder.place(slot::kInput + map_.arity() + g, View::of(grads_[g].toTensor(), map_.rank()));
     }
 
-    c10::SmallVector<BroadcastSum, 3> sums;
+    c10::SmallVector<BroadcastSum, kMostSums> sums;
     for (int i = 0; i < int(gradients_.size()); ++i) {
       if (!has_bit(output_mask, i)) continue;
       const int first = is_summed(i) ? slot::kSum : slot::kOutput;
@@ -61,11 +62,6 @@ class GradientPasses {
       if (first == slot::kSum) sums.push_back({gradients_[i], fed << slot::kSum});
     }
     builder.coalesce_dimensions();
-    for (int s = 0; s < slot::kCount; ++s) {
-      if (plan.has(s) && plan.operand[s].dtype == DType::Float64) {
-        plan.precision = Precision::Double;
-      }
-    }
     sums.empty() ? context.engine().map(plan, context.stream())
                  : map_with_sums(context, plan, sums);
   }
@@ -76,54 +72,48 @@ class GradientPasses {
   const Tensors& gradients_;
 };
 
+Declaration map_backward_declaration(const Declaration& forward) {
+  std::vector<OperandInfo> inputs = forward.inputs;
+  for (int r = 0; r < int(forward.results.size()); ++r) inputs.push_back(gradient_of(r));
+  return backward_declaration(forward, std::move(inputs), forward.options, forward.inputs);
+}
+
 class MapBackward final : public Op {
  public:
   explicit MapBackward(const MapOp& forward)
-      : Op(backward_signature(forward.signature(), forward.signature().results,
-                              forward.signature().parameters, forward.inputs())),
-        forward_(forward) {}
+      : Op(map_backward_declaration(forward.declaration())), forward_(forward) {}
 
-  [[nodiscard]] Tensors run(const Call& call) const override {
-    const DeviceContext context(call, HostScalars::Allowed);
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
     const Call original = forward_call(call);
     const MapCall map = forward_.parse(original);
-    check_gradients(call, int(grads(call).size()), map.shape);
-    const Order order = map.order(&any_gradient(call, grads(call)));
+    check_dtypes(call);
+    check_roles(call, map.shape, (1U << forward_.results()) - 1);
+    const Order order = data_order(original, map.rank(), &any_gradient(call));
 
-    Tensors gradients(forward_.inputs());
-    InputMask filled = 0;
-    for (int i = 0; i < forward_.inputs(); ++i) {
-      const Tensor* input = float_input(original, i);
-      if (!input || !has_bit(output_mask(call), i)) continue;
-      const c10::SymIntArrayRef shape = input->sym_sizes();
-      gradients[i] = context.empty(shape, strides_like(input, shape, order), input->scalar_type());
-      filled |= 1U << i;
+    const bool has_elements = context.computes() && c10::multiply_integers(concrete(map.shape)) > 0;
+    Tensors gradients(results());
+    InputMask made = 0;
+    for (int i = 0; i < results(); ++i) {
+      const Tensor* input = original.tensor(i);
+      if (!input || !has_bit(output_mask_of(call), i)) continue;
+      gradients[i] = context.empty_gradient(*input, order);
+      made |= 1U << i;
+      if (context.computes() && !has_elements) gradients[i].zero_();
     }
-    gradients = context.fill_unwanted(std::move(gradients));
-    if (!context.computes()) return gradients;
-    if (c10::multiply_integers(concrete(map.shape)) > 0) {
-      GradientPasses(map, grads(call), order, gradients).run(context, filled);
-    } else {
-      for (const Tensor& gradient : gradients) gradient.zero_();
-    }
+    if (has_elements)
+      GradientPasses(map, incoming_gradients(call), order, gradients).run(context, made);
     return gradients;
   }
 
   [[nodiscard]] Tensors decompose(const Call& call) const override {
     const Call original = forward_call(call);
-    const Tensor& grad = any_gradient(call, grads(call));
-    return fill_unwanted(
-        decompose_gradients(forward_.parse(original), grads(call), output_mask(call)), grad);
+    return decompose_gradients(forward_.parse(original), call);
   }
 
  private:
-  [[nodiscard]] Args grads(const Call& call) const {
-    return call.args.slice(0, forward_.signature().results);
-  }
   [[nodiscard]] Call forward_call(const Call& call) const {
-    return {forward_, call.args.slice(grads(call).size(), forward_.arguments())};
+    return {forward_, call.args.slice(forward_.results(), forward_.arguments())};
   }
-  static InputMask output_mask(const Call& call) { return InputMask(call.args.back().toInt()); }
 
   const MapOp& forward_;
 };

@@ -1,7 +1,6 @@
 #include "ops/elementwise/map_call.h"
 
 #include "dispatch/checks.h"
-#include "tensor/device_context.h"
 
 namespace fusewise::ops {
 
@@ -20,12 +19,14 @@ View MapCall::view(const Tensor& tensor, bool as_bias, int n) const {
   return whole.half(source(n), dim, concrete(shape)[dim], settings.interleaved);
 }
 
-unsigned MapCall::place_inputs(PlanBuilder& builder, unsigned read, Substitute in_its_place) const {
+unsigned MapCall::place_inputs(const DeviceContext& context, PlanBuilder& builder, unsigned read,
+                               Substitute in_its_place) const {
   const auto place = [&](int first, const Tensor* tensor, int n) {
     if (in_its_place) tensor = in_its_place(tensor);
     builder.place(first + n, view(*tensor, first == slot::kBias, n));
   };
-  bool only_host_scalars = true;
+  // A host scalar is a constant like a Python number, unless there is no other tensor to read.
+  bool only_host_scalars = context.is_cpu();
   for (int i = 0; i < operands; ++i) {
     only_host_scalars &= !call.tensor(i) || is_host_scalar(*call.tensor(i));
   }
@@ -46,26 +47,18 @@ unsigned MapCall::place_inputs(PlanBuilder& builder, unsigned read, Substitute i
   return dtypes;
 }
 
-ScalarType MapCall::promoted() const { return promoted_dtype(call, (1U << operands) - 1); }
-
-Order MapCall::order(const Tensor* also) const {
-  c10::SmallVector<const Tensor*, 4> tensors;
-  for (int i = 0; i < operands; ++i) tensors.push_back(call.tensor(i));
-  tensors.push_back(also);
-  return memory_order(tensors, rank());
-}
-
 MapParser::MapParser(const Op& op, Settings preset, std::string_view parameter)
     : keywords_(op, preset, parameter),
-      bias_(op.position_of("bias")),
+      per_column_(op.first_input(Role::PerColumn)),
       dim_(op.position_of("dim")) {}
 
 MapCall MapParser::parse(const Call& call, Family family) const {
+  check_dtypes(call);
   const bool packed = family == Family::Gated && !call.tensor(1);
   const Settings settings = keywords_.read(call, family, packed);
   const bool arithmetic = family == Family::Arithmetic;
   const int operands = arithmetic ? call.op.inputs() : (family == Family::Unary || packed ? 1 : 2);
-  const int bias = !arithmetic && float_input(call, bias_) ? bias_ : -1;
+  const int bias = !arithmetic && call.tensor(per_column_) ? per_column_ : -1;
   MapCall map{call, {family, settings.row}, settings, operands, bias, packed};
 
   for (int i = 0; i < operands; ++i) {
@@ -73,7 +66,7 @@ MapCall MapParser::parse(const Call& call, Family family) const {
     fail(call, call.op.name_of(i), " is ", call.args[i], ", but must be a real number");
   }
   if (operands > 1 && bias >= 0) fail(call, "bias is given with up, but is only for a packed x");
-  map.shape = broadcast_shape(call, (1U << operands) - 1);
+  map.shape = broadcast_shape(call);
   locate_dim(map);
   return map;
 }
@@ -81,7 +74,8 @@ MapCall MapParser::parse(const Call& call, Family family) const {
 void MapParser::locate_dim(MapCall& map) const {
   const Call& call = map.call;
   const auto dim = call.option<int64_t>(dim_, -1);
-  if (!map.packed && map.bias < 0) {
+  const bool has_vector = call.tensor(per_column_) != nullptr;
+  if (!map.packed && !has_vector) {
     if (dim != -1) fail(call, "dim is ", dim, ", but has no effect with up; it is for a packed x");
     return;
   }
@@ -91,9 +85,12 @@ void MapParser::locate_dim(MapCall& map) const {
                           map.rank() - 1, "] for x of shape ", c10::SymIntArrayRef(map.shape));
   }
   map.dim = dim < 0 ? dim + map.rank() : dim;
-  c10::SymInt& size = map.shape[map.dim];
-  check_vector(call, map.bias, size, dim == -1 ? "column of x" : "index of x along dim");
+  if (has_vector) {
+    check_roles(call, call.tensor(0)->sym_sizes(), 1U << per_column_,
+                dim == -1 ? Columns{} : Columns{dim, "index of x along dim"});
+  }
   if (!map.packed) return;
+  c10::SymInt& size = map.shape[map.dim];
   if (!holds((size % 2).sym_eq(0))) {
     fail(call, "x has size ", size, " along dimension ", map.dim,
          ", but a packed size must be even");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/elementwise/keywords.h"
+#include "tensor/device_context.h"
 #include "tensor/plan_builder.h"
 
 namespace fusewise::ops {
@@ -32,26 +33,22 @@ struct MapCall {
   // Places the arguments that feed the inputs in `read`. Returns the dtypes read from memory, but
   // for the bias: a bit for each DType. `in_its_place` may give another tensor for an argument.
   using Substitute = c10::function_ref<const Tensor*(const Tensor*)>;
-  unsigned place_inputs(PlanBuilder& builder, unsigned read, Substitute in_its_place = {}) const;
-
-  // The operands' promoted dtype.
-  [[nodiscard]] ScalarType promoted() const;
-
-  [[nodiscard]] Order order(const Tensor* also = nullptr) const;
+  unsigned place_inputs(const DeviceContext& context, PlanBuilder& builder, unsigned read,
+                        Substitute in_its_place = {}) const;
 };
 
 class MapParser {
  public:
   MapParser(const Op& op, Settings preset, std::string_view parameter);
 
-  // Checks everything but the dtypes.
+  // Checks the options, all dtypes, and the shapes of the data and of the first per-column input.
   [[nodiscard]] MapCall parse(const Call& call, Family family) const;
 
  private:
   void locate_dim(MapCall& map) const;
 
   Keywords keywords_;
-  int bias_;
+  int per_column_;
   int dim_;
 };
 

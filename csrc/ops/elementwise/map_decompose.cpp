@@ -58,9 +58,7 @@ Tensors formula_inputs(const MapCall& map, const Tensors& given, ScalarType dtyp
 }
 
 Values input_values(const MapCall& map, ScalarType dtype) {
-  Tensors given;
-  for (int i = 0; i < map.call.op.inputs(); ++i) given.push_back(map.call.tensor_or_undefined(i));
-  const Tensors inputs = formula_inputs(map, given, dtype);
+  const Tensors inputs = formula_inputs(map, map.call.inputs(), dtype);
   Values x;
   for (int n = 0; n < map.arity(); ++n) {
     x[n] = inputs[n].defined() ? TensorValue(inputs[n])
@@ -76,23 +74,23 @@ Tensor pack(const MapCall& map, const Tensor& first, const Tensor& second) {
 
 }  // namespace
 
-Tensors decompose_gradients(const MapCall& map, Args grads, InputMask output_mask) {
-  const ScalarType dtype = c10::promoteTypes(wide_dtype(map.call.args), wide_dtype(grads));
+Tensors decompose_gradients(const MapCall& map, const Call& backward) {
+  const Tensor& any_grad = any_gradient(backward);
+  const Args grads = incoming_gradients(backward);
+  const ScalarType dtype = compute_dtype(backward.inputs());
   Values g;
   for (size_t r = 0; r < grads.size(); ++r) {
     if (grads[r].isTensor()) g[r] = TensorValue(grads[r].toTensor().to(dtype));
   }
   const Values dx = derivatives(map, input_values(map, dtype), g);
   // Since source() is its own inverse, this is the gradient of an operand or of a half.
-  const auto of_source = [&](int source) {
-    return dx[map.source(source)].tensor(any_gradient(map.call, grads));
-  };
+  const auto of_source = [&](int source) { return dx[map.source(source)].tensor(any_grad); };
   const Tensor of_x = map.packed ? pack(map, of_source(0), of_source(1)) : of_source(0);
 
   Tensors gradients(map.call.op.inputs());
   for (int i = 0; i < map.call.op.inputs(); ++i) {
     const Tensor* input = map.call.tensor(i);
-    if (!input || !has_bit(output_mask, i)) continue;
+    if (!input || !has_bit(output_mask_of(backward), i)) continue;
     const Tensor summed =
         i == map.bias ? of_x.sum_to_size_symint(bias_shape(map)).reshape_symint(input->sym_sizes())
                       : (i == 0 ? of_x : of_source(i)).sum_to_size_symint(input->sym_sizes());
@@ -103,7 +101,7 @@ Tensors decompose_gradients(const MapCall& map, Args grads, InputMask output_mas
 
 // Elementwise, so a tangent is multiplied by the same derivative as a gradient is.
 Tensor decompose_tangent(const MapCall& primal, const Tensors& tangents, int result) {
-  const ScalarType dtype = wide_dtype(primal.call.args);
+  const ScalarType dtype = compute_dtype(primal.call.inputs());
   const Values x = input_values(primal, dtype);
   const Tensors inputs = formula_inputs(primal, tangents, dtype);
   Tensor sum;

@@ -3,7 +3,6 @@
 #include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
 #include "math/table.h"
-#include "tensor/device_context.h"
 
 namespace fusewise::ops {
 namespace {
@@ -11,6 +10,10 @@ namespace {
 struct FactsOf {
   template <class Formula>
   static FormulaFacts visit() {
+    static_assert(Formula::kArity + Formula::kResults <= slot::kBias - slot::kInput &&
+                      Formula::kBiased <= slot::kOutput - slot::kBias &&
+                      std::max(Formula::kArity, Formula::kResults) <= slot::kSum - slot::kOutput,
+                  "a plan has too few slots for this formula");
     FormulaFacts facts{Formula::kArity, Formula::kReads, 0};
     if constexpr (requires { Formula::kPasses; }) facts.passes = Formula::kPasses;
     return facts;
@@ -18,14 +21,8 @@ struct FactsOf {
 };
 
 // From the dtypes alone, so that an element's bits do not depend on its tensor's layout.
-Precision forward_precision(const MapCall& map, unsigned read_dtypes, ScalarType usual,
-                            ScalarType result) {
-  const bool wide_bias = map.bias >= 0 && map.call.tensor(map.bias)->scalar_type() == at::kDouble;
-  if (result == at::kDouble || wide_bias || has_bit(read_dtypes, int(DType::Float64))) {
-    return Precision::Double;
-  }
-  const bool one_dtype = result == usual && read_dtypes == 1U << int(engine_dtype(result));
-  return one_dtype && result != at::kFloat ? Precision::Short : Precision::Full;
+bool short_precision_suffices(unsigned read_dtypes, ScalarType usual, ScalarType result) {
+  return result == usual && read_dtypes == 1U << int(engine_dtype(result)) && result != at::kFloat;
 }
 
 }  // namespace
@@ -38,38 +35,39 @@ unsigned FormulaFacts::read_for(unsigned output_mask) const {
   return read;
 }
 
-MapOp::MapOp(Signature signature, Family family, Settings preset, std::string_view parameter)
-    : PublicOp(std::move(signature)),
+MapOp::MapOp(Declaration declaration, Family family, Settings preset, std::string_view parameter)
+    : PublicOp(std::move(declaration)),
       family_(family),
       parser_(*this, preset, parameter),
       out_dtype_(position_of("out_dtype")),
       backward_(make_map_backward(*this)) {}
 
-Tensors MapOp::run(const Call& call) const {
-  const DeviceContext context(call, HostScalars::Allowed);
+ScalarType MapOp::usual_dtype(const Call& call) const { return promoted_dtype(call); }
+
+Tensors MapOp::run(const Call& call, const DeviceContext& context) const {
   const MapCall map = parse(call);
-  const ScalarType usual = usual_dtype(map);
+  const ScalarType usual = usual_dtype(call);
   const ScalarType dtype = float_dtype(call, out_dtype_, usual);
-  const Order order =
-      call.outs.empty() ? map.order() : memory_order(&call.outs[0].toTensor(), map.rank());
+  const Order order = result_order(call, map.rank());
   const Shape strides = strides_like(call.tensor(0), map.shape, order);
-  Tensors results;
-  for (int r = 0; r < signature().results; ++r) {
-    results.push_back(context.result(r, map.shape, strides, dtype));
-  }
-  if (!context.computes() || results[0].numel() == 0) return results;
+  Tensors made;
+  for (int r = 0; r < results(); ++r) made.push_back(context.result(r, map.shape, strides, dtype));
+  if (!context.computes() || made[0].numel() == 0) return made;
 
   Plan plan;
   plan.formula = map.formula;
   plan.options = map.settings.options;
   PlanBuilder builder(plan, concrete(map.shape), order);
-  for (int r = 0; r < signature().results; ++r) {
-    builder.place(slot::kOutput + r, View::to_write(results[r], map.rank()));
+  for (int r = 0; r < results(); ++r) {
+    builder.place(slot::kOutput + r, View::to_write(made[r], map.rank()));
   }
-  plan.precision = forward_precision(map, map.place_inputs(builder, ~0U), usual, dtype);
+  const unsigned read_dtypes = map.place_inputs(context, builder, ~0U);
+  if (plan.precision == Precision::Full && short_precision_suffices(read_dtypes, usual, dtype)) {
+    plan.precision = Precision::Short;
+  }
   builder.coalesce_dimensions();
   context.engine().map(plan, context.stream());
-  return results;
+  return made;
 }
 
 InputMask MapOp::saves(const Call& call, InputMask output_mask) const {

@@ -19,13 +19,11 @@ struct FormulaFacts {
 
 class MapOp : public PublicOp {
  public:
-  MapOp(Signature signature, Family family, Settings preset, std::string_view parameter);
+  MapOp(Declaration declaration, Family family, Settings preset, std::string_view parameter);
 
-  [[nodiscard]] virtual MapCall parse(const Call& call) const {
-    return parser_.parse(call, family_);
-  }
+  [[nodiscard]] MapCall parse(const Call& call) const { return parser_.parse(call, family_); }
 
-  [[nodiscard]] Tensors run(const Call& call) const override;
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override;
   [[nodiscard]] InputMask saves(const Call& call, InputMask output_mask) const override;
   [[nodiscard]] Tensors gradients(const Call& call, const Tensors& results, const Tensors& grads,
                                   InputMask output_mask) const override;
@@ -35,7 +33,7 @@ class MapOp : public PublicOp {
 
  protected:
   // Where no out_dtype is given.
-  [[nodiscard]] virtual ScalarType usual_dtype(const MapCall& map) const { return map.promoted(); }
+  [[nodiscard]] virtual ScalarType usual_dtype(const Call& call) const;
 
  private:
   Family family_;
@@ -47,8 +45,8 @@ class MapOp : public PublicOp {
 // `_NAME_backward(incoming gradients, NAME's arguments, wanted)`, a gradient for each input.
 std::unique_ptr<Op> make_map_backward(const MapOp& forward);
 
-// From ATen ops; the gradients that are not wanted are undefined.
-Tensors decompose_gradients(const MapCall& map, Args grads, InputMask output_mask);
+// From ATen ops; the gradients that are not wanted are undefined. `backward` calls the backward op.
+Tensors decompose_gradients(const MapCall& map, const Call& backward);
 
 // The tangent of a result, from those of the call's inputs.
 Tensor decompose_tangent(const MapCall& primal, const Tensors& tangents, int result);

@@ -1,11 +1,13 @@
+// multi_add. Its backward is that of a product of the terms and their weights.
 #include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
-#include "ops/rowwise/row_call.h"
+#include "tensor/device_context.h"
+#include "tensor/plan_builder.h"
 
 namespace fusewise::ops {
 namespace {
 
-// Without the dimension of the terms, whose stride is returned.
+// Removes the dimension of the terms, and returns its stride.
 int64_t take_term_stride(View& view) {
   const int64_t stride = view.strides.end()[-2];
   view.strides.erase(view.strides.end() - 2);
@@ -15,10 +17,14 @@ int64_t take_term_stride(View& view) {
 class MultiAdd final : public PublicOp {
  public:
   explicit MultiAdd(const Op& mul_backward)
-      : PublicOp({"multi_add", "Tensor x, Tensor? weights=None"}), mul_backward_(mul_backward) {}
+      : PublicOp({.name = "multi_add",
+                  .inputs = {operands::kX, operands::kTermWeights},
+                  .options = "",
+                  .results = {kOut},
+                  .reduction = {-2, /*keepdim=*/false}}),
+        mul_backward_(mul_backward) {}
 
-  [[nodiscard]] Tensors run(const Call& call) const override {
-    const DeviceContext context(call);
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
     const Tensor& x = checked_x(call);
     Shape shape(x.sym_sizes().begin(), x.sym_sizes().end());
     shape.erase(shape.end() - 2);
@@ -27,15 +33,14 @@ class MultiAdd final : public PublicOp {
     if (x.numel() == 0) return {sum.zero_()};
 
     WeightedSumPlan plan;
-    plan.precision = precision_of({x, call.tensor_or_undefined(1)});
     plan.terms = x.size(-2);
     View inputs[2] = {View::of(x, x.dim()), View::constant(1, x.dim())};
-    if (const Tensor* weights = call.tensor(1)) {
-      inputs[1] = View::of(*weights, weights->dim());
-      inputs[1].strides.push_back(0);
+    if (const Tensor* weights = call.tensor(kWeights)) {
+      inputs[kWeights] = View::of(*weights, weights->dim());
+      inputs[kWeights].strides.push_back(0);
     }
     PlanBuilder builder(plan, sum.sizes(), row_major(sum.dim()), /*rows=*/true);
-    for (int n = 0; n < 2; ++n) {
+    for (const int n : {kTerms, kWeights}) {
       plan.term_stride[n] = take_term_stride(inputs[n]);
       builder.place(slot::kInput + n, inputs[n]);
     }
@@ -47,35 +52,38 @@ class MultiAdd final : public PublicOp {
 
   [[nodiscard]] Tensors decompose(const Call& call) const override {
     const Tensor& x = checked_x(call);
-    const Tensor wide = x.to(c10::promoteTypes(x.scalar_type(), at::kFloat));
-    const Tensor* weights = call.tensor(1);
+    const Tensor wide = x.to(compute_dtype(x));
+    const Tensor* weights = call.tensor(kWeights);
     return {(weights ? wide.mul(weights->unsqueeze(-1)) : wide).sum(-2).to(x.scalar_type())};
   }
 
   // Each gradient reads the other input.
   [[nodiscard]] InputMask saves(const Call&, InputMask output_mask) const override {
-    return (output_mask & 1) << 1 | output_mask >> 1;
+    return InputMask(has_bit(output_mask, kTerms)) << kWeights |
+           InputMask(has_bit(output_mask, kWeights)) << kTerms;
   }
 
   [[nodiscard]] Tensors gradients(const Call& call, const Tensors&, const Tensors& grads,
                                   InputMask output_mask) const override {
-    const Tensor& x = *call.tensor(0);
+    const Tensor& x = *call.tensor(kTerms);
+    const Tensor* weights = call.tensor(kWeights);
     const Tensor of_terms = grads[0].unsqueeze(-2).expand_symint(x.sym_sizes());
-    if (!call.tensor(1)) return {of_terms, Tensor()};
+    if (!weights) return {of_terms, Tensor()};
     const Tensors found = mul_backward_.dispatch(backward_arguments(
-        {of_terms}, {x, call.tensor(1)->unsqueeze(-1), c10::IValue()}, output_mask));
-    return {has_bit(output_mask, 0) ? found[0] : Tensor(),
-            has_bit(output_mask, 1) ? found[1].squeeze(-1) : Tensor()};
+        {of_terms}, {x, weights->unsqueeze(-1), /*out_dtype=*/c10::IValue()}, output_mask));
+    return {has_bit(output_mask, kTerms) ? found[kTerms] : Tensor(),
+            has_bit(output_mask, kWeights) ? found[kWeights].squeeze(-1) : Tensor()};
   }
 
  private:
+  static constexpr int kTerms = 0;
+  static constexpr int kWeights = 1;
+
   static const Tensor& checked_x(const Call& call) {
-    const Tensor& x = *float_input(call, 0);
-    check_rank(call, 0, 2);
-    if (const Tensor* weights = float_input(call, 1)) {
-      check_shape(call, "weights", *weights, x.sym_sizes().slice(0, x.dim() - 1));
-    }
-    return x;
+    check_dtypes(call);
+    check_rank(call, kTerms, 2);
+    check_roles(call, call.tensor(kTerms)->sym_sizes());
+    return *call.tensor(kTerms);
   }
 
   const Op& mul_backward_;
@@ -84,9 +92,7 @@ class MultiAdd final : public PublicOp {
 }  // namespace
 
 void add_multi_add_op(Ops& ops) {
-  const auto mul =
-      std::ranges::find_if(ops, [](const auto& op) { return op->signature().name == "mul"; });
-  ops.push_back(std::make_unique<MultiAdd>(*(*mul)->backward_op()));
+  ops.push_back(std::make_unique<MultiAdd>(*find_op(ops, "mul").backward_op()));
 }
 
 }  // namespace fusewise::ops

@@ -1,24 +1,22 @@
 // sigmoid_topk. Its weights are normalize_sum of the chosen logits, and differentiate as that.
 #include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
+#include "math/row_table.h"
 #include "ops/rowwise/row_call.h"
+#include "tensor/plan_builder.h"
 
 namespace fusewise::ops {
 namespace {
 
-constexpr double kRouterEps = 1e-20;
-
-// From `normalize` and `scale`, which begin at `first`.
-RowOptions<double> weight_options(const Call& call, int first, bool from_logits) {
-  return {.eps = kRouterEps,
-          .scale = call.args[first + 1].toDouble(),
-          .sigmoid = from_logits,
-          .normalizes = call.args[first].toBool()};
-}
+constexpr const char* kWeightOptions = "bool normalize=True, float scale=1.0";
+// The options of normalize_sum for the chosen experts' probabilities, and for their logits.
+constexpr RowOptions<double> kFromProbabilities{.eps = 1e-20};
+constexpr RowOptions<double> kFromLogits{.eps = kFromProbabilities.eps, .sigmoid = true};
 
 const Tensor& checked_logits(const Call& call, int position) {
-  const Tensor& logits = *float_input(call, position);
+  check_dtypes(call);
   check_rank(call, position, 1);
+  const Tensor& logits = *call.tensor(position);
   const c10::SymInt experts = logits.sym_size(-1);
   if (!holds(experts.sym_ge(1)) || !holds(experts.sym_le(kMostExperts))) {
     fail(call, "logits has ", experts, " experts, but must have from 1 to ", kMostExperts);
@@ -26,134 +24,137 @@ const Tensor& checked_logits(const Call& call, int position) {
   return logits;
 }
 
-// `tensors` go to the slots that kSlots lists.
-void route(const DeviceContext& context, RouterPlan& plan, const std::array<Tensor, 5>& tensors) {
-  const Tensor& logits = tensors[0];
+// `others` are the remaining operands, by slot.
+void route(const DeviceContext& context, RouterPlan& plan, const Tensor& logits,
+           std::initializer_list<std::pair<int, Tensor>> others) {
   if (logits.numel() == 0) return;
-  constexpr int kSlots[] = {slot::kLogits, slot::kRouterBias, slot::kLogitsGradient, slot::kWeights,
-                            slot::kIndices};
-  plan.precision = precision_of({logits});
   PlanBuilder builder(plan, logits.sizes(), row_major(logits.dim()), /*rows=*/true);
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].defined()) builder.place(kSlots[i], View::of(tensors[i], logits.dim()));
+  builder.place(slot::kLogits, View::of(logits, logits.dim()));
+  for (const auto& [place, tensor] : others) {
+    if (tensor.defined()) builder.place(place, View::of(tensor, logits.dim()));
   }
   builder.coalesce_dimensions();
   context.engine().route(plan, context.stream());
 }
 
-ScalarType weights_dtype(const Tensor& logits) {
-  return c10::promoteTypes(logits.scalar_type(), at::kFloat);
-}
-
-// The kernels read a small operand in the precision of the logits, or a narrower one.
+// The logits alone decide the precision, so a float64 operand beside others is narrowed.
 Tensor no_wider_than(const Tensor& logits, const Tensor* tensor) {
   if (!tensor) return {};
-  return tensor->scalar_type() == at::kDouble ? tensor->to(weights_dtype(logits)) : *tensor;
+  return tensor->scalar_type() == at::kDouble ? tensor->to(compute_dtype(logits)) : *tensor;
 }
 
 class RouterBackward final : public Op {
  public:
-  RouterBackward()
-      : Op(backward_signature({"sigmoid_topk", ""}, 1,
-                              "Tensor logits, Tensor indices, bool normalize, float scale", 1)) {}
+  explicit RouterBackward(const Op& forward)
+      : Op(backward_declaration(
+            forward.declaration(),
+            {gradient_of(0, operands::kExpertWeights), operands::kLogits, operands::kExpertIndices},
+            kWeightOptions, {operands::kLogits})),
+        keywords_(*this) {}
 
-  [[nodiscard]] Tensors run(const Call& call) const override {
-    const DeviceContext context(call);
-    check(call);
-    const Tensor& logits = *call.tensor(1);
-    const Tensor& indices = *call.tensor(2);
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
+    const Tensor& logits = check(call);
+    const Tensor& indices = *call.tensor(kIndices);
     const Tensor gradient = context.empty(logits.sym_sizes(), logits.scalar_type());
     if (!context.computes()) return {gradient};
     RouterPlan plan;
     plan.direction = Direction::Backward;
     plan.sizes.k = int(indices.size(-1));
-    plan.row_options = weight_options(call, 3, true);
-    route(context, plan,
-          {logits, Tensor(), gradient, no_wider_than(logits, call.tensor(0)), indices});
+    plan.row_options = keywords_.read(call, kFromLogits);
+    route(context, plan, logits,
+          {{slot::kLogitsGradient, gradient},
+           {slot::kWeights, no_wider_than(logits, call.tensor(kGrad))},
+           {slot::kIndices, indices}});
     return {gradient};
   }
 
   [[nodiscard]] Tensors decompose(const Call& call) const override {
-    check(call);
-    const Tensor& logits = *call.tensor(1);
-    const Tensor& indices = *call.tensor(2);
+    const Tensor& logits = check(call);
+    const Tensor& indices = *call.tensor(kIndices);
     const RowCall chosen{RowFormula::NormalizeSumBackward,
-                         weight_options(call, 3, true),
-                         {logits.gather(-1, indices), *call.tensor(0)}};
+                         keywords_.read(call, kFromLogits),
+                         {logits.gather(-1, indices), *call.tensor(kGrad)}};
     const Tensor gradient = chosen.decompose()[0].to(logits.scalar_type());
     return {gradient.new_zeros_symint(logits.sym_sizes()).scatter(-1, indices, gradient)};
   }
 
  private:
-  static void check(const Call& call) {
-    const Tensor& logits = checked_logits(call, 1);
-    const Tensor& indices = *call.tensor(2);
-    check_dtype(call, 2, at::kLong);
-    check_rank(call, 2, 1);
-    check_shape(
-        call, "indices", indices,
-        with_last(logits.sym_sizes(), indices.sym_size(-1).min(logits.sym_size(-1)).max(1)));
-    any_gradient(call, call.args.slice(0, 1));
-    check_gradients(call, 1, indices.sym_sizes());
+  enum Input : int { kGrad, kLogits, kIndices };
+
+  // Returns the logits.
+  [[nodiscard]] const Tensor& check(const Call& call) const {
+    const Tensor& logits = checked_logits(call, kLogits);
+    check_roles(call, logits.sym_sizes(), 1U << kIndices);
+    check_shape(call, name_of(kGrad), any_gradient(call), call.tensor(kIndices)->sym_sizes());
+    return logits;
   }
+
+  RowKeywords keywords_;
 };
 
 class Router final : public PublicOp {
  public:
   Router()
-      : PublicOp({"sigmoid_topk",
-                  "Tensor logits, Tensor? bias=None, *, int k, int groups=1, int top_groups=1, "
-                  "bool normalize=True, float scale=1.0",
-                  2}) {}
+      : PublicOp({.name = "sigmoid_topk",
+                  .inputs = {operands::kLogits, optional(operands::kBias)},
+                  .options = c10::str("*, int k, int groups=1, int top_groups=1, ", kWeightOptions),
+                  .results = {operands::kExpertWeights, operands::kExpertIndices},
+                  .reduction = kAlongRows}),
+        keywords_(*this),
+        backward_(*this) {}
 
-  [[nodiscard]] Tensors run(const Call& call) const override {
-    const DeviceContext context(call);
-    const Tensor& logits = checked_logits(call, 0);
-    const Tensor* bias = float_input(call, 1);
-    check_vector(call, 1, logits.sym_size(-1), "expert");
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
+    const Tensor& logits = checked_logits(call, kLogits);
+    check_roles(call, logits.sym_sizes(), 1U << kBias, {.noun = "expert"});
     RouterPlan plan;
     plan.sizes = checked_sizes(call, logits.sym_size(-1));
-    plan.row_options = weight_options(call, kNormalize, false);
+    plan.row_options = keywords_.read(call, kFromProbabilities);
     const Shape shape = with_last(logits.sym_sizes(), plan.sizes.k);
-    Tensors results{context.empty(shape, weights_dtype(logits)), context.empty(shape, at::kLong)};
+    Tensors made{context.empty(shape, compute_dtype(logits)), context.empty(shape, at::kLong)};
     if (context.computes()) {
-      route(context, plan, {logits, no_wider_than(logits, bias), Tensor(), results[0], results[1]});
+      route(context, plan, logits,
+            {{slot::kRouterBias, no_wider_than(logits, call.tensor(kBias))},
+             {slot::kWeights, made[kWeights]},
+             {slot::kIndices, made[kIndices]}});
     }
-    return results;
+    return made;
   }
 
-  // The logits and the indices.
-  [[nodiscard]] InputMask saves(const Call&, InputMask) const override { return 0b1001; }
+  [[nodiscard]] InputMask saves(const Call&, InputMask) const override {
+    return 1U << kLogits | 1U << (inputs() + kIndices);
+  }
 
   [[nodiscard]] Tensors gradients(const Call& call, const Tensors& results, const Tensors& grads,
                                   InputMask output_mask) const override {
-    Tensors found(2);
+    Tensors found(inputs());
     // The bias only chooses, so its gradient is zero; autograd reads an undefined one as that.
-    if (!has_bit(output_mask, 0) || !grads[0].defined()) return found;
-    const Stack args{call.args[0], results[1], call.args[kNormalize], call.args[kNormalize + 1]};
-    found[0] = backward_.dispatch(backward_arguments({grads[0]}, args, 1))[0];
+    if (!has_bit(output_mask, kLogits) || !grads[kWeights].defined()) return found;
+    const Stack others{call.args[kLogits], results[kIndices], call.args[kNormalize],
+                       call.args[kScale]};
+    found[kLogits] = backward_.dispatch(backward_arguments({grads[kWeights]}, others, 1))[0];
     return found;
   }
 
   [[nodiscard]] Tensors with_tangents(const Call& call,
                                       c10::function_ref<Tensors()> fused) const override {
-    Tensors results = fused();
+    Tensors made = fused();
     const RowCall chosen{RowFormula::NormalizeSum,
-                         weight_options(call, kNormalize, true),
-                         {call.tensor(0)->gather(-1, results[1])}};
-    take_tangent(results[0], chosen.decompose()[0]);
-    return results;
+                         keywords_.read(call, kFromLogits),
+                         {call.tensor(kLogits)->gather(-1, made[kIndices])}};
+    take_tangent(made[kWeights], chosen.decompose()[0]);
+    return made;
   }
 
   [[nodiscard]] Op* backward_op() override { return &backward_; }
 
  private:
-  static constexpr int kNormalize = 5;
+  enum Argument : int { kLogits, kBias, kK, kGroups, kTopGroups, kNormalize, kScale };
+  enum Result : int { kWeights, kIndices };
 
   static RouterSizes checked_sizes(const Call& call, const c10::SymInt& experts) {
-    const int64_t k = call.args[2].toInt();
-    const int64_t groups = call.args[3].toInt();
-    const int64_t top_groups = call.args[4].toInt();
+    const int64_t k = call.args[kK].toInt();
+    const int64_t groups = call.args[kGroups].toInt();
+    const int64_t top_groups = call.args[kTopGroups].toInt();
     if (groups < 1 || !holds((experts % groups).sym_eq(0))) {
       fail(call, "groups is ", groups, ", but must be positive and divide the ", experts,
            " experts");
@@ -169,6 +170,7 @@ class Router final : public PublicOp {
     return {int(k), int(groups), int(top_groups)};
   }
 
+  RowKeywords keywords_;
   RouterBackward backward_;
 };
 

@@ -9,10 +9,14 @@ namespace {
 
 class ScaledAct final : public QuantOp {
  public:
-  explicit ScaledAct(std::shared_ptr<Op> no_gradient)
-      : QuantOp("scaled_act", "Tensor? shift=None, Tensor? smooth=None, Tensor? scale=None, ",
-                "ScalarType? out_dtype=None, str rounding=\"even\", int? qmin=None, int? qmax=None",
-                1, {"out"}, std::move(no_gradient)) {}
+  ScaledAct()
+      : QuantOp({.name = "scaled_act",
+                 .inputs = {operands::kShift, operands::kSmooth, operands::kGivenScale},
+                 .options = "ScalarType? out_dtype=None, str rounding=\"even\", int? qmin=None, "
+                            "int? qmax=None",
+                 .results = {operands::kQuantised},
+                 .reduction = kNoReduction,
+                 .has_out = true}) {}
 
  private:
   static constexpr int kShift = kSharedInputs;
@@ -22,11 +26,8 @@ class ScaledAct final : public QuantOp {
   [[nodiscard]] Tensors store(const QuantPrologue& prologue) const override {
     const Call& call = prologue.map.call;
     const ScalarType dtype = checked_dtype(call, prologue.dtype);
-    for (const int position : {kShift, kSmooth}) {
-      float_input(call, position);
-      check_vector(call, position, prologue.map.shape.back(), "column of the result");
-    }
     check_scale(call, dtype);
+    check_roles(call, prologue.map.shape, ~0U << kSharedInputs, {.noun = "column of the result"});
     QuantPlan plan;
     plan.quant_options = checked_rounding(call, dtype);
     const Tensor output = prologue.output(dtype);
@@ -63,10 +64,6 @@ class ScaledAct final : public QuantOp {
       return;
     }
     if (!scale) fail(call, "scale is None, but out_dtype ", dtype_name(dtype), " needs one");
-    check_dtype(call, kScale, at::kFloat);
-    if (!holds(scale->sym_numel().sym_eq(1))) {
-      fail(call, "scale has shape ", scale->sym_sizes(), ", but must have one element");
-    }
   }
 
   [[nodiscard]] QuantOptions checked_rounding(const Call& call, ScalarType dtype) const {
@@ -98,12 +95,14 @@ constexpr double kLeastAmax = 1e-30;
 
 class ActQuant final : public QuantOp {
  public:
-  explicit ActQuant(std::shared_ptr<Op> no_gradient)
-      : QuantOp("act_quant", "",
-                c10::str("ScalarType out_dtype=", int(at::kFloat8_e4m3fn),
-                         ", int? group_size=None, float min_amax=1e-10, bool pow2_scale=False, str "
-                         "scale_layout=\"row\""),
-                2, {}, std::move(no_gradient)) {}
+  ActQuant()
+      : QuantOp({.name = "act_quant",
+                 .inputs = {},
+                 .options = c10::str("ScalarType out_dtype=", int(at::kFloat8_e4m3fn),
+                                     ", int? group_size=None, float min_amax=1e-10, "
+                                     "bool pow2_scale=False, str scale_layout=\"row\""),
+                 .results = {operands::kQuantised, operands::kFoundScale},
+                 .reduction = kAlongRows}) {}
 
  private:
   [[nodiscard]] Tensors store(const QuantPrologue& prologue) const override {
@@ -166,9 +165,8 @@ class ActQuant final : public QuantOp {
 }  // namespace
 
 void add_quant_ops(Ops& ops) {
-  const std::shared_ptr<Op> no_gradient = make_no_gradient();
-  ops.push_back(std::make_unique<ScaledAct>(no_gradient));
-  ops.push_back(std::make_unique<ActQuant>(no_gradient));
+  ops.push_back(std::make_unique<ScaledAct>());
+  ops.push_back(std::make_unique<ActQuant>());
 }
 
 }  // namespace fusewise::ops

@@ -2,20 +2,31 @@
 
 #include "tensor/tensor_value.h"
 
-#include "math/rows.h"
+#include "dispatch/checks.h"
+#include "math/row_table.h"
+#include "tensor/partial_sums.h"
 
 namespace fusewise::ops {
 namespace {
 
-struct Decompose {
+struct RowFormulaInfoOf {
+  template <class F>
+  static RowFormulaInfo visit() {
+    static_assert(math::RowTraits<F>::kOperands <= slot::kCount, "a plan has too few slots");
+    static_assert(math::RowTraits<F>::kColumnSums <= kMostSums, "a plan has too few sums");
+    return {F::kInputs, F::kOutputs, F::kEarlyOutput};
+  }
+};
+
+struct DecomposeRows {
   template <class F>
   static Tensors visit(const RowCall& call) {
-    const ScalarType dtype =
-        precision_of({call.inputs}) == Precision::Double ? at::kDouble : at::kFloat;
-    std::array<TensorValue, F::kInputs> x;
-    for (int n = 0; n < F::kInputs; ++n) {
+    using Traits = math::RowTraits<F>;
+    const ScalarType dtype = compute_dtype(call.inputs);
+    std::array<TensorValue, Traits::kInputs> x;
+    for (int n = 0; n < Traits::kInputs; ++n) {
       x[n] = call.inputs[n].defined() ? TensorValue(call.inputs[n].to(dtype))
-                                      : TensorValue(n == call.weight ? 1.0 : 0.0);
+                                      : TensorValue(F::kInputs[n].absent);
     }
     const Tensor like = x[0].tensor({});
     const auto held = F::template hold<TensorMath>(x.data(), call.options);
@@ -24,7 +35,7 @@ struct Decompose {
     const TensorValue per_column(like.new_full({}, sums[0].tensor(like).sym_size(-1)).reciprocal());
     for (TensorValue& sum : sums) sum = TensorValue(sum.tensor(like).sum(-1, /*keepdim=*/true));
 
-    std::array<TensorValue, F::kOutputs> y;
+    std::array<TensorValue, Traits::kOutputs> y;
     F::outputs(held, F::template factors<TensorMath>(sums.data(), per_column, call.options),
                call.options, y.data());
     Tensors outputs;
@@ -35,50 +46,81 @@ struct Decompose {
 
 }  // namespace
 
-Precision precision_of(std::initializer_list<c10::ArrayRef<Tensor>> lists) {
-  for (const c10::ArrayRef<Tensor> tensors : lists) {
-    for (const Tensor& tensor : tensors) {
-      if (tensor.defined() && tensor.scalar_type() == at::kDouble) return Precision::Double;
-    }
-  }
-  return Precision::Full;
+RowFormulaInfo RowFormulaInfo::of(RowFormula formula) {
+  return visit_row_formula<RowFormulaInfoOf>(formula);
 }
 
 void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Order& order,
-                  const Tensors& outputs, const Tensor& column_sums) const {
+                  const Tensors& outputs) const {
   if (c10::multiply_integers(shape) == 0) {
-    if (column_sums.defined()) column_sums.zero_();
+    for (const Tensor& output : outputs) {
+      if (output.defined() && output.numel() > 0) output.zero_();  // Column sums of no rows.
+    }
     return;
   }
+  const RowFormulaInfo info = RowFormulaInfo::of(formula);
   const auto rank = int64_t(shape.size());
+  const int first_output = int(inputs.size());
   RowPlan plan;
   plan.row_formula = formula;
   plan.row_options = options;
-  plan.precision = precision_of({inputs, outputs});
   PlanBuilder builder(plan, shape, order, /*rows=*/true);
   for (int m = 0; m < int(outputs.size()); ++m) {
-    if (outputs[m].defined()) builder.place(slot::kOutput + m, View::to_write(outputs[m], rank));
+    if (!outputs[m].defined()) continue;
+    if (is_data(info.outputs[m].role)) {
+      builder.place(first_output + m, View::to_write(outputs[m], rank));
+    } else {
+      plan.sum_slots |= 1U << (first_output + m);
+    }
   }
-  for (int n = 0; n < int(inputs.size()); ++n) {
-    builder.place(slot::kInput + n, inputs[n].defined()
-                                        ? View::of(inputs[n], rank)
-                                        : View::constant(n == weight ? 1 : -0.0, rank));
+  Tensors readable;
+  for (int n = 0; n < first_output; ++n) {
+    if (inputs[n].defined()) {
+      builder.place(n, View::of(readable.emplace_back(context.on_device(inputs[n])), rank));
+    } else {
+      // Only -0 changes no sum, not even the sign of a zero.
+      const double absent = info.inputs[n].absent;
+      builder.place(n, View::constant(absent == 0 ? -0.0 : absent, rank));
+    }
   }
   builder.coalesce_dimensions();
   const Engine& engine = context.engine();
-  if (!column_sums.defined()) return engine.rows(plan, context.stream());
+  if (plan.sum_slots == 0) return engine.rows(plan, context.stream());
 
   plan.slices = engine.row_slices(plan);
-  const Tensor partials =
-      context.empty({c10::SymInt(plan.slices * shape.back())},
-                    plan.precision == Precision::Double ? at::kDouble : at::kFloat);
-  plan.operand[slot::kSum] = View::of(partials, 1).operand;
+  PartialSumBuffers buffers(context, plan.precision);
+  for (int s = first_output; s < slot::kCount; ++s) {
+    if (!has_bit(plan.sum_slots, s)) continue;
+    plan.operand[s] = buffers.add(outputs[s - first_output], plan.slices);
+  }
   engine.rows(plan, context.stream());
-  const PartialSums total{plan.operand[slot::kSum].data, plan.slices, shape.back(),
-                          View::of(column_sums, 1).operand};
-  engine.reduce_partials({&total, 1}, plan.precision, context.stream());
+  buffers.reduce();
 }
 
-Tensors RowCall::decompose() const { return math::visit_row_formula<Decompose>(formula, *this); }
+Tensors RowCall::decompose() const { return visit_row_formula<DecomposeRows>(formula, *this); }
+
+RowKeywords::RowKeywords(const Op& op)
+    : eps_(op.position_of("eps")),
+      weight_(op.position_of("weight")),
+      weight_offset_(op.position_of("weight_offset")),
+      round_before_weight_(op.position_of("round_before_weight")),
+      sigmoid_(op.position_of("sigmoid")),
+      normalize_(op.position_of("normalize")),
+      scale_(op.position_of("scale")) {}
+
+RowOptions<double> RowKeywords::read(const Call& call, RowOptions<double> preset) const {
+  const RowOptions<double> options{
+      .eps = eps_ < 0 ? preset.eps : non_negative(call, eps_),
+      .weight_offset = call.option(weight_offset_, preset.weight_offset),
+      .scale = call.option(scale_, preset.scale),
+      .dtype = preset.dtype,
+      .rounds_before_weight = call.option(round_before_weight_, preset.rounds_before_weight),
+      .sigmoid = call.option(sigmoid_, preset.sigmoid),
+      .normalizes = call.option(normalize_, preset.normalizes)};
+  if (options.weight_offset != 0 && !call.tensor(weight_)) {
+    fail(call, "weight_offset is ", options.weight_offset, ", but has no effect without a weight");
+  }
+  return options;
+}
 
 }  // namespace fusewise::ops

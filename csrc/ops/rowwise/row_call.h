@@ -1,28 +1,51 @@
 // Runs a formula of math/rows.h on tensors: as a kernel, or as differentiable ATen ops.
 #pragma once
 
+#include <span>
+
 #include "tensor/device_context.h"
-#include "tensor/plan_builder.h"
 
 namespace fusewise::ops {
 
-// Tensors broadcast against the shape. An undefined one is an addend of 0, a weight of 1, or an
-// output that is not wanted.
+// What a formula declares.
+struct RowFormulaInfo {
+  std::span<const OperandInfo> inputs;
+  std::span<const OperandInfo> outputs;
+  int early_output;
+
+  static RowFormulaInfo of(RowFormula formula);
+};
+
+// Inputs and outputs are in the formula's order. An undefined input has the value that the formula
+// declares for its absence, and an undefined output is not wanted.
 struct RowCall {
   RowFormula formula;
   RowOptions<double> options;
   Tensors inputs;
-  int weight = -1;  // Among the inputs.
 
-  // `column_sums` takes the formula's last output, added up over the rows.
   void run(const DeviceContext& context, c10::IntArrayRef shape, const Order& order,
-           const Tensors& outputs, const Tensor& column_sums = {}) const;
+           const Tensors& outputs) const;
 
-  // Every output, in float32 or float64, and not yet added up.
+  // Every output, in float32 or float64. The column sums are not yet added up.
   [[nodiscard]] Tensors decompose() const;
 };
 
-// Double if any of them is float64.
-Precision precision_of(std::initializer_list<c10::ArrayRef<Tensor>> lists);
+// Reads RowOptions from those of their keywords that an op has.
+class RowKeywords {
+ public:
+  explicit RowKeywords(const Op& op);
+
+  // `preset` holds for every keyword that the op lacks.
+  [[nodiscard]] RowOptions<double> read(const Call& call, RowOptions<double> preset) const;
+
+ private:
+  int eps_;
+  int weight_;
+  int weight_offset_;
+  int round_before_weight_;
+  int sigmoid_;
+  int normalize_;
+  int scale_;
+};
 
 }  // namespace fusewise::ops

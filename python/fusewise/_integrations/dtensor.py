@@ -8,15 +8,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
-from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
 
-from .._ops.registry import backward_overloads, bind, name_of, public_overloads, with_defaults
+from .._compat import DTensorRules, OpOverload, arguments_of
+from .._ops.registry import (
+    backward_overloads,
+    bind,
+    declaration_of,
+    name_of,
+    public_overloads,
+    with_defaults,
+    writes_out,
+)
 from ..reference._checks import on_meta
 from .geometry import Axes, geometry
+
+_rules = DTensorRules()
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,7 @@ class _Split:
 
 
 def _splits(op: OpOverload, arguments: dict[str, Any], mesh: DeviceMesh) -> Iterator[_Split]:
-    shape = geometry(name_of(op), arguments)
+    shape = geometry(declaration_of(op), arguments)
     tensors = shape.operands | shape.parameters
     yield _Split(dict.fromkeys(tensors, Replicate()), Replicate())
 
@@ -41,7 +49,7 @@ def _splits(op: OpOverload, arguments: dict[str, Any], mesh: DeviceMesh) -> Iter
         if axis in shape.units:
             unit = shape.units[axis]
             # Any of the mesh's dimensions may split the same axis again.
-            if unit is None or sizes.get("x", 1) % (unit * mesh.size()):
+            if unit is None or max(sizes.values()) % (unit * mesh.size()):
                 continue
         split = {name for name, size in sizes.items() if size != 1} or set(sizes)
         yield _Split(
@@ -55,10 +63,9 @@ def _shard(axes: Axes, axis: int) -> Placement:
 
 
 def _gradients(op: OpOverload, arguments: dict[str, Any], split: _Split) -> list[Placement]:
-    """A backward op's results, which belong to the arguments after the incoming gradients."""
-    inputs = [name for name in arguments if not name.startswith("grad")]
+    """The placements of a backward op's results."""
     placements: list[Placement] = []
-    for i, name in enumerate(inputs[: len(op._schema.returns)]):
+    for i, name in enumerate(declaration_of(op).results):
         if name not in split.inputs or not arguments["wanted"] >> i & 1:
             placements.append(Replicate())
         elif split.inputs[name].is_replicate() and split.result.is_shard():
@@ -68,18 +75,18 @@ def _gradients(op: OpOverload, arguments: dict[str, Any], split: _Split) -> list
     return placements
 
 
-def _strategy(schema: OpSchema) -> OpStrategy:
+def _strategy(schema: Any) -> Any:
     op = schema.op
     arguments = with_defaults(op, bind(op, schema.args_schema, schema.kwargs_schema))
-    tensors = [name for name, value in arguments.items() if isinstance(value, OpStrategy)]
+    tensors = [name for name, value in arguments.items() if isinstance(value, _rules.strategy_type)]
     mesh = _one_mesh(op, {name: arguments[name].mesh for name in tensors})
-    results = len(op._schema.returns)
+    results, is_backward = len(declaration_of(op).results), declaration_of(op).backward_of
     choices: list[Any] = [
-        (_gradients(op, arguments, split) if "wanted" in arguments else [split.result] * results)
+        (_gradients(op, arguments, split) if is_backward else [split.result] * results)
         + [split.inputs[name] for name in tensors]
         for split in _splits(op, arguments, mesh)
     ]
-    return expand_to_full_mesh_op_strategy(mesh, schema, choices, input_index=results)
+    return _rules.expand_to_mesh(mesh, schema, choices, input_index=results)
 
 
 def _one_mesh(op: OpOverload, meshes: dict[str, DeviceMesh]) -> DeviceMesh:
@@ -96,7 +103,7 @@ def _write_out(op: OpOverload, args: tuple[Any, ...], keywords: dict[str, Any]) 
     """Brings the inputs to out's placements. DTensor expects an out op to return what it writes."""
     given = bind(op, args, keywords)
     op(**{name: on_meta(value) for name, value in given.items()})
-    outs = [argument.name for argument in op._schema.arguments if argument.is_out]
+    outs = declaration_of(op).outs
     tensors = {name: value for name, value in given.items() if isinstance(value, DTensor)}
     for name, value in given.items():
         plain = isinstance(value, torch.Tensor) and name not in tensors
@@ -123,34 +130,31 @@ def _write_out(op: OpOverload, args: tuple[Any, ...], keywords: dict[str, Any]) 
             wanted = tuple(splits[placement].inputs[name] for placement in placements)
             given[name] = _redistributed(tensor, wanted)
         else:
-            given[name] = tensor._local_tensor
+            given[name] = _rules.local(tensor)
     op(**given)
 
 
 def _redistributed(tensor: DTensor, placements: tuple[Placement, ...]) -> torch.Tensor:
-    if tensor.placements == placements:
-        return tensor._local_tensor
-    return tensor.redistribute(placements=placements)._local_tensor
+    if tensor.placements != placements:
+        tensor = tensor.redistribute(placements=placements)
+    return _rules.local(tensor)
 
 
 def _refuse_gradient(op: OpOverload, args: tuple[Any, ...], _: dict[str, Any]) -> Any:
     """Raises on real tensors. A trace gets a gradient that is placed like the input."""
     grad, tensor, name = args
-    local = op(grad._local_tensor, tensor._local_tensor, name)
-    return DTensor._op_dispatcher.wrap(local, tensor._spec)
+    return _rules.placed_like(op(_rules.local(grad), _rules.local(tensor), name), tensor)
 
 
 def _register() -> None:
-    dispatcher: Any = DTensor._op_dispatcher
-    dispatcher._custom_op_handlers[torch.ops.fusewise._no_gradient.default] = _refuse_gradient
+    _rules.set_handler(torch.ops.fusewise._no_gradient.default, _refuse_gradient)
     for op in (*public_overloads(), *backward_overloads()):
-        if op._schema.is_mutable:
-            dispatcher._custom_op_handlers[op] = _write_out
-            continue
-        # Every option is part of the key under which DTensor caches placements and dtypes.
-        options = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
-        key = RuntimeSchemaInfo(static_argnum=0, static_kwargkey=options or None)
-        dispatcher.sharding_propagator.register_op_strategy(op, _strategy, key)
+        if writes_out(op):
+            _rules.set_handler(op, _write_out)
+        else:
+            # Every option may change the placements or the dtypes.
+            options = [argument.name for argument in arguments_of(op) if argument.kwarg_only]
+            _rules.set_strategy(op, _strategy, cache_keywords=options)
 
 
 _register()

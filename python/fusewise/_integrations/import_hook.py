@@ -38,6 +38,8 @@ class _Watcher:
 
         def execute_and_extend(module: ModuleType) -> None:
             execute(module)
+            # A new list, since another thread may be going through this one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             _extend(self.watched, self.run)
 
         spec.loader.exec_module = execute_and_extend  # type: ignore[method-assign]

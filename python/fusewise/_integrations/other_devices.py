@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
 
 from .. import reference
-from .._ops.registry import backward_overloads, library, name_of, public_overloads
+from .._compat import OpOverload, arguments_of
+from .._ops.registry import backward_overloads, library, name_of, public_overloads, writes_out
 
 _warned: set[str] = set()
 
@@ -29,11 +29,11 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
     def run(*args: Any, **keywords: Any) -> Any:
         # A call without any tensor has no device, and so comes here too.
         if not any(isinstance(value, Tensor) for value in (*args, *keywords.values())):
-            first = next(a.name for a in op._schema.arguments if str(a.type) == "Tensor")
+            first = next(a.name for a in arguments_of(op) if str(a.type) == "Tensor")
             raise RuntimeError(f"fusewise.{name_of(op)}: {first} is None, but must be a tensor")
         results = getattr(reference, name_of(op))(*args, **keywords)
         _warn_once((results[0] if isinstance(results, tuple) else results).device.type)
-        return None if op._schema.is_mutable else results
+        return None if writes_out(op) else results
 
     return run
 

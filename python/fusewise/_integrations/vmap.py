@@ -6,48 +6,54 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch as functorch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map
 
-from .._ops.registry import bind, formula_of, library, name_of, public_overloads, with_defaults
+from .._compat import OpOverload, VmapLevel
+from .._ops.registry import (
+    bind,
+    declaration_of,
+    formula_of,
+    library,
+    name_of,
+    public_overloads,
+    with_defaults,
+    writes_out,
+)
 from ..reference._checks import on_meta
 from .geometry import Geometry, geometry
-
-_THIS_LEVEL = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
-_FOR_INFERENCE = ("scaled_act", "act_quant")
 
 
 # torch.library.register_vmap would not let a rule run the reference formula on the batch.
 def _rule(op: OpOverload, *args: Any, **keywords: Any) -> Any:
-    level = functorch.current_level()
+    level = VmapLevel()
     sample = bind(op, args, keywords)
-    with torch._C._ExcludeDispatchKeyGuard(_THIS_LEVEL):
+    with level.suspended():
         batches = _batches(sample, level)
         if not batches:
             return op(**sample)
         # A call on one sample finds the errors, and names the shapes that the caller knows.
         expected = op(**{name: on_meta(value) for name, value in sample.items()})
 
-    shape = geometry(name_of(op), with_defaults(op, sample))
+    shape = geometry(declaration_of(op), with_defaults(op, sample))
     by_column = sample.pop("scale_layout", "row") != "row"
     if _fits_one_call(shape, sample, set(batches)):
-        with torch._C._ExcludeDispatchKeyGuard(_THIS_LEVEL):
+        with level.suspended():
             results = op(**_with_batch_first(shape, sample, batches))
-        results = tree_map(lambda result: functorch._add_batch_dim(result, 0, level), results)
+        results = (
+            level.wrap(results) if isinstance(results, Tensor) else (*map(level.wrap, results),)
+        )
     else:
-        if name_of(op) in _FOR_INFERENCE:
-            sample = tree_map(_refusing_gradients, sample)
+        if not declaration_of(op).differentiable:
+            sample = {name: _refusing_gradients(value) for name, value in sample.items()}
         results = formula_of(op)(**sample)
     return (results[0], _by_column(results[1], expected[1].stride(1))) if by_column else results
 
 
-def _batches(sample: dict[str, Any], level: int) -> dict[str, Tensor]:
+def _batches(sample: dict[str, Any], level: VmapLevel) -> dict[str, Tensor]:
     """The tensors that this level maps over, with the batch as their first dimension."""
     batches = {}
     for name, value in sample.items():
         if isinstance(value, Tensor):
-            batch, dim = functorch._unwrap_batched(value, level)
+            batch, dim = level.unwrap(value)
             if dim is not None:
                 batches[name] = batch.movedim(dim, 0)
     return batches
@@ -96,5 +102,5 @@ def _refuse(op: OpOverload, *_: Any, **__: Any) -> None:
 
 def register() -> None:
     for op in public_overloads():
-        rule = _refuse if op._schema.is_mutable else _rule
+        rule = _refuse if writes_out(op) else _rule
         library.impl(op, functools.partial(rule, op), "FuncTorchBatched")

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import reference
+from .._compat import Function
 from ..reference._common import promoted
-from .overloads import Function, functional_and_out, use_fast_call_in_packet, with_fast_call
+from .declarations import DECLARATIONS
+from .overloads import functional_and_out, use_fast_call_in_packet, with_fast_call
 from .unfused import is_unfused, switch
 
 
@@ -32,25 +34,31 @@ def _with_one_out(name: str) -> Function:
     return call
 
 
-def _with_residual_out(name: str) -> Function:
+def _with_two_outs(name: str) -> Function:
+    """`out` may come without the second, which has the dtype of the data."""
     formula = getattr(reference, name)
     traced, traced_out = functional_and_out(name)
     direct, direct_out = with_fast_call(name, traced), with_fast_call(name, traced_out)
+    declaration = DECLARATIONS[name]
+    inputs, data, (_, second) = tuple(declaration.inputs), declaration.data, declaration.outs
 
-    def call(*args: Any, out: Any = None, residual_out: Any = None, **keywords: Any) -> Any:
+    def call(*args: Any, out: Any = None, **keywords: Any) -> Any:
         if switch.blocks and is_unfused():
-            return formula(*args, out=out, residual_out=residual_out, **keywords)
-        if out is None and residual_out is None:
+            return formula(*args, out=out, **keywords)
+        other = keywords.pop(second, None)
+        if out is None and other is None:
             return (traced if is_dynamo_compiling() else direct)(*args, **keywords)
         if out is None:
-            raise RuntimeError(f"fusewise.{name}: residual_out is given, but needs out as well")
-        if residual_out is None:
-            residual_out = torch.empty_like(out, dtype=_residual_dtype(*args, **keywords))
+            raise RuntimeError(f"fusewise.{name}: {second} is given, but needs out as well")
+        if other is None:
+            given = dict(zip(inputs, args, strict=False)) | keywords
+            other = torch.empty_like(out, dtype=promoted(*[given.get(key) for key in data]))
+        keywords[second] = other
         if is_dynamo_compiling():
-            _trace_write(traced_out, out, args, {"residual_out": residual_out, **keywords})
+            _trace_write(traced_out, out, args, keywords)
         else:
-            direct_out(*args, out=out, residual_out=residual_out, **keywords)
-        return out, residual_out
+            direct_out(*args, out=out, **keywords)
+        return out, other
 
     return call
 
@@ -68,15 +76,9 @@ def _trace_write(
     out.copy_(dense)
 
 
-def _residual_dtype(
-    x: Tensor, residual: Tensor, weight: Any = None, residual2: Any = None, **_: Any
-) -> torch.dtype:
-    return promoted(x, residual, residual2)
-
-
 def _function(name: str) -> Function:
     use_fast_call_in_packet(name)
-    call = (_with_residual_out if name == "add_rms_norm" else _with_one_out)(name)
+    call = (_with_two_outs if len(DECLARATIONS[name].outs) == 2 else _with_one_out)(name)
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.
     call.__code__ = call.__code__.replace(co_name=name)
     functools.update_wrapper(call, getattr(reference, name))

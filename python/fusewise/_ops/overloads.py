@@ -1,15 +1,12 @@
 """Calls the overload of an op that fits the arguments, as cheaply as Python can."""
 
-import contextlib
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
-from torch._ops import OpOverloadPacket
 
+from .._compat import Function, wrap_packet
 from .._extension import fast_call
-
-Function = Callable[..., Any]
 
 _TENSORS = (torch.Tensor, torch.fx.Proxy)
 
@@ -36,14 +33,7 @@ def use_fast_call_in_packet(name: str) -> None:
 
     That changes its hash, so it must not be in a dict or a set yet.
     """
-    packet: OpOverloadPacket = getattr(torch.ops.fusewise, name)
-    # These are private to torch. Where they are gone, only speed is lost.
-    with contextlib.suppress(AttributeError):
-        function = with_fast_call(name, packet._op)
-        function.__module__ = packet._op.__module__
-        # TorchScript knows an op by the identity of this function.
-        torch.jit._builtins._register_builtin(function, f"fusewise::{name}")
-        packet._op = function
+    wrap_packet(name, functools.partial(with_fast_call, name))
 
 
 def _without_out(name: str) -> Function:

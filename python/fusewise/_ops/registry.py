@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from .. import reference
+from .._compat import OpOverload, arguments_of
+from .declarations import DECLARATIONS, Declaration
 
 library = torch.library.Library("fusewise", "FRAGMENT")
 
@@ -22,14 +23,26 @@ def public_overloads() -> Iterator[OpOverload]:
 
 
 def backward_overloads() -> Iterator[OpOverload]:
-    for name in reference.__all__:
-        if hasattr(torch.ops.fusewise, backward := f"_{name}_backward"):
-            yield from overloads(backward)
+    for name, declaration in DECLARATIONS.items():
+        if declaration.backward_of:
+            yield from overloads(name)
+
+
+def _own_name(op: OpOverload) -> str:
+    return op.name().removeprefix("fusewise::").partition(".")[0]
+
+
+def declaration_of(op: OpOverload) -> Declaration:
+    return DECLARATIONS[_own_name(op)]
 
 
 def name_of(op: OpOverload) -> str:
     """The name of the op, or for a backward op that of the op it belongs to."""
-    return op._schema.name.removeprefix("fusewise::").removeprefix("_").removesuffix("_backward")
+    return declaration_of(op).backward_of or _own_name(op)
+
+
+def writes_out(op: OpOverload) -> bool:
+    return op.name().partition(".")[2].endswith("out")
 
 
 def formula_of(op: OpOverload) -> Callable[..., Any]:
@@ -39,10 +52,10 @@ def formula_of(op: OpOverload) -> Callable[..., Any]:
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that were given, by name."""
-    names = (argument.name for argument in op._schema.arguments)
+    names = (argument.name for argument in arguments_of(op))
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
 def with_defaults(op: OpOverload, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Every argument, in order. The dispatcher leaves out those that have their default."""
-    return {a.name: arguments.get(a.name, a.default_value) for a in op._schema.arguments}
+    return {a.name: arguments.get(a.name, a.default_value) for a in arguments_of(op)}

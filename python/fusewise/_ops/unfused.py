@@ -5,14 +5,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
-_ALWAYS = os.environ.get("FUSEWISE_UNFUSED", "0") not in ("", "0")
+from .._compat import is_thread_marked, mark_thread
 
-# Backward, where a checkpoint recomputes, may run on a thread that has only torch's own thread
-# state from its caller. So an unfused thread also excludes a dispatch key that no tensor has.
-_MARK = torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+_ALWAYS = os.environ.get("FUSEWISE_UNFUSED", "0") not in ("", "0")
 
 
 class _Switch:
@@ -28,7 +25,8 @@ _thread = threading.local()
 def is_unfused() -> bool:
     if _ALWAYS or getattr(_thread, "unfused", False):
         return True
-    return not is_dynamo_compiling() and torch._C._dispatch_tls_is_dispatch_key_excluded(_MARK)
+    # Backward, where a checkpoint recomputes, may run on another thread than its caller.
+    return not is_dynamo_compiling() and is_thread_marked()
 
 
 @contextmanager
@@ -45,10 +43,10 @@ def unfused() -> Iterator[None]:
 
 
 def _set(on: bool) -> None:
-    _thread.unfused = on
     if is_dynamo_compiling():
         switch.blocks += 1 if on else -1
-        return
-    with _lock:
-        switch.blocks += 1 if on else -1
-    torch._C._dispatch_tls_set_dispatch_key_excluded(_MARK, on)
+    else:
+        mark_thread(on)
+        with _lock:
+            switch.blocks += 1 if on else -1
+    _thread.unfused = on

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import fusewise
 
+from .._compat import submodules_of
 from .._submodules import does_nothing, gate_and_project, is_stock_linear, project
 from .activations import GateRule, gate_act_of
 from .rule import HIDDEN, INNER, Rule, Samples, in_transformers
@@ -51,7 +52,7 @@ class LlamaMLP(_GatedMLP):
 
     @staticmethod
     def forward(mlp: Any, x: Tensor) -> Tensor | None:
-        parts = mlp._modules  # Several times as fast as nn.Module's __getattr__.
+        parts = submodules_of(mlp)
         if (act := gate_act_of(parts.get("act_fn"))) is None:
             return None
         gate, up = project(parts["gate_proj"], x), project(parts["up_proj"], x)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._compat import COMPILED_CALL
 from .classes import WRAPPED_FORWARD
 from .rule import Rule, Samples
 
@@ -49,7 +50,7 @@ def _bare_copy(module: nn.Module) -> nn.Module:
     copy = object.__new__(type(module))
     nn.Module.__init__(copy)
     for name, value in vars(module).items():
-        if name not in ("forward", WRAPPED_FORWARD, "_compiled_call_impl"):
+        if name not in ("forward", WRAPPED_FORWARD, COMPILED_CALL):
             vars(copy).setdefault(name, value)
     # In place, an activation would overwrite the views that it gets from chunk.
     if "inplace" in vars(copy):

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from .._compat import parameters_of
+
 # The sizes of a probe's miniature module.
 TOKENS, HIDDEN, INNER = 12, 16, 24
 
@@ -39,8 +41,8 @@ class Samples:
     def linear(self, inputs: int, outputs: int) -> nn.Linear:
         linear = nn.Linear(inputs, outputs, device="meta")
         # Set directly, since loaders patch register_parameter to put weights on the meta device.
-        linear._parameters["weight"] = nn.Parameter(self.normal(outputs, inputs) / inputs**0.5)
-        linear._parameters["bias"] = nn.Parameter(self.normal(outputs))
+        parameters_of(linear)["weight"] = nn.Parameter(self.normal(outputs, inputs) / inputs**0.5)
+        parameters_of(linear)["bias"] = nn.Parameter(self.normal(outputs))
         return linear
 
 

@@ -6,12 +6,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .._ops.declarations import DECLARATIONS
 from .._ops.overloads import functional_and_out
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_OUTS = ("out", "residual_out")
 
 
 def on_meta(value: Any, skip: int = 0) -> Any:
@@ -33,7 +32,7 @@ def _check_tensors(name: str, arguments: dict[str, Any]) -> None:
                 f"fusewise.{name}: {key} needs a gradient, but a call with out= has none; "
                 "leave out= away, or detach it"
             )
-        if key not in _OUTS and tensor.ndim == 0 and tensor.device.type == "cpu":
+        if key in DECLARATIONS[name].inputs and tensor.ndim == 0 and tensor.device.type == "cpu":
             continue
         first = first or key
         if tensor.device != tensors[first].device:
@@ -48,20 +47,23 @@ def checked(formula: Callable[P, R]) -> Callable[P, R]:
     op, op_out = functional_and_out(name)
     parameters = formula.__code__.co_varnames
 
+    # For an op that has no `out`, op_out says so.
+    out_names = DECLARATIONS[name].outs or ("out",)
+
     def check_on_meta(*args: Any, **keywords: Any) -> None:
-        outs = {key: keywords.pop(key) for key in _OUTS if key in keywords}
+        outs = {key: keywords.pop(key) for key in out_names if key in keywords}
         results = op(*args, **keywords)
         if outs:
-            missing = {"residual_out": results[1]} if "residual_out" in parameters else {}
-            op_out(*args, **keywords, **missing | outs)
+            others = dict(zip(out_names, results, strict=True)) if len(out_names) > 1 else {}
+            op_out(*args, **keywords, **others | outs)
 
     @functools.wraps(formula)
     def call(*args: P.args, **keywords: P.kwargs) -> R:
-        for key in _OUTS:
+        for key in out_names:
             if key in keywords and keywords[key] is None:
                 del keywords[key]
-        if "residual_out" in keywords and "out" not in keywords:
-            raise RuntimeError(f"fusewise.{name}: residual_out is given, but needs out as well")
+            elif key in keywords and "out" not in keywords:
+                raise RuntimeError(f"fusewise.{name}: {key} is given, but needs out as well")
         # A traced graph would keep the meta call.
         if not torch.compiler.is_compiling():
             _check_tensors(name, dict(zip(parameters, args, strict=False)) | keywords)

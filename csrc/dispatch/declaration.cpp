@@ -1,0 +1,36 @@
+#include "dispatch/declaration.h"
+
+namespace fusewise::ops {
+namespace {
+
+std::string parameter_of(const OperandInfo& input, bool with_default) {
+  const std::string name = input.name;
+  if (input.kind == Kind::Tensor) return "Tensor " + name;
+  if (input.kind == Kind::Number) return "Scalar " + name;
+  return "Tensor? " + name + (with_default ? "=None" : "");
+}
+
+}  // namespace
+
+std::string Declaration::schema(bool with_outs) const {
+  std::string parameters;
+  for (const OperandInfo& input : inputs) {
+    parameters += (parameters.empty() ? "" : ", ") + parameter_of(input, backward_of.empty());
+  }
+  if (!options.empty()) parameters += ", " + options;
+
+  if (with_outs) {
+    if (options.find('*') == std::string::npos) parameters += ", *";
+    for (size_t r = 0; r < results.size(); ++r) {
+      parameters += std::string(", Tensor(") + char('a' + r) + "!) " + results[r].name;
+    }
+    // torch.compile cannot functionalise a custom op that returns its own argument.
+    return name + "." + overload + (overload.empty() ? "" : "_") + "out(" + parameters + ") -> ()";
+  }
+  std::string returns = "Tensor";
+  for (size_t r = 1; r < results.size(); ++r) returns += ", Tensor";
+  if (results.size() > 1) returns = "(" + returns + ")";
+  return name + (overload.empty() ? "" : ".") + overload + "(" + parameters + ") -> " + returns;
+}
+
+}  // namespace fusewise::ops

@@ -1,0 +1,67 @@
+// The backward op of a row op, derived from what its backward formula declares.
+#include "dispatch/backward_op.h"
+#include "ops/rowwise/row_op.h"
+#include "tensor/plan_builder.h"
+
+namespace fusewise::ops {
+namespace {
+
+class RowBackward final : public Op {
+ public:
+  RowBackward(const Op& forward, const RowOpEntry& entry, const RowFormulaInfo& formula)
+      : Op(backward_declaration(forward.declaration(),
+                                {formula.inputs.begin(), formula.inputs.end()}, entry.options,
+                                {formula.outputs.begin(), formula.outputs.end()})),
+        parser_(*this, entry.backward) {
+    for (const OperandInfo& output : formula.outputs) {
+      owners_.push_back(position_of(output.name));
+      TORCH_CHECK(owners_.back() >= 0, name(), " must read ", output.name, " to give its gradient");
+    }
+  }
+
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
+    const auto [row, shape, dtype] = parse(call);
+    const Order order = result_order(call, int64_t(shape.size()));
+    Tensors gradients(results());
+    for (int r = 0; r < results(); ++r) {
+      if (const Tensor* input = wanted_input(call, r)) {
+        gradients[r] = context.empty_gradient(*input, order);
+      }
+    }
+    if (context.computes()) row.run(context, concrete(shape), order, gradients);
+    return gradients;
+  }
+
+  [[nodiscard]] Tensors decompose(const Call& call) const override {
+    const Tensors wide = parse(call).row.decompose();
+    Tensors gradients(results());
+    for (int r = 0; r < results(); ++r) {
+      if (const Tensor* input = wanted_input(call, r)) {
+        gradients[r] = wide[r].sum_to_size_symint(input->sym_sizes()).to(input->scalar_type());
+      }
+    }
+    return gradients;
+  }
+
+ private:
+  [[nodiscard]] RowParser::Parsed parse(const Call& call) const {
+    any_gradient(call);
+    return parser_.parse(call);
+  }
+
+  // The input whose gradient result r is, if it is given and that gradient is wanted.
+  [[nodiscard]] const Tensor* wanted_input(const Call& call, int r) const {
+    return has_bit(output_mask_of(call), r) ? call.tensor(owners_[r]) : nullptr;
+  }
+
+  RowParser parser_;
+  std::vector<int> owners_;  // For each result, the input whose gradient it is.
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_row_backward(const Op& forward, const RowOpEntry& entry) {
+  return std::make_unique<RowBackward>(forward, entry, RowFormulaInfo::of(entry.backward));
+}
+
+}  // namespace fusewise::ops

@@ -1,0 +1,142 @@
+#include "ops/rowwise/row_op.h"
+
+#include "dispatch/backward_op.h"
+#include "dispatch/checks.h"
+#include "tensor/plan_builder.h"
+
+namespace fusewise::ops {
+namespace {
+
+Declaration row_declaration(const RowOpEntry& entry) {
+  const RowFormulaInfo formula = RowFormulaInfo::of(entry.forward);
+  return {.name = entry.name,
+          .inputs = {formula.inputs.begin(), formula.inputs.end()},
+          .options = "*, " + entry.options + (entry.has_out ? ", ScalarType? out_dtype=None" : ""),
+          .results = {formula.outputs.begin(), formula.outputs.end()},
+          .reduction = kAlongRows,
+          .has_out = entry.has_out};
+}
+
+// -1 if none has that name.
+int index_named(const std::vector<OperandInfo>& operands, std::string_view name) {
+  const auto found = std::ranges::find(operands, name, &OperandInfo::name);
+  return found == operands.end() ? -1 : int(found - operands.begin());
+}
+
+}  // namespace
+
+RowParser::RowParser(const Op& op, RowFormula formula) : formula_(formula), keywords_(op) {
+  for (const OperandInfo& input : RowFormulaInfo::of(formula).inputs) {
+    positions_.push_back(op.position_of(input.name));
+  }
+}
+
+RowParser::Parsed RowParser::parse(const Call& call) const {
+  check_dtypes(call);
+  check_rank(call, positions_[0], 1);
+  Shape shape = broadcast_shape(call);
+  check_roles(call, shape);
+  const ScalarType dtype = promoted_dtype(call);
+  RowCall row{formula_, keywords_.read(call, {.dtype = engine_dtype(dtype)}), {}};
+  for (const int position : positions_) row.inputs.push_back(call.tensor_or_undefined(position));
+  return {std::move(row), std::move(shape), dtype};
+}
+
+RowOp::RowOp(const RowOpEntry& entry, const Ops& earlier)
+    : PublicOp(row_declaration(entry)),
+      parser_(*this, entry.forward),
+      without_last_(entry.without_last),
+      out_dtype_(position_of("out_dtype")) {
+  if (entry.after_adding.empty()) {
+    own_backward_ = make_row_backward(*this, entry);
+    backward_ = own_backward_.get();
+  } else {
+    backward_ = find_op(earlier, entry.after_adding).backward_op();
+    sum_result_ = RowFormulaInfo::of(entry.forward).early_output;
+  }
+  link_backward();
+}
+
+void RowOp::link_backward() {
+  const Declaration& backward = backward_->declaration();
+  for (const OperandInfo& read : backward.inputs) {
+    if (read.kind == Kind::Gradient) continue;
+    const bool is_sum = sum_result_ >= 0 && is_data(read.role);
+    const int result = is_sum ? sum_result_ : index_named(declaration().results, read.name);
+    saved_.push_back(result >= 0 ? inputs() + result : position_of(read.name));
+    TORCH_CHECK(saved_.back() >= 0, "fusewise.", name(), " has no ", read.name, " for backward");
+  }
+  for (const OperandInfo& input : declaration().inputs) {
+    // Every addend has the gradient of the sum.
+    const bool is_addend = sum_result_ >= 0 && is_data(input.role);
+    gradient_of_.push_back(is_addend ? 0 : index_named(backward.results, input.name));
+    TORCH_CHECK(gradient_of_.back() >= 0, backward.name, " has no gradient of ", input.name);
+  }
+}
+
+RowParser::Parsed RowOp::parse(const Call& call) const {
+  RowParser::Parsed parsed = parser_.parse(call);
+  if (without_last_ && !parsed.row.inputs.back().defined()) {
+    parsed.row.formula = *without_last_;
+    parsed.row.inputs.pop_back();
+  }
+  return parsed;
+}
+
+ScalarType RowOp::dtype_of_result(const Call& call, int r, ScalarType usual) const {
+  return r == 0 ? float_dtype(call, out_dtype_, usual) : usual;
+}
+
+Tensors RowOp::run(const Call& call, const DeviceContext& context) const {
+  const auto [row, shape, dtype] = parse(call);
+  const Order order = result_order(call, int64_t(shape.size()));
+  const Shape strides = strides_like(call.tensor(0), shape, order);
+  Tensors made;
+  for (int r = 0; r < results(); ++r) {
+    made.push_back(context.result(r, shape, strides, dtype_of_result(call, r, dtype)));
+  }
+  if (context.computes()) row.run(context, concrete(shape), order, made);
+  return made;
+}
+
+Tensors RowOp::decompose(const Call& call) const {
+  const RowParser::Parsed parsed = parse(call);
+  Tensors made = parsed.row.decompose();
+  for (int r = 0; r < results(); ++r) made[r] = made[r].to(dtype_of_result(call, r, parsed.dtype));
+  return made;
+}
+
+InputMask RowOp::saves(const Call&, InputMask) const {
+  InputMask mask = 0;
+  for (const int source : saved_) mask |= 1U << source;
+  return mask;
+}
+
+Tensors RowOp::gradients(const Call& call, const Tensors& results, const Tensors& grads,
+                         InputMask output_mask) const {
+  Tensors computed(backward_->results());
+  if (sum_result_ >= 0 && !grads[0].defined()) {
+    computed[0] = grads[sum_result_];
+  } else {
+    Stack others;
+    for (const int source : saved_) {
+      others.push_back(source < inputs() ? call.args[source] : results[source - inputs()]);
+    }
+    const auto options_end = out_dtype_ < 0 ? call.args.end() : call.args.begin() + out_dtype_;
+    others.insert(others.end(), call.args.begin() + inputs(), options_end);
+    InputMask wanted = 0;
+    for (int i = 0; i < inputs(); ++i)
+      wanted |= InputMask(has_bit(output_mask, i)) << gradient_of_[i];
+    Tensors incoming = grads;
+    incoming.resize(backward_->inputs() - saved_.size());
+    computed = backward_->dispatch(backward_arguments(incoming, others, wanted));
+  }
+  Tensors found(inputs());
+  for (int i = 0; i < inputs(); ++i) {
+    // Autograd sums a gradient to a broadcast addend's shape, and casts it.
+    if (has_bit(output_mask, i)) found[i] = computed[gradient_of_[i]];
+  }
+  return found;
+}
+
+}  // namespace fusewise::ops

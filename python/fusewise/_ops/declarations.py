@@ -1,0 +1,32 @@
+"""What each op declares about its operands (csrc/dispatch/declaration.h)."""
+
+from typing import Literal, NamedTuple
+
+from .._extension import declarations
+
+Role = Literal["data", "broadcast", "per_column", "per_row", "per_tensor", "index"]
+
+
+class Declaration(NamedTuple):
+    inputs: dict[str, Role]
+    results: dict[str, Role]
+    """By their keywords in the `out` overload; a backward op's by the inputs they belong to."""
+    has_out: bool
+    reduced_axis: int
+    """Counted from the end, or 0 for none."""
+    keepdim: bool
+    differentiable: bool
+    has_gate: bool
+    """Whether the first input may hold both of a gate's, when the second is None."""
+    backward_of: str
+
+    @property
+    def outs(self) -> tuple[str, ...]:
+        return tuple(self.results) if self.has_out else ()
+
+    @property
+    def data(self) -> tuple[str, ...]:
+        return tuple(name for name, role in self.inputs.items() if role in ("data", "broadcast"))
+
+
+DECLARATIONS = {name: Declaration(**fields) for name, fields in declarations().items()}
