@@ -1,11 +1,13 @@
 """Builds the extension. The metadata is in pyproject.toml.
 
 FUSEWISE_CUDA=0|1     never or always build the CUDA kernels
+FUSEWISE_UNITY=0      compile every file by itself: slower in full, faster after an edit
 FUSEWISE_WERROR=1     make warnings errors
 FUSEWISE_SANITIZE=1   build the CPU kernels with AddressSanitizer and UBSan
 TORCH_CUDA_ARCH_LIST  the GPUs to build for; by default those that are visible
 """
 
+import copy
 import importlib.util
 import json
 import os
@@ -19,6 +21,13 @@ from setuptools import Extension, setup
 ROOT = Path(__file__).resolve().parent
 # With no GPU to ask. Newer cards compile the PTX once, when they first load it.
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
+
+
+# Each of these is compiled as one file, since its sources take less time than their headers do.
+UNITY_BUILDS = {
+    "op_layer.cpp": ("dispatch", "tensor", "ops", "python"),
+    "small_kernels.cu": ("cuda/common", "cuda/moe"),
+}
 
 
 def find_torch() -> bool:
@@ -61,6 +70,25 @@ def sources(*patterns: str) -> list[str]:
     return sorted(path.relative_to(ROOT).as_posix() for path in paths)
 
 
+def unified(separate: list[str], build_folder: Path) -> list[str]:
+    """The sources, with those of each unity build replaced by one file that includes them."""
+    units = []
+    for name, folders in UNITY_BUILDS.items():
+        unit = build_folder / name
+        prefixes = tuple(f"csrc/{folder}/" for folder in folders)
+        members = [s for s in separate if s.startswith(prefixes) and s.endswith(unit.suffix)]
+        if not members:
+            continue
+        separate = [s for s in separate if s not in members]
+        text = "".join(f'#include "{member.removeprefix("csrc/")}"\n' for member in members)
+        # ninja would compile it again after every write.
+        if not unit.exists() or unit.read_text() != text:
+            build_folder.mkdir(parents=True, exist_ok=True)
+            unit.write_text(text)
+        units.append(unit.relative_to(ROOT).as_posix())
+    return units + separate
+
+
 def extension(cuda: bool) -> Extension:
     from torch.utils import cpp_extension
 
@@ -68,7 +96,7 @@ def extension(cuda: bool) -> Extension:
     cxx = ["-std=c++20", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno"]
     cxx += ["-fvisibility=hidden", "-Wall", "-Wextra"]
     cxx += [f"-isystem{folder}" for folder in cpp_extension.include_paths()]
-    nvcc = ["-std=c++20", "-O3", "--fmad=false", "-Xcompiler=-fvisibility=hidden,-Wall"]
+    nvcc = ["-std=c++20", "-O2", "--fmad=false", "-Xcompiler=-fvisibility=hidden,-Wall"]
     nvcc += ["-Xfatbin=-compress-all"]
     if os.environ.get("FUSEWISE_WERROR") == "1":
         cxx.append("-Werror")
@@ -102,6 +130,12 @@ def build_arguments() -> dict[str, Any]:
             key = f"{sys.implementation.cache_tag}-torch{torch.__version__}"
             self.build_temp = str(ROOT / "build" / key)
             self.force = True
+
+        def build_extension(self, ext: Extension) -> None:
+            if os.environ.get("FUSEWISE_UNITY") != "0":
+                ext = copy.copy(ext)
+                ext.sources = unified(ext.sources, ROOT / "build" / "unity")
+            super().build_extension(ext)
 
         def run(self) -> None:
             super().run()

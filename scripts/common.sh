@@ -11,7 +11,7 @@ choose_python() {
   PYTHON=${PYTHON:-python3}
   if ! has_torch "$PYTHON"; then
     if ! has_torch .venv/bin/python; then
-      echo "$PYTHON has no torch 2.11 or newer, so it is installed into $PWD/.venv"
+      echo "$PYTHON has no torch 2.11 or newer, so it is installed into $PWD/.venv (a large download)"
       "$PYTHON" -m venv .venv
       .venv/bin/python -m pip install --quiet 'torch>=2.11' numpy
     fi
@@ -29,12 +29,26 @@ pip_install() {
   "$PYTHON" -m pip install --quiet "torch==$version" "$@"
 }
 
+# Without a GPU the CUDA kernels would take most of the build's time, and never run.
+choose_devices() {
+  [[ -z ${FUSEWISE_CUDA:-}${TORCH_CUDA_ARCH_LIST:-} ]] || return 0
+  "$PYTHON" -c 'import sys, torch; sys.exit(torch.cuda.device_count() > 0)' || return 0
+  echo "No GPU is visible, so this build is for the CPU. FUSEWISE_CUDA=1 adds the GPU kernels."
+  export FUSEWISE_CUDA=0
+}
+
 # Builds fusewise in place, and installs it with the extras named, as in: install_fusewise test
 install_fusewise() {
   choose_python
+  choose_devices
   pip_install 'setuptools>=77' ninja numpy
-  echo "Building fusewise for $PYTHON. The first build takes several minutes."
-  pip_install --no-build-isolation --editable ".${1:+[$1]}"
+  echo "Building fusewise for $PYTHON. The first build takes a few minutes."
+  mkdir -p build
+  # Of all that pip prints, this shows fusewise's own notes, and each file as it is compiled.
+  local progress='s|^ *(fusewise: .*)|\1|p; s|^ *(\[[0-9]+/[0-9]+\]).* -c [^ ]*/([^ /]+) .*|\1 \2|p'
+  pip_install --verbose --verbose --no-build-isolation --editable ".${1:+[$1]}" 2>&1 |
+    tee build/install.log | sed --unbuffered --quiet --regexp-extended "$progress" ||
+    { tail --lines 60 build/install.log; echo "The whole log is $PWD/build/install.log"; exit 1; } >&2
 }
 
 fail_if_any() {
