@@ -50,7 +50,7 @@ def checks(row: Row, result: Mapping[str, Any]) -> Iterator[Check]:
     def speedup_on(peer: str | None, bound: float) -> list[Check]:
         if peer not in times:
             return []
-        return [Check(f"x faster than {peer}", times[peer] / ours, bound, at_least=True)]
+        return [Check(f"x {peer}'s speed", times[peer] / ours, bound, at_least=True)]
 
     if row.suite in ("headline", "large"):
         yield from time_over("floor", 1.10 if row.backward else 1.05)
