@@ -8,10 +8,11 @@ TORCH_CUDA_ARCH_LIST  the GPUs to build for; by default those that are visible
 """
 
 import copy
+import importlib.metadata
 import importlib.util
 import json
 import os
-import site
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ from typing import Any
 from setuptools import Extension, setup
 
 ROOT = Path(__file__).resolve().parent
-# With no GPU to ask. Newer cards compile the PTX once, when they first load it.
-DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
+OLDEST_TORCH = "torch>=2.11"
+# With no GPU to ask: those of these that the toolkit knows. Any other card from sm_90 on compiles
+# the PTX once, when it first loads it.
+DEFAULT_ARCHITECTURES = ("7.5", "8.0", "8.9", "9.0+PTX", "10.0", "12.0")
 
 
 # Each of these is compiled as one file, since its sources take less time than their headers do.
@@ -30,16 +33,49 @@ UNITY_BUILDS = {
 }
 
 
+def installers_path() -> list[str]:
+    """The module path of the Python that runs pip.
+
+    pip hides it from an isolated build, by replacing PYTHONPATH and turning the user's site off. So
+    this starts that Python again, with the environment of pip's own process.
+    """
+    entries = os.fsdecode(Path(f"/proc/{os.getppid()}/environ").read_bytes()).split("\0")
+    environment = {name: value for name, _, value in (e.partition("=") for e in entries) if name}
+    command = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.path[1:]))"]
+    printed = subprocess.check_output(command, env=environment, cwd=f"/proc/{os.getppid()}/cwd")
+    return json.loads(printed.splitlines()[-1])
+
+
 def find_torch() -> bool:
     """Make the user's torch importable, also from pip's isolated build environment."""
     if importlib.util.find_spec("torch"):
         return True
-    user_site = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    folders = [*site.getsitepackages(), *user_site]
+    folders = installers_path()
     if not any(Path(folder, "torch", "__init__.py").exists() for folder in folders):
         return False
     sys.path.extend(folders)
     return True
+
+
+def refuse_isolated_uv() -> None:
+    """uv builds in an environment of its own, which says nothing about the one it installs into."""
+    # Its build environments lie in a folder of its cache, such as builds-v0.
+    if "UV" in os.environ and Path(sys.prefix).parent.name.startswith("builds-"):
+        raise SystemExit(
+            "fusewise must be built against the torch that will import it, which uv hides. Run:\n"
+            "  uv pip install torch numpy setuptools ninja\n"
+            "  uv pip install --no-build-isolation SOURCE\n"
+            "SOURCE is fusewise's folder, sdist or git URL. For uv projects, see docs/install.md."
+        )
+
+
+def default_architectures(nvcc: Path) -> str:
+    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    return ";".join(
+        name
+        for name in DEFAULT_ARCHITECTURES
+        if "sm_" + name.removesuffix("+PTX").replace(".", "") in known
+    )
 
 
 def wants_cuda() -> bool:
@@ -57,7 +93,9 @@ def wants_cuda() -> bool:
         obstacle = "no CUDA toolkit was found (put nvcc on PATH, or set CUDA_HOME)"
     else:
         if not os.environ.get("TORCH_CUDA_ARCH_LIST") and torch.cuda.device_count() == 0:
-            os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
+            os.environ["TORCH_CUDA_ARCH_LIST"] = default_architectures(
+                Path(CUDA_HOME, "bin", "nvcc")
+            )
         return True
     if choice == "1":
         raise SystemExit(f"fusewise: FUSEWISE_CUDA is 1, but {obstacle}")
@@ -149,8 +187,16 @@ def build_arguments() -> dict[str, Any]:
     return {"ext_modules": [extension(wants_cuda())], "cmdclass": {"build_ext": Build}}
 
 
-if find_torch():
-    setup(**build_arguments())
+def requirements(torch: str) -> list[str]:
+    return [torch, "typing_extensions>=4.1"]
+
+
+if "sdist" in sys.argv:
+    setup(install_requires=requirements(OLDEST_TORCH))
+elif find_torch():
+    built_for = f"torch=={importlib.metadata.version('torch')}"
+    setup(install_requires=requirements(built_for), **build_arguments())
 else:
+    refuse_isolated_uv()
     # pip installs it into the build environment, and then runs this file again.
-    setup(setup_requires=["torch>=2.11", "numpy"])
+    setup(install_requires=requirements(OLDEST_TORCH), setup_requires=[OLDEST_TORCH, "numpy"])

@@ -7,8 +7,10 @@ suites:
   token     one token in a CUDA graph
   call      wall time of a call from Python, on the GPU
   scaling   time and scratch memory at ten times the rows, on the GPU
+  layouts   narrow, transposed and many-dimensional tensors, and rare options, on the GPU
   cpu       the CPU, with its best instruction set
   avx2      the CPU, with fusewise and eager both held to AVX2
+  cpu-layouts  the rows of layouts, on the CPU
   import    import time and library size
 """
 
@@ -56,7 +58,8 @@ def _arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
 
     can_run = {suite: torch.cuda.is_available() or arguments.tiny for suite in SUITES}
-    can_run |= {"cpu": True, "avx2": "avx2" in fusewise.build_info()["cpu_isas"], "import": True}
+    can_run |= dict.fromkeys([*CPU_SUITES, "import"], True)
+    can_run["avx2"] = "avx2" in fusewise.build_info()["cpu_isas"]
     for suite in arguments.suites:
         if suite not in can_run:
             parser.error(f"there is no suite {suite!r}; choose from {', '.join(can_run)}")

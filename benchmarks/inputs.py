@@ -1,7 +1,7 @@
 """Describes a workload's tensors, makes them, and counts the bytes that an op must move."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ class Input:
     between: tuple[float, float] | None = None  # uniform in this range; None: standard normal
     channels_last: bool = False
     chunk_of: int = 1  # the first of this many chunks of a wider tensor
+    view: Callable[[Tensor], Tensor] = lambda x: x  # what the op gets of it
     trained: bool = True
     # What the best possible backward does with it.
     reread: bool = True
@@ -32,7 +33,7 @@ class Input:
             data.random_(int(self.between[0]), int(self.between[1]), generator=generator)
         if self.channels_last:
             return data[offset:].view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
-        return data[offset:].view(shape)[..., : self.shape[-1]]
+        return self.view(data[offset:].view(shape)[..., : self.shape[-1]])
 
 
 def size_in_bytes(tensors: Iterable[Tensor | None]) -> int:

@@ -18,7 +18,7 @@ import fusewise
 from . import liger, timing
 from .case import Case, as_tuple
 from .inputs import size_in_bytes
-from .suites import CPU_SUITES, Row
+from .suites import CPU_SUITES, LAYOUT_SUITES, Row
 from .workloads import HEADLINE
 
 # Far above any rounding, FP8's included: this catches a kernel that is fast because it is wrong.
@@ -56,6 +56,8 @@ def peers_of(row: Row, settings: Settings) -> list[str]:
     peers = list(settings.peers)
     if row.suite == "scaling":
         return []
+    if row.suite in LAYOUT_SUITES:
+        return [peer for peer in peers if peer == "eager"]
     # A compiled call costs much the same for any formula.
     if row.suite == "avx2" or (row.suite == "call" and row.name not in HEADLINE):
         peers = [peer for peer in peers if peer != "compile"]
@@ -154,7 +156,7 @@ def _compare(row: Row, settings: Settings) -> dict[str, Any]:
             errors[name] = summary_of(error)
 
     result: dict[str, Any] = {"us": _times(case, steps, settings), "errors": errors}
-    if row.suite not in ("token", "call", *CPU_SUITES):
+    if row.suite not in ("token", "call", *CPU_SUITES, *LAYOUT_SUITES):
         result["us"]["floor"] = case.least_bytes / _bandwidth(settings)
     if "fusewise" in samples and "eager" in samples:
         difference = _difference(samples["fusewise"], samples["eager"])

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from .layouts import LAYOUTS
 from .workloads import HEADLINE, WORKLOADS, Size, Workload
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -21,7 +22,7 @@ class Row:
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS[self.name]
+        return WORKLOADS.get(self.name) or LAYOUTS[self.name]
 
     @property
     def shape(self) -> str:
@@ -100,6 +101,12 @@ def _cpu(suite: str) -> Iterator[Row]:
         yield from _with_backward(row) if name in HEADLINE else [row]
 
 
+def _layouts(suite: str, size: Size) -> Iterator[Row]:
+    for dtype, name in itertools.product(("bfloat16", "float32"), LAYOUTS):
+        if dtype == "bfloat16" or "round_steps" not in name:
+            yield from _with_backward(Row(suite, name, size, dtype))
+
+
 def _scaling() -> Iterator[Row]:
     for name in _ENGINES:
         rows, width = WORKLOADS[name].large
@@ -113,10 +120,13 @@ SUITES: dict[str, Callable[[], Iterator[Row]]] = {
     "token": lambda: _in_each_dtype(_token()),
     "call": lambda: _one_token("call"),
     "scaling": _scaling,
+    "layouts": lambda: _layouts("layouts", (4096, 4096)),
     "cpu": lambda: _cpu("cpu"),
     "avx2": lambda: _cpu("avx2"),
+    "cpu-layouts": lambda: _layouts("cpu-layouts", CPU_SIZE),
 }
-CPU_SUITES = ("cpu", "avx2")
+CPU_SUITES = ("cpu", "avx2", "cpu-layouts")
+LAYOUT_SUITES = ("layouts", "cpu-layouts")
 
 
 def rows_of(suites: Sequence[str]) -> list[Row]:

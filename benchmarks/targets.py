@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .suites import Row
+from .suites import LAYOUT_SUITES, Row
 
 PEERS = ("eager", "compile", "liger")
 # A target of parity allows this much for noise, but not on large tensors.
@@ -57,6 +57,8 @@ def checks(row: Row, result: Mapping[str, Any]) -> Iterator[Check]:
         yield from time_over(_fastest(times, PEERS), 1.02)
     elif row.suite == "awkward":
         yield from time_over(_fastest(times, ("eager", "compile")), NOISE)
+    elif row.suite in LAYOUT_SUITES:
+        yield from time_over("eager", NOISE if row.workload.options.get("round_steps") else 2)
     elif row.suite == "token" and row.name == "sigmoid_topk":
         yield from speedup_on("compile", 3)
     elif row.suite == "token":

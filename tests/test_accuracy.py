@@ -17,7 +17,9 @@ INF, NAN = math.inf, math.nan
 # A case's tests run one after another, so the oracle runs once for all instruction sets.
 @functools.lru_cache(maxsize=8)
 def expected(case, dtype, result_dtype):
-    return activation_bounds(case.name, case.formula, finite_inputs(dtype).double(), result_dtype)
+    return activation_bounds(
+        case.activation, case.formula, finite_inputs(dtype).double(), result_dtype
+    )
 
 
 @pytest.fixture(scope="module", params=UNARY, ids=lambda case: case.id)

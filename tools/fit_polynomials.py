@@ -16,7 +16,7 @@ Array = NDArray[np.float64]
 Curve = Callable[[Array], Array]
 
 HEADER = Path(__file__).resolve().parent.parent / "csrc" / "math" / "polynomials.h"
-MILLS_SCALE = 0.3125
+MILLS_SCALE = 0.375
 
 
 @dataclass(frozen=True)
@@ -54,13 +54,19 @@ def after_linear_term(
     )
 
 
-def mills_argument(u: Array) -> Array:
-    return u / (1 - u) / MILLS_SCALE
+def mills_argument(t: Array) -> Array:
+    return (1 / t - 1) / MILLS_SCALE
 
 
-def mills(u: Array) -> Array:
-    scaled_tail: Array = special.erfcx(mills_argument(u) / np.sqrt(2)) / 2
-    return scaled_tail / (1 - u)
+def mills(t: Array) -> Array:
+    scaled_tail: Array = special.erfcx(mills_argument(t) / np.sqrt(2)) / 2
+    return scaled_tail / t
+
+
+def mills_fit(allowed: Curve, degrees: dict[str, int]) -> Fit:
+    meaning = "Phi(-a) = exp(-a^2 / 2) t P(t), t = 1 / (1 + kMillsScale a)"
+    interval = (1 / (1 + 12 * MILLS_SCALE), 1)
+    return Fit("mills", meaning, interval, mills, lambda t: 1 / mills(t) / allowed(t), degrees)
 
 
 FITS = [
@@ -85,23 +91,9 @@ FITS = [
         lambda s: s / np.cos(np.sqrt(s)),
         {"Short": 1, "Full": 3},
     ),
-    Fit(
-        "mills",
-        "Phi(-a) = exp(-a^2 / 2) t (1/2 + u P(u)), t = 1 / (1 + kMillsScale a), u = 1 - t",
-        (0, 0.8),
-        lambda u: (mills(u) - 0.5) / u,
-        # The accuracy bound widens with the condition number, about a^2.
-        lambda u: u / mills(u) / (1 + mills_argument(u) ** 2 / 4),
-        {"Full": 6},
-    ),
-    Fit(
-        "normal_centre",
-        "Phi(x) = 1/2 + x P(s), s = x^2",
-        (0, 1.25**2),
-        lambda s: special.erf(np.sqrt(s / 2)) / 2 / np.sqrt(s),
-        lambda s: np.sqrt(s) / special.ndtr(-np.sqrt(s)),
-        {"Full": 5},
-    ),
+    # Medium's accuracy bound widens with the condition number, about a^2.
+    mills_fit(lambda t: 1 + mills_argument(t) ** 2 / 4, {"Medium": 7}),
+    mills_fit(np.ones_like, {"Full": 9}),
     Fit(
         "normal_tail",
         "log2 Phi(-a) = -1 + a P(a)",

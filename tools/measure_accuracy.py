@@ -71,7 +71,7 @@ def measure(name: str, options: dict[str, str], device: str, density: int) -> li
     rows, shares = [[label], [label]], [0.0, 0.0]
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         x = sweeps.finite_inputs(dtype, density)
-        expected = bounds.activation_bounds(name, case.formula, x.double(), dtype)
+        expected = bounds.activation_bounds(case.activation, case.formula, x.double(), dtype)
         ours = []
         for backend in on_device:
             with backends.using(backend):

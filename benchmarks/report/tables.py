@@ -14,8 +14,10 @@ TITLES = {
     "token": "GPU, one token in a CUDA graph",
     "call": "GPU, a call from Python",
     "scaling": "GPU, ten times the rows",
+    "layouts": "GPU, unusual layouts and options",
     "cpu": "CPU",
     "avx2": "CPU, held to AVX2",
+    "cpu-layouts": "CPU, unusual layouts and options",
 }
 COLUMNS = {
     "fusewise": "fusewise",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "cpu/tuning.h"
 #include "engine/row_plans.h"
@@ -23,6 +24,14 @@ struct Block {
   Pairing pairing = Pairing::None;
   bool sums_rows = false;
 };
+
+// The same elements, with rows and columns exchanged. A kernel then runs down narrow rows' columns.
+inline Block transposed(Block block) {
+  std::swap(block.rows, block.columns);
+  for (BlockOperand& operand : block.operand) std::swap(operand.stride, operand.row_stride);
+  block.pairing = Pairing::None;
+  return block;
+}
 
 using MapKernel = void (*)(const Block&);
 using RowKernel = void (*)(const Block&, const RowOptions<double>&);

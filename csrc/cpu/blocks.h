@@ -5,22 +5,26 @@
 
 #include "cpu/block.h"
 #include "cpu/engine.h"
+#include "cpu/transposed.h"
 
 namespace fusewise::cpu {
 
-// Blocks span two of the plan's dimensions, and one index of each of the others.
+// Blocks span the plan's innermost dimension and one more, and one index of each of the others.
 class Blocks {
  public:
   struct Shape {
     int64_t columns;
     int64_t rows;
-    int across = 0;
     int down = 1;
     bool may_join = false;  // Whether a thread may take neighbouring blocks as one.
   };
 
   static Shape whole_rows(const Plan& plan) {
-    return {plan.dim[0].size, ceil_div(tuning::kBlockElements, plan.dim[0].size)};
+    const int64_t width = plan.dim[0].size;
+    const int64_t fewest = has_transposed(plan) ? std::min(tuning::kTransposedRows,
+                                                           tuning::kTransposedElements / width)
+                                                : 0;
+    return {width, std::max(fewest, ceil_div(tuning::kBlockElements, width))};
   }
 
   Blocks(const Plan& plan, Shape shape, Pairing pairing = Pairing::None)
@@ -30,7 +34,7 @@ class Blocks {
     first_.sums_rows = plan.sum_dim == 0;
     for (int s = 0; s < slot::kCount; ++s) {
       const int64_t row_stride = shape.down < plan.rank ? plan.dim[shape.down].stride[s] : 0;
-      first_.operand[s] = {plan.operand[s], plan.dim[shape.across].stride[s], row_stride};
+      first_.operand[s] = {plan.operand[s], plan.dim[0].stride[s], row_stride};
     }
   }
 
@@ -78,7 +82,7 @@ class Blocks {
       index /= parts;
       const int64_t size =
           std::min(extent(d) * (d == joining_dim() ? joined : 1), dim.size - start);
-      if (d == shape_.across) block.columns = size;
+      if (d == 0) block.columns = size;
       if (d == shape_.down) block.rows = size;
       for (int s = 0; s < slot::kCount; ++s) {
         block.operand[s].data +=
@@ -91,7 +95,7 @@ class Blocks {
   [[nodiscard]] int64_t parts_of(int d) const { return ceil_div(plan_.dim[d].size, extent(d)); }
 
   [[nodiscard]] int64_t extent(int d) const {
-    if (d == shape_.across) return shape_.columns;
+    if (d == 0) return shape_.columns;
     return d == shape_.down ? shape_.rows : 1;
   }
 

@@ -10,15 +10,17 @@
 namespace fusewise::cpu {
 namespace {
 
+bool is_narrow(const Plan& plan) {
+  const int64_t width = plan.dim[0].size;
+  return plan.rank > 1 && width < tuning::kNarrowMapRow && width % tuning::kWidestVector != 0;
+}
+
 Blocks::Shape map_shape(const Plan& plan) {
   const bool sums = plan.sum_dim >= 0;
-  const bool turned = !sums && plan.rank > 1 && plan.dim[0].size < tuning::kShortRow &&
-                      plan.dim[1].size > plan.dim[0].size;
-  const int across = turned ? 1 : 0;
-  const int64_t columns = std::min(plan.dim[across].size,
-                                   sums || turned ? tuning::kSumColumns : tuning::kBlockElements);
-  if (plan.sum_dim > 0) return {columns, tuning::kSumRows, 0, plan.sum_dim};
-  return {columns, tuning::kBlockElements / columns, across, 1 - across, !sums && !turned};
+  const int64_t columns =
+      std::min(plan.dim[0].size, sums ? tuning::kSumColumns : tuning::kBlockElements);
+  if (plan.sum_dim > 0) return {columns, tuning::kSumRows, plan.sum_dim};
+  return {columns, tuning::kBlockElements / columns, 1, !sums};
 }
 
 Blocks::Shape row_shape(const Plan& plan, bool sums) {
@@ -46,15 +48,19 @@ void add_slices(const PartialSums& total) {
 class CpuEngine final : public Engine {
  public:
   void map(const Plan& plan, Stream) const override {
+    if (plan.sum_dim < 0 && is_narrow(plan)) return run_narrow_map(plan);
     const MapKernel kernel =
         kernels_for(plan.precision).map(plan.formula, plan.direction, plan.precision);
-    const Blocks::Shape shape = map_shape(plan);
-    const Blocks blocks(plan, shape, shape.across == 0 ? pairing_of(plan) : Pairing::None);
+    const Blocks blocks(plan, map_shape(plan), pairing_of(plan));
     blocks.for_each([&](const Block& block, int64_t) { kernel(block); });
   }
 
+  [[nodiscard]] bool sums_in_kernel(const Plan& plan) const override {
+    return !is_narrow(plan) || plan.dim[0].size >= tuning::kShortestSummedRow;
+  }
+
   void choose_slices(Plan& plan, uint64_t candidates) const override {
-    plan.sum_dim = pick_sum_dim(plan, candidates, tuning::kShortRow);
+    plan.sum_dim = pick_sum_dim(plan, candidates, /*enough=*/0);
     plan.slices = ceil_div(plan.dim[plan.sum_dim].size,
                            plan.sum_dim == 0 ? tuning::kSumColumns : tuning::kSumRows);
   }
@@ -72,7 +78,10 @@ class CpuEngine final : public Engine {
     return Blocks(plan, row_shape(plan, true)).count();
   }
 
+  [[nodiscard]] int64_t row_scratch_bytes(const RowPlan&) const override { return 0; }
+
   void rows(const RowPlan& plan, Stream) const override {
+    const bool transposed = has_transposed(plan) && plan.dim[0].size > tuning::kNarrowRow;
     const RowKernel kernel = kernels_for(plan.precision).rows(plan.row_formula);
     Blocks(plan, row_shape(plan, plan.sum_slots != 0)).for_each([&](Block block, int64_t index) {
       for (unsigned left = plan.sum_slots; left != 0; left &= left - 1) {
@@ -80,7 +89,10 @@ class CpuEngine final : public Engine {
         slice.stride = size_of(slice.dtype);
         slice.data += index * block.columns * slice.stride;
       }
-      kernel(block, plan.row_options);
+      if (!transposed) return kernel(block, plan.row_options);
+      const DenseCopies copies(block, /*written=*/~0U << plan.first_output);
+      kernel(copies.block(), plan.row_options);
+      copies.write_back();
     });
   }
 

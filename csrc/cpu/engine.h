@@ -10,6 +10,7 @@ namespace fusewise::cpu {
 const Engine& engine();
 
 // The engine's parts that have files of their own.
+void run_narrow_map(const Plan& plan);
 void run_quantise(const QuantPlan& plan);
 void run_router(const RouterPlan& plan);
 

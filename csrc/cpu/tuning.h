@@ -16,6 +16,21 @@ constexpr int64_t kRouterElementCost = 8;  // Where an activation's element cost
 constexpr int64_t kStagedElements = 4096;
 constexpr int64_t kReducePartialsColumns = 256;
 
+// A map whose rows are shorter than this, and not whole vectors, runs tiles of many rows as one.
+constexpr int64_t kNarrowMapRow = 128;
+constexpr int64_t kWidestVector = 32;
+constexpr int64_t kNarrowMapTile = 2048;
+
+// A block of a transposed tensor has rows enough to use whole cache lines, unless that takes too
+// much memory. It is copied a few columns at a time, which fit one set of the first-level cache.
+constexpr int64_t kTransposedRows = 32;
+constexpr int64_t kTransposedElements = 1 << 19;
+constexpr int64_t kTransposedColumns = 8;
+
+// From here on, a router bisects for the groups that stay, and sorts for the experts.
+constexpr int kManyGroups = 32;
+constexpr int kManyChosen = 32;
+
 // How far ahead a loop prefetches.
 constexpr int kMapAheadBytes = 1024;
 constexpr int kWeightedSumAheadBytes = 512;
@@ -25,13 +40,13 @@ constexpr int kWeightedSumAheadBytes = 512;
 // A block's sums stay in the first-level cache, and each adds few enough terms for float32.
 constexpr int64_t kSumColumns = 4096;
 constexpr int64_t kSumRows = 64;
-// A row shorter than this wastes most of a vector.
-constexpr int64_t kShortRow = 8;
+// A map leaves the sums of shorter rows to ATen.
+constexpr int64_t kShortestSummedRow = 32;
 // Up to this width, the row engine gives each lane a row of its own.
 constexpr int kNarrowRow = 12;
 // A lane adds this many of a row's terms in float32. Those sums are added in float64.
 constexpr int64_t kRowRunVectors = 32;
-// multi_add sums its terms in runs of this many, which keeps a long sum accurate.
+// multi_add sums its terms in runs of this many.
 constexpr int64_t kWeightedSumRun = 16;
 
 }  // namespace fusewise::cpu::tuning

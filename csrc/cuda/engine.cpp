@@ -8,6 +8,8 @@ class CudaEngine final : public Engine {
  public:
   void map(const Plan& plan, Stream stream) const override { launch_map(plan, stream); }
 
+  [[nodiscard]] bool sums_in_kernel(const Plan&) const override { return true; }
+
   void choose_slices(Plan& plan, uint64_t candidates) const override {
     choose_sum_slices(plan, candidates);
   }
@@ -21,6 +23,9 @@ class CudaEngine final : public Engine {
 
   [[nodiscard]] int64_t row_slices(const RowPlan& plan) const override {
     return count_row_slices(plan);
+  }
+  [[nodiscard]] int64_t row_scratch_bytes(const RowPlan& plan) const override {
+    return count_row_scratch_bytes(plan);
   }
   void rows(const RowPlan& plan, Stream stream) const override { launch_rows(plan, stream); }
   void quantise(const QuantPlan& plan, Stream stream) const override {

@@ -13,12 +13,16 @@ const Engine& engine();
 std::string toolkit_version();
 std::vector<std::string> architectures();
 
+// Whether kernels may overlap with their neighbours in a stream (common/pdl.cuh).
+void allow_pdl(bool allowed);
+
 // The engine's parts that live beside their kernels.
 void launch_map(const Plan& plan, Stream stream);
 void choose_sum_slices(Plan& plan, uint64_t candidates);
 void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
                             Stream stream);
 int64_t count_row_slices(const RowPlan& plan);
+int64_t count_row_scratch_bytes(const RowPlan& plan);
 void launch_rows(const RowPlan& plan, Stream stream);
 void launch_quantise(const QuantPlan& plan, Stream stream);
 void launch_weighted_sum(const WeightedSumPlan& plan, Stream stream);

@@ -81,9 +81,16 @@ constexpr int most_quant_row_threads(int pack_elements, bool narrow_dtype, int i
   return pack_elements > 2 && (narrow_dtype || inputs == 2) ? 1024 : 512;
 }
 
+// A few rows longer than this find their scales by group first, in a pass of its own.
+constexpr int64_t kLongestQuantRow = 1 << 17;
+constexpr int64_t kFewQuantRows = 32;
+
 // Mixture of experts.
 
 constexpr int kWeightedSumThreads = 128;
+
+// From here on, bisecting for the groups that stay is faster than comparing every pair.
+constexpr int kManyGroups = 64;
 
 // The warps of a block. Each takes one token, and needs `shared_bytes`.
 constexpr int router_warps(uint32_t shared_bytes) { return shared_bytes <= (8 << 10) ? 4 : 1; }
@@ -117,6 +124,10 @@ constexpr int kReducePartialsColumns = 8;  // The fewest of a block: one 32-byte
 constexpr int kRowShares = 2;              // Of eight elements, for each thread.
 constexpr int64_t kLongestHeldRow = 8192;  // A longer one is read again, from cache.
 constexpr int kLongRowThreads = 512;
+// Several blocks share a longer row, in segments, and so need two launches.
+constexpr int64_t kLongestWholeRow = 32768;
+constexpr int64_t kRowSegment = 16384;
+constexpr int64_t kMostRowSegments = 4096;  // Beyond that, each is a multiple of kRowSegment.
 
 // A row formula's column sums.
 constexpr int kNarrowRowThreads = 128;  // Of a block that takes several rows.

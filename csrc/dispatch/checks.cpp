@@ -92,6 +92,15 @@ void check_shape(const Call& call, std::string_view name, const Tensor& tensor,
   fail(call, name, " has shape ", tensor.sym_sizes(), ", but must have shape ", shape);
 }
 
+void check_out(const Call& call, int index, c10::SymIntArrayRef shape, ScalarType dtype) {
+  const Tensor& out = call.outs[index].toTensor();
+  const char* const name = call.op.result(index).name;
+  check_shape(call, name, out, shape);
+  if (out.scalar_type() == dtype) return;
+  fail(call, name, " is ", dtype_name(out.scalar_type()), ", but must be ", dtype_name(dtype),
+       " like the result", index == 0 ? "; out_dtype= changes that" : "");
+}
+
 void check_rank(const Call& call, int position, int64_t least) {
   const Tensor& input = call.args[position].toTensor();
   if (input.dim() >= least) return;

@@ -43,6 +43,9 @@ void check_roles(const Call& call, c10::SymIntArrayRef shape, InputMask inputs =
 void check_shape(const Call& call, std::string_view name, const Tensor& tensor,
                  c10::SymIntArrayRef shape);
 
+// That the `out` for result number `index` has that result's shape and dtype.
+void check_out(const Call& call, int index, c10::SymIntArrayRef shape, ScalarType dtype);
+
 void check_rank(const Call& call, int position, int64_t least);
 
 // Of the data inputs. As in torch, a 0-d tensor counts only where no other has dimensions.

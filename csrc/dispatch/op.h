@@ -54,7 +54,8 @@ struct Call {
 
   template <class T>
   [[nodiscard]] T option(int position, T absent) const {
-    return position < 0 || args[position].isNone() ? absent : args[position].to<T>();
+    const bool given = position >= 0 && size_t(position) < args.size();
+    return !given || args[position].isNone() ? absent : args[position].to<T>();
   }
 };
 
@@ -119,8 +120,8 @@ class PublicOp : public Op {
   [[nodiscard]] virtual Tensors with_tangents(const Call& call,
                                               c10::function_ref<Tensors()> fused) const;
 
-  // The private op that gradients() dispatches to, if this op owns one.
-  [[nodiscard]] virtual Op* backward_op() { return nullptr; }
+  // The private ops that gradients() dispatches to, as far as this op owns them.
+  [[nodiscard]] virtual std::vector<Op*> backward_ops() { return {}; }
 };
 
 using Ops = std::vector<std::unique_ptr<PublicOp>>;

@@ -3,6 +3,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_neg_view.h>
+#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include "dispatch/autograd.h"
@@ -76,10 +77,47 @@ void run(const Frame& frame) {
                              [&] { return context.empty({c10::SymInt(0)}, at::kFloat); }));
 }
 
-void decompose(const Frame& frame) {
+Tensors decomposition(const Call& call) {
+  return fill_unwanted(call.op.decompose(call),
+                       [&] { return any_gradient(call).new_empty({0}, at::kFloat); });
+}
+
+void decompose(const Frame& frame) { frame.finish(decomposition(frame.call())); }
+
+// On a device without kernels. A compiled graph relies on the strides that Meta has promised it.
+void decompose_with_strides(const Frame& frame) {
   const Call call = frame.call();
-  frame.finish(fill_unwanted(call.op.decompose(call),
-                             [&] { return any_gradient(call).new_empty({0}, at::kFloat); }));
+  Tensors results = decomposition(call);
+  Stack on_meta = call.args.vec();
+  for (int i = 0; i < call.op.inputs(); ++i) {
+    if (const Tensor* input = call.tensor(i)) {
+      on_meta[i] =
+          at::empty_strided(input->sizes(), input->strides(), input->options().device(at::kMeta));
+    }
+  }
+  const Call meta_call{call.op, on_meta};
+  const Tensors promised = call.op.run(meta_call, DeviceContext(meta_call));
+  for (size_t r = 0; r < results.size(); ++r) {
+    if (!promised[r].defined() || promised[r].strides() == results[r].strides()) continue;
+    results[r] =
+        results[r].new_empty_strided(promised[r].sizes(), promised[r].strides()).copy_(results[r]);
+  }
+  frame.finish(std::move(results));
+}
+
+// Inductor loses the offset of a view that a custom op writes to, so under functionalisation the
+// `out` overload is the op that returns its results, followed by copies.
+void write_by_copying(const Frame& frame) {
+  const Call call = frame.call();
+  const Tensors results = call.op.dispatch(call.args.vec());
+  for (int r = 0; r < int(results.size()); ++r) {
+    check_out(call, r, results[r].sym_sizes(), results[r].scalar_type());
+    const c10::Device device = call.outs[r].toTensor().device();
+    if (device == results[r].device()) continue;
+    fail(call, call.op.result(r).name, " is on ", device, ", but must be on ", results[r].device());
+  }
+  for (size_t r = 0; r < results.size(); ++r) call.outs[r].toTensor().copy_(results[r]);
+  frame.finish({});
 }
 
 void differentiate(const Frame& frame) {
@@ -199,7 +237,7 @@ void define_backward(torch::Library& library, Op& op) {
          {{DispatchKey::Autograd, differentiate_backward},
           {DispatchKey::Batched, decompose},
           {DispatchKey::FuncTorchBatched, decompose},
-          {DispatchKey::CompositeExplicitAutograd, decompose}});
+          {DispatchKey::CompositeExplicitAutograd, decompose_with_strides}});
 }
 
 }  // namespace
@@ -221,9 +259,10 @@ TORCH_LIBRARY(fusewise, library) {
       define(library, *op, true,
              {{DispatchKey::Autograd, refuse_gradients},
               {DispatchKey::ADInplaceOrView, bump_versions},
+              {DispatchKey::Functionalize, write_by_copying},
               {DispatchKey::Negative, resolve_negations}});
     }
-    if (Op* backward = op->backward_op()) define_backward(library, *backward);
+    for (Op* backward : op->backward_ops()) define_backward(library, *backward);
   }
   define_backward(library, no_gradient());
 }

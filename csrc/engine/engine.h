@@ -18,6 +18,10 @@ class Engine {
   // Runs a plan that has at least one element.
   virtual void map(const Plan& plan, Stream stream) const = 0;
 
+  // Whether to add up a map's sums in the kernel. If not, a plan without `sum_dim` stores their
+  // terms, each in its own place.
+  [[nodiscard]] virtual bool sums_in_kernel(const Plan& plan) const = 0;
+
   // Sets plan.sum_dim, to one of the dimensions with a bit in `candidates`, and plan.slices.
   virtual void choose_slices(Plan& plan, uint64_t candidates) const = 0;
 
@@ -29,6 +33,8 @@ class Engine {
 
   // The slices that a row formula's column sums need.
   [[nodiscard]] virtual int64_t row_slices(const RowPlan& plan) const = 0;
+
+  [[nodiscard]] virtual int64_t row_scratch_bytes(const RowPlan& plan) const = 0;
 
   // These too need at least one element.
   virtual void rows(const RowPlan& plan, Stream stream) const = 0;

@@ -10,7 +10,7 @@ namespace fusewise {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Short is float32 arithmetic with approximations that suit a 16-bit result. The dtypes alone
+// Short is float32 arithmetic with approximations that suit 16-bit data. The dtypes alone
 // decide it, never the layout, so an element has the same bits on every path.
 enum class Precision { Short, Full, Double };
 

@@ -12,7 +12,7 @@ namespace fusewise {
 // How an operand lies against the op's data, whose last dimension holds the columns.
 enum class Role : uint8_t {
   Data,       // Has the data's shape.
-  Broadcast,  // Data too, but broadcasts with the others of this role. May be a 0-d CPU tensor.
+  Broadcast,  // Data too, but broadcasts with the others of this role.
   PerColumn,  // 1-D, along the last dimension or the op's `dim`. Never widens the result.
   PerRow,     // Has the data's shape but for the last dimension.
   PerTensor,  // One element.

@@ -10,9 +10,11 @@ namespace fusewise {
 struct RowPlan : Plan {
   RowFormula row_formula = {};
   RowOptions<double> row_options;
+  int first_output = 0;
   // A bit for each slot that takes column sums, as `slices` dense rows of partial sums. The engine
   // sets their strides.
   unsigned sum_slots = 0;
+  char* scratch = nullptr;  // Of as many bytes as Engine::row_scratch_bytes() asks for.
 };
 
 // A quantising pipeline has no sums and one output, and reuses the other places.
@@ -38,6 +40,9 @@ struct QuantPlan : Plan {
     return pairing_of(*this, {slot::kBias, slot::kColumnScale});
   }
 };
+
+// A longer sum would lose accuracy, and leave a GPU's threads with too much each.
+constexpr int64_t kMostTerms = 64;
 
 // output = the sum over `terms` of input 0 times input 1, which is the same along a row.
 struct WeightedSumPlan : Plan {

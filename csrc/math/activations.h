@@ -3,8 +3,9 @@
 //   value(x, k)        f(x), where k is the op's one parameter (a slope, a beta), if it has one
 //   gradient(x, k, g)  g f'(x), with PyTorch's choices at kinks and for NaN
 //
-// Two optional flags only save work: kGradientIgnoresInput, and kNeverRounds, which says that the
-// value is exact in the dtype of x. table.h turns a struct into an op.
+// Three optional flags only save work: kGradientIgnoresInput; kNeverRounds, which says that the
+// value is exact in the dtype of x; and kHasMedium, which says that Medium precision (common.h)
+// makes it cheaper. table.h turns a struct into an op.
 #pragma once
 
 #include "math/common.h"
@@ -86,6 +87,7 @@ struct Cos {
 
 template <class M, class V>
 struct Tanh {
+  static constexpr bool kHasMedium = true;
   static FUSEWISE_INLINE V value(V x, V) { return M::tanh(x); }
   // 1 - tanh^2 would cancel.
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
@@ -96,6 +98,7 @@ struct Tanh {
 
 template <class M, class V>
 struct Sigmoid {
+  static constexpr bool kHasMedium = true;
   static FUSEWISE_INLINE V value(V x, V) { return M::logistic(x, V(1)).p; }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
     const auto [p, q] = M::logistic(x, V(1));
@@ -137,11 +140,12 @@ struct LeakyRelu {
 
 template <class M, class V>
 struct Elu {
+  static constexpr bool kHasMedium = true;
   static FUSEWISE_INLINE V value(V x, V alpha) {
     return select(x > V(0), x, alpha * M::expm1_nonpositive(negative_part(x)));
   }
   static FUSEWISE_INLINE V gradient(V x, V alpha, V g) {
-    return select(x > V(0), g, g * (alpha * M::conditioned_exp(negative_part(x))));
+    return select(x > V(0), g, g * (alpha * M::exp_factor(negative_part(x))));
   }
   // Keeps the branch not taken finite, for the second derivative.
   static FUSEWISE_INLINE V negative_part(V x) { return select(x > V(0), V(0), x); }
@@ -167,6 +171,7 @@ struct Hardswish {
 
 template <class M, class V>
 struct Softplus {
+  static constexpr bool kHasMedium = true;
   static constexpr double kThreshold = 20;  // PyTorch's: the identity from here on.
   static FUSEWISE_INLINE V value(V x, V) { return select(x > V(kThreshold), x, M::softplus(x)); }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
@@ -177,6 +182,7 @@ struct Softplus {
 // x sigmoid(beta x): silu and quick_gelu too.
 template <class M, class V>
 struct Swish {
+  static constexpr bool kHasMedium = true;
   static FUSEWISE_INLINE V value(V x, V beta) {
     return clamp_min(x, V(-kHuge)) * M::logistic(x, beta).p;
   }
@@ -188,9 +194,8 @@ struct Swish {
 
 template <class M, class V>
 struct Gelu {
-  static FUSEWISE_INLINE V value(V x, V) {
-    return clamp_min(x, V(-kHuge)) * M::close_normal_cdf(x);
-  }
+  static constexpr bool kHasMedium = true;
+  static FUSEWISE_INLINE V value(V x, V) { return clamp_min(x, V(-kHuge)) * M::normal_cdf(x); }
   static FUSEWISE_INLINE V gradient(V x, V, V g) {
     const V finite = clamp(x, V(-kHuge), V(kHuge));
     return g * fma(finite * V(0.3989422804014327), M::gaussian(x), M::normal_cdf(x));
@@ -200,12 +205,13 @@ struct Gelu {
 // x sigmoid(2u), since 1 + tanh(u) cancels; u = sqrt(2 / pi) (x + 0.044715 x^3).
 template <class M, class V>
 struct GeluTanh {
+  static constexpr bool kHasMedium = true;
   static constexpr double kLinear = 1.5957691216057308;
   static constexpr double kCubic = 0.044715;
   static constexpr double kSaturated = 100;  // The gate is exactly 0 or 1 here, even in float64.
 
   static FUSEWISE_INLINE Logistic<V> gate(V x) {
-    return M::logistic(x * fma(x * x, V(kCubic), V(1)), V(kLinear));
+    return M::logistic(x * fma(series_square(x), V(kCubic), V(1)), V(kLinear));
   }
   static FUSEWISE_INLINE V value(V x, V) {
     const V bounded = clamp_min(x, V(-kSaturated));
@@ -215,7 +221,7 @@ struct GeluTanh {
     const V below = clamp_min(x, V(-kSaturated));
     const auto [p, q] = gate(below);
     const V bounded = clamp_max(below, V(kSaturated));
-    const V slope = fma(bounded * bounded, V(3 * kCubic * kLinear), V(kLinear));
+    const V slope = fma(series_square(bounded), V(3 * kCubic * kLinear), V(kLinear));
     return g * (p * fma(bounded * slope, q, V(1)));
   }
 };
@@ -223,6 +229,7 @@ struct GeluTanh {
 // tanh(softplus(x)) = n / (n + 2), where n = e (e + 2) and e = exp(x).
 template <class M, class V>
 struct Mish {
+  static constexpr bool kHasMedium = true;
   static constexpr double kSaturated = 40;  // The gate is 1 even in float64, and n still finite.
 
   struct Gate {
@@ -230,8 +237,8 @@ struct Mish {
     V slope;
   };
   static FUSEWISE_INLINE Gate gate(V x) {
-    const V e = M::conditioned_exp(clamp_max(x, V(kSaturated)));
-    const V n = e * (e + V(2));
+    const V e = M::exp_factor(clamp_max(x, V(kSaturated)));
+    const V n = fma(e, e, e + e);
     const V r = M::reciprocal(n + V(2));
     return {select(x > V(kSaturated / 2), V(1), n * r), V(4) * (e * r) * fma(e, r, r)};
   }

@@ -3,7 +3,7 @@
 // On top of common.h it needs these of V, which are where the hardware differs:
 //
 //   fast_exp2(x, precision)        2^x; may flush subnormal results
-//   fast_reciprocal(x, precision)  1 / x for x >= 1, and 0 at infinity
+//   fast_reciprocal(x, precision)  1 / x for x >= 1, and 0 at infinity; rounded right if Full
 //   square_root(x, precision), reciprocal_root(x), copysign(x, sign)
 //   min_number(x, c)           min(x, c), and c where x is NaN
 //   to_bits(x), from_bits(i), to_float(i), shift_left<n>(i), shift_right<n>(i) (signed)
@@ -49,25 +49,32 @@ struct LibmSine {
 template <class V, class Precision>
 struct Approximate {
   static constexpr bool kShort = std::is_same_v<Precision, Short>;
+  static constexpr bool kFull = std::is_same_v<Precision, Full>;
+
+  // The library for a formula that knows only at run time that its results have 16 bits.
+  using Cheaper = Approximate<V, std::conditional_t<kFull, Medium, Precision>>;
 
   static FUSEWISE_INLINE V sqrt(V x) { return square_root(x, Precision{}); }
 
   static FUSEWISE_INLINE V rsqrt(V x) { return reciprocal_root(x); }
 
-  // The rounding of x log2(e) grows with |x|, as it would for an input that is off by an ulp.
-  static FUSEWISE_INLINE V conditioned_exp(V x) {
-    const V power = fast_exp2(x * V(kLog2E), Precision{});
-    // A subnormal has too few bits to be a factor of a float32 result.
-    return kShort ? power : select(x < V(-87), V(0), power);
-  }
-
   static FUSEWISE_INLINE V exp(V x) {
     if constexpr (kShort) {
-      return conditioned_exp(x);
+      return quick_exp(x);
     } else {
       // e^x may be finite where 2^n is not, so scale by 2^(n - 1).
       const auto [shifted, rest] = split_exp(clamp(x, V(-87.5), V(89)));
       return fma(rest, V(2), V(2)) * power_of_two(shifted - V(1));
+    }
+  }
+
+  // e^x as a factor of a result, for x below 88. It is 0 where it would be subnormal, and so have
+  // too few bits.
+  static FUSEWISE_INLINE V exp_factor(V x) {
+    if constexpr (kFull) {
+      return normal_exp(x);
+    } else {
+      return kShort ? quick_exp(x) : select(x < V(-87), V(0), quick_exp(x));
     }
   }
 
@@ -91,13 +98,13 @@ struct Approximate {
   }
 
   static FUSEWISE_INLINE V softplus(V x) {
-    const V e = fast_exp2(abs(x) * V(-kLog2E), Precision{});
+    const V e = kFull ? normal_exp(-abs(x)) : quick_exp(abs(x), V(-1));
     return fma(fma(log1p_polynomial(e, Precision{}), e, V(1)), e, clamp_min(x, V(0)));
   }
 
-  // The logistic function of scale * x. The scale folds into the exponent's constant.
+  // The logistic function of scale * x.
   static FUSEWISE_INLINE Logistic<V> logistic(V x, V scale) {
-    const V e = fast_exp2(x * (scale * V(-kLog2E)), Precision{});
+    const V e = kFull ? exp(x * -scale) : quick_exp(x, -scale);
     const V p = reciprocal(V(1) + e);
     return {p, min_number(e * p, V(1))};
   }
@@ -105,13 +112,29 @@ struct Approximate {
   static FUSEWISE_INLINE V reciprocal(V x) { return fast_reciprocal(x, Precision{}); }
 
   static FUSEWISE_INLINE V tanh(V x) {
-    const V s = x * x;
+    const V s = series_square(x);
     const V near_zero = x * fma(tanh_polynomial(s, Precision{}), s, V(1));
-    const V far = fma(logistic(abs(x), V(-2)).p, V(-2), V(1));
+    // Beside 1, the exponential's error does not show.
+    const V far = fma(Cheaper::logistic(abs(x), V(-2)).p, V(-2), V(1));
     return select(s < V(0.5625), near_zero, copysign(far, x));
   }
 
-  static FUSEWISE_INLINE V gaussian(V x) { return fast_exp2(x * x * V(-kLog2E / 2), Precision{}); }
+  // e^(-x^2 / 2).
+  static FUSEWISE_INLINE V gaussian(V x) {
+    if constexpr (!kFull) {
+      return quick_exp(series_square(x), V(-0.5));
+    } else {
+      // The exponential would magnify the rounding of x^2, so that is kept in two parts. The
+      // square of a's upper half is exact, and at the upper bound the result is 0.
+      using Bits = decltype(to_bits(x));
+      const V a = clamp(abs(x), V(0x1p-20), V(13.25));
+      const V upper = from_bits(to_bits(a) & Bits(0xfffff000));
+      const V small = (upper - a) * (upper + a) * V(0.5);
+      const V large = upper * upper * V(-0.5);
+      const auto [shifted, rest] = split_exp(large + small, large, small);
+      return (rest + V(1)) * power_of_two(shifted);
+    }
+  }
 
   // From the tail, because 1 + erf cancels for negative x.
   static FUSEWISE_INLINE V normal_cdf(V x) {
@@ -122,21 +145,9 @@ struct Approximate {
       tail = fast_exp2(fma(normal_tail_polynomial(a, Short{}), a, V(-1)), Short{});
     } else {
       const V t = reciprocal(fma(a, V(kMillsScale), V(1)));
-      const V u = V(1) - t;
-      tail = gaussian(x) * (t * fma(mills_polynomial(u, Full{}), u, V(0.5)));
+      tail = gaussian(x) * (t * mills_polynomial(t, Precision{}));
     }
     return select(x < V(0), tail, V(1) - tail);
-  }
-
-  // More accurate near 0. x Phi(x) has its minimum there, so its error bound is tightest there.
-  static FUSEWISE_INLINE V close_normal_cdf(V x) {
-    if constexpr (kShort) {
-      return normal_cdf(x);
-    } else {
-      const V s = x * x;
-      return select(s < V(1.5625), fma(normal_centre_polynomial(s, Full{}), x, V(0.5)),
-                    normal_cdf(x));
-    }
   }
 
   static FUSEWISE_INLINE V sin(V x) { return sine<0>(x); }
@@ -149,12 +160,36 @@ struct Approximate {
     V rest;
   };
 
+  static constexpr double kLn2High = 0.693359375;  // Nine bits, so its product with n is exact.
+
+  static FUSEWISE_INLINE V expm1_near_zero(V r) {
+    return fma(expm1_polynomial(r, Precision{}) * r, r, r);
+  }
+
   static FUSEWISE_INLINE SplitExp split_exp(V x) {
-    constexpr double kLn2High = 0.693359375;  // Nine bits, so its product with n is exact.
     const V shifted = fma(x, V(kLog2E), V(kRoundingShift));
     const V n = shifted - V(kRoundingShift);
-    const V r = fma(n, V(kLn2High - kLn2), fma(n, V(-kLn2High), x));
-    return {shifted, fma(expm1_polynomial(r, Precision{}), r * r, r)};
+    return {shifted, expm1_near_zero(fma(n, V(kLn2High - kLn2), fma(n, V(-kLn2High), x)))};
+  }
+
+  // The same for an exponent of large + small, which rounds to x.
+  static FUSEWISE_INLINE SplitExp split_exp(V x, V large, V small) {
+    const V shifted = fma(x, V(kLog2E), V(kRoundingShift));
+    const V n = shifted - V(kRoundingShift);
+    const V r = fma(n, V(-kLn2High), large) + fma(n, V(kLn2High - kLn2), small);
+    return {shifted, expm1_near_zero(r)};
+  }
+
+  // For x below 88. At the lower bound 2^n comes out as 0.
+  static FUSEWISE_INLINE V normal_exp(V x) {
+    const auto [shifted, rest] = split_exp(clamp_min(x, V(-88)));
+    return (rest + V(1)) * power_of_two(shifted);
+  }
+
+  // e^(scale x). The rounding of the exponent grows with |x|, as it would for an x that is off by
+  // an ulp. The scale folds into a constant, which must stay finite for x = 0.
+  static FUSEWISE_INLINE V quick_exp(V x, V scale = V(1)) {
+    return fast_exp2(x * clamp_min(scale * V(kLog2E), V(-3e38)), Precision{});
   }
 
   // x - n pi/2 for |n| < 2^15. Every part of pi/2 is positive, which keeps the sign of x = -0.
@@ -180,7 +215,7 @@ struct Approximate {
     using Bits = decltype(to_bits(x));
     const V shifted = fma(x, V(0.6366197723675814), V(kRoundingShift));
     const V r = minus_quarter_turns(x, shifted - V(kRoundingShift));
-    const V s = r * r;
+    const V s = series_square(r);
     const V sin_r = r * fma(sin_polynomial(s, Precision{}), s, V(1));
     const V cos_r = fma(cos_polynomial(s, Precision{}), s, V(1));
     const Bits quadrant = to_bits(shifted) + Bits(kQuarterTurns);

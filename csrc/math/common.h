@@ -19,6 +19,9 @@ namespace fusewise::math {
 // How closely to approximate: enough for a 16-bit result, or for a float32 one.
 struct Short {};
 struct Full {};
+// As Full, but an exponential is that of an argument which is off by a rounding or two. It serves
+// 16-bit gradients, whose zeros Short would miss, and results that are quantised.
+struct Medium : Full {};
 
 // Stands in for infinity in a factor whose cofactor is already zero there, to give the limit 0.
 constexpr double kHuge = 1e30;
@@ -33,6 +36,12 @@ struct Logistic {
 template <class V>
 FUSEWISE_INLINE V clamp(V x, V low, V high) {
   return clamp_max(clamp_min(x, low), high);
+}
+
+// x^2 for a series in it. It is never subnormal, which would make a CPU a hundred times slower.
+template <class V>
+FUSEWISE_INLINE V series_square(V x) {
+  return fma(x, x, V(0x1p-100));
 }
 
 template <class V, class... Higher>

@@ -10,17 +10,18 @@ namespace fusewise::math {
 // `Elementary` supplies sqrt, exp, expm1, log, log1p, sin, cos, tanh, erfc and sigmoid.
 template <class V, class Elementary>
 struct Exact : Elementary {
+  static constexpr bool kFull = true;
+  using Cheaper = Exact;
+
   static FUSEWISE_INLINE V reciprocal(V x) { return V(1) / x; }
   static FUSEWISE_INLINE V rsqrt(V x) { return V(1) / Elementary::sqrt(x); }
-  static FUSEWISE_INLINE V conditioned_exp(V x) { return Elementary::exp(x); }
+  static FUSEWISE_INLINE V exp_factor(V x) { return Elementary::exp(x); }
   static FUSEWISE_INLINE V expm1_nonpositive(V x) { return Elementary::expm1(x); }
   static FUSEWISE_INLINE V gaussian(V x) { return Elementary::exp(x * x * V(-0.5)); }
 
   static FUSEWISE_INLINE V normal_cdf(V x) {
     return V(0.5) * Elementary::erfc(x * V(-0.7071067811865476));
   }
-
-  static FUSEWISE_INLINE V close_normal_cdf(V x) { return normal_cdf(x); }
 
   // Only ever used up to the threshold of 20, far from overflow.
   static FUSEWISE_INLINE V softplus(V x) {

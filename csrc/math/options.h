@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "math/dtype.h"
 
@@ -25,10 +26,13 @@ struct Options {
   S offset = 0;
   Limit limit_at = Limit::None;
   bool has_offset = false;
+  // Whether to round x + bias, the activation and b + offset to `step_dtype`, as eager does.
+  bool rounds_steps = false;
+  DType step_dtype = DType::Float32;
 
   template <class To>
   [[nodiscard]] Options<To> as() const {
-    return {To(parameter), To(limit), To(offset), limit_at, has_offset};
+    return {To(parameter), To(limit), To(offset), limit_at, has_offset, rounds_steps, step_dtype};
   }
 };
 
@@ -46,8 +50,10 @@ struct RowOptions {
 
   template <class To>
   [[nodiscard]] RowOptions<To> as() const {
-    return {To(eps), To(weight_offset), To(scale), dtype, rounds_before_weight,
-            sigmoid, normalizes};
+    // A positive eps must stay so, or a row of zeros would give NaN.
+    const To kept_eps = eps > 0 && To(eps) == 0 ? std::numeric_limits<To>::denorm_min() : To(eps);
+    return {kept_eps, To(weight_offset), To(scale), dtype, rounds_before_weight,
+            sigmoid,  normalizes};
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace fusewise::math {
 
-constexpr double kMillsScale = 0.3125;
+constexpr double kMillsScale = 0.375;
 
 // 2^x = 1 + x P(x), on [0, 1]; error 8.6e-05.
 template <class V>
@@ -94,19 +94,18 @@ FUSEWISE_INLINE V cos_polynomial(V x, Full) {
   return horner(x, -0.5F, 0.0416666195F, -0.00138866284F, 2.43785998e-05F);
 }
 
-// Phi(-a) = exp(-a^2 / 2) t (1/2 + u P(u)), t = 1 / (1 + kMillsScale a), u = 1 - t, on [0, 0.8];
-// error 1.0e-07.
+// Phi(-a) = exp(-a^2 / 2) t P(t), t = 1 / (1 + kMillsScale a), on [0.182, 1]; error 1.3e-07.
 template <class V>
-FUSEWISE_INLINE V mills_polynomial(V x, Full) {
-  return horner(x, -0.776620269F, 0.506948888F, -0.00957718212F, -0.109963454F, -0.0542839915F,
-                0.0986791998F, -0.030440148F);
+FUSEWISE_INLINE V mills_polynomial(V x, Medium) {
+  return horner(x, 0.149806395F, 0.145997152F, 0.155003637F, -0.0175882522F, 0.269200087F,
+                -0.320852637F, 0.140958726F, -0.0225250442F);
 }
 
-// Phi(x) = 1/2 + x P(s), s = x^2, on [0, 1.56]; error 1.4e-07.
+// Phi(-a) = exp(-a^2 / 2) t P(t), t = 1 / (1 + kMillsScale a), on [0.182, 1]; error 1.6e-08.
 template <class V>
-FUSEWISE_INLINE V normal_centre_polynomial(V x, Full) {
-  return horner(x, 0.398942232F, -0.0664897785F, 0.00997082237F, -0.00118178292F, 0.000109763438F,
-                -6.51857181e-06F);
+FUSEWISE_INLINE V mills_polynomial(V x, Full) {
+  return horner(x, 0.149588972F, 0.149970204F, 0.124514595F, 0.111926213F, -0.0678180531F,
+                0.238348186F, -0.452571422F, 0.367049217F, -0.143754169F, 0.0227462556F);
 }
 
 // log2 Phi(-a) = -1 + a P(a), on [0, 12]; error 1.3e-04.

@@ -23,6 +23,10 @@ struct DynamicScale {
   }
 };
 
+// The inverse of a given scale below this might overflow, so it and the values are scaled up first.
+constexpr float kTinyScale = 0x1p-120F;
+constexpr float kTinyScaleFactor = 0x1p24F;
+
 // After this, rounding to even rounds ties away from zero. For |x| < 2^22.
 template <class V>
 FUSEWISE_INLINE V ties_moved_away(V x) {

@@ -46,6 +46,37 @@ struct Ranking {
     }
   };
 
+  // The worst group that stays. A tie goes to the lower index.
+  struct Cutoff {
+    Key key;
+    int group;
+
+    [[nodiscard]] FUSEWISE_INLINE bool keeps(Key other_key, int other) const {
+      return other_key > key || (other_key == key && other <= group);
+    }
+  };
+
+  // Finds it bit by bit, which beats stays() for many groups. The caller counts the groups `first`,
+  // `first + step` and so on, and `sum` adds up the counts of all that share the work.
+  template <class Sum>
+  static FUSEWISE_INLINE Cutoff cutoff(const Key* group_keys, int groups, int kept, int first,
+                                       int step, Sum sum) {
+    const auto keeps_enough = [&](Cutoff tried) {
+      int count = 0;
+      for (int g = first; g < groups; g += step) count += int(tried.keeps(group_keys[g], g));
+      return sum(count) >= kept;
+    };
+    Cutoff found{0, groups - 1};
+    for (Key bit = kSign; bit != 0; bit >>= 1) {
+      if (keeps_enough({found.key | bit, found.group})) found.key |= bit;
+    }
+    for (int fewer = groups; fewer > 1;) {
+      fewer = (fewer + 1) / 2;
+      if (keeps_enough({found.key, found.group - fewer})) found.group -= fewer;
+    }
+    return found;
+  }
+
   // Whether fewer than `kept` groups beat this one. A tie goes to the lower index.
   static FUSEWISE_INLINE bool stays(const Key* group_keys, int groups, int group, int kept) {
     int better = 0;

@@ -1,7 +1,6 @@
 // A router's weights, as formulas of rows.h.
 #pragma once
 
-#include "math/activations.h"
 #include "math/rows.h"
 
 namespace fusewise::math {
@@ -14,22 +13,38 @@ struct NormalizeSum : RowFormulaBase {
 
   template <class V>
   using Held = V;
+  // Their product is scale / (sum + eps), which itself may overflow where the results do not.
+  template <class V>
+  struct Factors {
+    V inverse;
+    V scale;
+  };
+
+  template <class M, class V, class S>
+  static FUSEWISE_INLINE Logistic<V> logistic(V x, const RowOptions<S>& options) {
+    return size_of(options.dtype) == 2 ? M::Cheaper::logistic(x, V(1)) : M::logistic(x, V(1));
+  }
 
   template <class M, class V, class S>
   static FUSEWISE_INLINE V hold(const V* x, const RowOptions<S>& options) {
-    return options.sigmoid ? Sigmoid<M, V>::value(x[0], V(0)) : x[0];
+    return options.sigmoid ? logistic<M>(x[0], options).p : x[0];
   }
   template <class V>
   static FUSEWISE_INLINE void terms(const V& p, V* t) {
     t[0] = p;
   }
   template <class M, class V, class S>
-  static FUSEWISE_INLINE V factors(const V* sums, V, const RowOptions<S>& options) {
-    return options.normalizes ? V(options.scale) / (sums[0] + V(options.eps)) : V(options.scale);
+  static FUSEWISE_INLINE Factors<V> factors(const V* sums, V, const RowOptions<S>& options) {
+    if (!options.normalizes) return {V(1), V(options.scale)};
+    const V total = sums[0] + V(options.eps);
+    // The inverse of a subnormal total would overflow, and that of a huge one be subnormal.
+    const V shift = select(abs(total) < V(0x1p-120), V(0x1p24),
+                           select(abs(total) > V(0x1p120), V(0x1p-24), V(1)));
+    return {V(1) / (total * shift), V(options.scale) * shift};
   }
   template <class V, class S>
-  static FUSEWISE_INLINE void outputs(const V& p, const V& factor, const RowOptions<S>&, V* y) {
-    y[0] = p * factor;
+  static FUSEWISE_INLINE void outputs(const V& p, const Factors<V>& f, const RowOptions<S>&, V* y) {
+    y[0] = p * f.inverse * f.scale;
   }
 };
 
@@ -46,14 +61,15 @@ struct NormalizeSumBackward : RowFormulaBase {
   };
   template <class V>
   struct Factors {
-    V scale;
+    NormalizeSum::Factors<V> forward;
     V mean_grad;
   };
 
   template <class M, class V, class S>
   static FUSEWISE_INLINE Held<V> hold(const V* x, const RowOptions<S>& options) {
-    const V slope = options.sigmoid ? Sigmoid<M, V>::gradient(x[0], V(0), V(1)) : V(1);
-    return {NormalizeSum::hold<M>(x, options), slope, x[1]};
+    if (!options.sigmoid) return {x[0], V(1), x[1]};
+    const auto [p, q] = NormalizeSum::logistic<M>(x[0], options);
+    return {p, p * q, x[1]};
   }
   template <class V>
   static FUSEWISE_INLINE void terms(const Held<V>& held, V* t) {
@@ -69,7 +85,7 @@ struct NormalizeSumBackward : RowFormulaBase {
   template <class V, class S>
   static FUSEWISE_INLINE void outputs(const Held<V>& held, const Factors<V>& f,
                                       const RowOptions<S>&, V* y) {
-    y[0] = (held.grad - f.mean_grad) * f.scale * held.slope;
+    y[0] = (held.grad - f.mean_grad) * held.slope * f.forward.inverse * f.forward.scale;
   }
 };
 

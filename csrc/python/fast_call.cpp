@@ -159,7 +159,8 @@ PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t positional
   HANDLE_TH_ERRORS
   const auto& quick = *static_cast<const FastCall*>(PyCapsule_GetPointer(capsule, nullptr));
   const Given given{{values, size_t(positional)}, keyword_names};
-  if (!at::impl::torch_function_mode_enabled()) {
+  const bool is_traced = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+  if (!at::impl::torch_function_mode_enabled() && !is_traced) {
     for (const Overload& overload : quick.overloads) {
       if (auto stack = overload.parse(given)) return overload.call(*stack).release().ptr();
     }

@@ -10,8 +10,8 @@
 namespace fusewise::python {
 
 // A function that calls the first of the op's overloads that its arguments fit with no conversion.
-// Every other call goes to `general`: subclasses, __torch_function__ modes, conversions and all
-// mistakes.
+// Every other call goes to `general`: subclasses, __torch_function__ modes, tracing, conversions
+// and all mistakes.
 pybind11::object fast_call(const std::string& op, const std::vector<std::string>& overloads,
                            pybind11::object general);
 

@@ -77,5 +77,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);
+  module.def("allow_pdl", []([[maybe_unused]] bool allowed) {
+#ifdef FUSEWISE_WITH_CUDA
+    fusewise::cuda::allow_pdl(allowed);
+#endif
+  });
   module.def("use_cpu_isa", &fusewise::cpu::use_isa);
 }

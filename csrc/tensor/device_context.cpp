@@ -34,6 +34,19 @@ Footprint footprint(const Tensor& tensor) {
           {tensor.strides().data(), tensor.strides().size()}};
 }
 
+// Libraries that shard or offload weights free a storage and keep its tensor.
+void check_storage(const Call& call, const char* name, const Tensor& tensor) {
+  if (tensor.is_meta() || tensor.numel() == 0) return;
+  int64_t elements = tensor.storage_offset() + 1;
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  for (size_t d = 0; d < sizes.size(); ++d) elements += (sizes[d] - 1) * strides[d];
+  const auto needed = size_t(elements * tensor.element_size());
+  if (tensor.storage().nbytes() >= needed) return;
+  fail(call, name, " has a storage of ", tensor.storage().nbytes(),
+       " bytes, but its elements need ", needed, "; it may have been freed or offloaded");
+}
+
 }  // namespace
 
 DeviceContext::DeviceContext(const Call& call) : call_(call) {
@@ -49,11 +62,14 @@ DeviceContext::DeviceContext(const Call& call) : call_(call) {
   for (int i = 0; i < call.op.inputs(); ++i) {
     const Tensor* input = call.tensor(i);
     const OperandInfo& info = call.op.input(i);
-    if (input && !(info.role == Role::Broadcast && is_host_scalar(*input))) join(info.name, *input);
+    if (!input) continue;
+    if (info.role == Role::Data || !is_host_scalar(*input)) join(info.name, *input);
+    check_storage(call, info.name, *input);
   }
   if (!first) first = call.op.input(0).name;
   for (int r = 0; r < int(call.outs.size()); ++r) {
     join(call.op.result(r).name, call.outs[r].toTensor());
+    check_storage(call, call.op.result(r).name, call.outs[r].toTensor());
   }
   if (device_.is_cuda()) guard_.reset_device(device_);
 }
@@ -90,12 +106,7 @@ Tensor DeviceContext::result(int index, c10::SymIntArrayRef shape, c10::SymIntAr
                              ScalarType dtype) const {
   if (call_.outs.empty()) return empty(shape, strides, dtype);
   const Tensor& out = call_.outs[index].toTensor();
-  const char* const name = call_.op.result(index).name;
-  check_shape(call_, name, out, shape);
-  if (out.scalar_type() != dtype) {
-    fail(call_, name, " is ", dtype_name(out.scalar_type()), ", but must be ", dtype_name(dtype),
-         " like the result", index == 0 ? "; out_dtype= changes that" : "");
-  }
+  check_out(call_, index, shape, dtype);
   if (computes() && out.numel() > 0) check_memory(index);
   return out;
 }
@@ -114,6 +125,8 @@ Tensor DeviceContext::on_device(const Tensor& input) const {
 void DeviceContext::check_memory(int index) const {
   const Tensor& out = call_.outs[index].toTensor();
   const char* const name = call_.op.result(index).name;
+  // A copy-on-write tensor shares its memory only until it is written.
+  static_cast<void>(out.mutable_data_ptr());
   const Footprint written = footprint(out);
   if (!out.is_non_overlapping_and_dense() && overlaps_itself(written)) {
     fail(call_, name, " has shape ", out.sizes(), " and strides ", out.strides(),

@@ -8,13 +8,14 @@
 
 namespace fusewise::ops {
 
-// An input of the role Broadcast may be such a tensor, whatever the device of the others.
+// An input that need not have the data's shape may be such a tensor, whatever the device of the
+// others.
 inline bool is_host_scalar(const Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
 
 // While it lives, its device is the current one.
 class DeviceContext {
  public:
-  // Checks that the call's tensors share a device.
+  // Checks that the call's tensors share a device, and that their elements are there.
   explicit DeviceContext(const Call& call);
 
   // False on the meta device.

@@ -13,6 +13,8 @@ from ._integrations import vmap as _vmap
 from ._integrations.import_hook import after_import as _after_import
 from ._ops import functions as _functions
 from ._ops.unfused import unfused as unfused
+from ._options import Act as Act
+from ._options import GateOptions as GateOptions
 from ._patching import PatchReport as PatchReport
 from ._patching import patch as patch
 from ._patching import unpatch as unpatch
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
 else:
     globals().update(_functions.FUNCTIONS)
     __all__ = ["build_info", "decompose", "gated_linear", "nn", "reference", "unfused"]
-    __all__ += ["PatchReport", "patch", "unpatch", *reference.__all__]
+    __all__ += ["Act", "GateOptions", "PatchReport", "patch", "unpatch", *reference.__all__]
 
 _other_devices.register()
 _vmap.register()

@@ -6,7 +6,7 @@ what happens instead: it does without, or it raises when it is called.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -56,20 +56,6 @@ def wrap_packet(name: str, wrap: Callable[[Function], Function]) -> None:
         packet._op = function
 
 
-@contextlib.contextmanager
-def as_composites(kernels: Mapping[OpOverload, Function]) -> Iterator[None]:
-    """Inside, tracing sees each kernel's ops in place of the op that it stands for."""
-    key = _need("_C.DispatchKey.CompositeImplicitAutograd", "fusewise.decompose")
-    for op, kernel in kernels.items():
-        op.py_impl(key)(kernel)
-    try:
-        yield
-    finally:
-        for op in kernels:
-            del op.py_kernels[key]
-            op._dispatch_cache.clear()
-
-
 # A mark that a thread passes on to the threads that run its backward. Those get only torch's own
 # thread state, so the mark is the exclusion of a dispatch key that no tensor has.
 
@@ -85,6 +71,22 @@ def is_thread_marked() -> bool:
 
 def mark_thread(on: bool) -> None:
     _need("_C._dispatch_tls_set_dispatch_key_excluded", "unfused()")(_mark(), on)
+
+
+# Autograd.
+
+_top_saved_tensors_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+_graph_task_id = _find("_C._current_graph_task_id")
+
+
+def may_hook_saved_tensors() -> bool:
+    """False only if it is known that no hook, such as a checkpoint's, sees what is saved now."""
+    return _top_saved_tensors_hooks is None or _top_saved_tensors_hooks(False) is not None
+
+
+def is_in_backward() -> bool:
+    """False if that is not known."""
+    return _graph_task_id is not None and _graph_task_id() != -1
 
 
 # Transforms.

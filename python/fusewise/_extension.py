@@ -35,6 +35,11 @@ if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
     _C.use_cpu_isa(_isa)
 
 
+if (_pdl := os.environ.get("FUSEWISE_PDL", "")) not in ("", "0", "1"):
+    raise ValueError(f"fusewise: FUSEWISE_PDL is {_pdl!r}, but must be 0 or 1")
+_C.allow_pdl(_pdl != "0")
+
+
 def build_info() -> dict[str, Any]:
     """What this copy was built with, and the CPU instruction set in use.
 

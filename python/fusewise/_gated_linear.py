@@ -7,15 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from typing_extensions import Unpack
 
 import fusewise
 
 from . import reference
 from ._compat import is_exporting, may_be_transformed
+from ._ops.arguments import check_constant
 from ._ops.unfused import is_unfused, switch
+from ._options import GateOptions
 
 _gate_backward = torch.ops.fusewise._gated_act_backward.default
-# In the order in which the backward op takes them.
+_round_steps_backward = torch.ops.fusewise._gated_act_round_steps_backward.default
+# In the order in which the backward ops take them. Only the second has the last, `round_steps`.
 _GATE_DEFAULTS = {
     name: parameter.default
     for name, parameter in inspect.signature(reference.gated_act).parameters.items()
@@ -24,19 +28,26 @@ _GATE_DEFAULTS = {
 
 
 def gated_linear(
-    x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None = None, **gate_options: Any
+    x: Tensor,
+    up: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    **gate_options: Unpack[GateOptions],
 ) -> Tensor:
     """`F.linear(gated_act(x, up, **gate_options), weight, bias)`, in less memory.
 
     Backward recomputes the gate's result from x and up instead of saving it. With `up=None`, x is
     packed. `bias` is the linear layer's, and autocast acts as on `F.linear`.
     """
-    for name in gate_options:
+    for name, option in gate_options.items():
+        check_constant("gated_linear", name, option)
         if name not in _GATE_DEFAULTS:
             raise TypeError(
                 f"fusewise.gated_linear: {name} is no gate option; "
                 f"the options are {', '.join(_GATE_DEFAULTS)}"
             )
+    if isinstance(x, torch.fx.Proxy):
+        return F.linear(fusewise.gated_act(x, up, **gate_options), weight, bias)
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         name, value = ("weight", weight) if isinstance(x, Tensor) else ("x", x)
         raise TypeError(
@@ -65,7 +76,7 @@ def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | Non
 
 
 def _composed(
-    x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: dict[str, Any]
+    x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: GateOptions
 ) -> Tensor:
     product = fusewise.gated_act(x, up, **options)
     try:
@@ -108,7 +119,7 @@ class GatedLinear(torch.autograd.Function):
         up: Tensor | None,
         weight: Tensor,
         bias: Tensor | None,
-        options: dict[str, Any],
+        options: GateOptions,
     ) -> Tensor:
         ctx.save_for_backward(x, up, weight)
         ctx.options = options
@@ -133,9 +144,11 @@ class GatedLinear(torch.autograd.Function):
         grad_weight = flat.T @ product
         del product
         grad_product = (flat @ weight.to(grad.dtype)).view(*grad.shape[:-1], width)
-        options = (_GATE_DEFAULTS | ctx.options).values()
+        *options, rounds = (_GATE_DEFAULTS | ctx.options).values()
+        backward = _round_steps_backward if rounds else _gate_backward
+        options += [True] if rounds else []
         wanted = wants_x | wants_up << 1
-        grad_x, grad_up, _ = _gate_backward(grad_product, x, up, None, *options, wanted)
+        grad_x, grad_up, _ = backward(grad_product, x, up, None, *options, wanted)
         return (
             grad_x if wants_x else None,
             grad_up if wants_up else None,

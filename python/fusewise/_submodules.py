@@ -3,27 +3,46 @@
 Asked at every call, because hooks and adapters come and go during a model's life.
 """
 
+import weakref
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 import fusewise
 
-from ._compat import may_have_hooks, parameters_of
+from ._compat import is_in_backward, may_have_hooks, parameters_of
 from ._gated_linear import gated_linear
+from ._options import GateOptions
 
-_STOCK_TENSORS = (nn.Parameter, Tensor)
 # Some LoRA loaders replace the forward of the class itself, before or after this import.
 _TORCHS_FORWARD = (
     nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
 )
 
 
+_had_hooks: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module runs more than its class's forward."""
-    return may_have_hooks(module) or "forward" in module.__dict__
+    """Whether calling the module runs more than its class's forward.
+
+    In backward it gives the answer that the last forward pass got. A checkpoint must recompute what
+    it ran then, although a hook, such as a profiler's, may have come or gone.
+    """
+    hooked = may_have_hooks(module) or "forward" in module.__dict__
+    if (hooked or torch.is_grad_enabled()) and not torch.compiler.is_compiling():
+        if is_in_backward():
+            return _had_hooks.get(module, hooked)
+        _had_hooks[module] = hooked
+    return hooked
+
+
+def is_stock_tensor(value: object) -> bool:
+    """Not of a subclass, such as a quantised or a sharded weight."""
+    return type(value) in (nn.Parameter, Tensor)
 
 
 def is_stock_linear(module: nn.Module) -> bool:
@@ -32,9 +51,7 @@ def is_stock_linear(module: nn.Module) -> bool:
         return False
     parameters = parameters_of(module)
     return (
-        type(parameters.get("weight")) in _STOCK_TENSORS
-        and "bias" in parameters
-        and not has_hooks(module)
+        is_stock_tensor(parameters.get("weight")) and "bias" in parameters and not has_hooks(module)
     )
 
 
@@ -52,7 +69,9 @@ def project(projection: Any, x: Tensor) -> Tensor:
     return projection(x)
 
 
-def gate_and_project(x: Tensor, up: Tensor | None, projection: Any, **gate_options: Any) -> Tensor:
+def gate_and_project(
+    x: Tensor, up: Tensor | None, projection: Any, **gate_options: Unpack[GateOptions]
+) -> Tensor:
     if torch.is_grad_enabled() and is_stock_linear(projection):
         return gated_linear(x, up, projection.weight, projection.bias, **gate_options)
     return project(projection, fusewise.gated_act(x, up, **gate_options))

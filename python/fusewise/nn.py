@@ -1,13 +1,17 @@
 """Modules for the activations, the gated units, RMSNorm and a gated MLP."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 import fusewise
 
+from ._options import Act, Approximate, GateOptions
 from ._submodules import gate_and_project
+from .reference._common import promoted
 
 __all__ = [
     "ELU",
@@ -164,7 +168,7 @@ class GELU(_Activation):
 
     _op = "gelu"
 
-    def __init__(self, approximate: str = "none") -> None:
+    def __init__(self, approximate: Approximate = "none") -> None:
         super().__init__()
         self._keep(approximate=approximate)
 
@@ -196,7 +200,7 @@ class GeGLU(_GatedUnit):
 
     _op = "geglu"
 
-    def __init__(self, approximate: str = "none") -> None:
+    def __init__(self, approximate: Approximate = "none") -> None:
         super().__init__()
         self._keep(approximate=approximate)
 
@@ -220,7 +224,7 @@ class GatedAct(_GatedUnit):
 
     def __init__(
         self,
-        act: str = "silu",
+        act: Act = "silu",
         *,
         beta: float = 1.0,
         interleaved: bool = False,
@@ -229,6 +233,7 @@ class GatedAct(_GatedUnit):
         limit: float | None = None,
         limit_after: bool = False,
         offset: float = 0.0,
+        round_steps: bool = False,
     ) -> None:
         super().__init__()
         self._keep(
@@ -240,22 +245,25 @@ class GatedAct(_GatedUnit):
             limit=limit,
             limit_after=limit_after,
             offset=offset,
+            round_steps=round_steps,
         )
 
 
 class RMSNorm(_WithOptions):
-    """`fusewise.rms_norm` over a last dimension of `size`, with a learned weight.
+    """`fusewise.rms_norm` over the last dimension or dimensions, of `size`, with a learned weight.
 
-    The weight starts at 1 - weight_offset, so that a new module only normalises.
+    The weight starts at 1 - weight_offset, so that a new module only normalises. `eps=None` is the
+    machine epsilon of the dtype that it computes in, as in `torch.nn.RMSNorm`.
     """
 
     weight: nn.Parameter | None
+    eps: float | None
     weight_offset: float
 
     def __init__(
         self,
-        size: int,
-        eps: float = 1e-6,
+        size: int | Sequence[int],
+        eps: float | None = 1e-6,
         elementwise_affine: bool = True,
         *,
         weight_offset: float = 0.0,
@@ -277,12 +285,57 @@ class RMSNorm(_WithOptions):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """The norm of x; or, with `residual`, `fusewise.add_rms_norm`'s pair of norm and sum."""
-        if residual is None:
-            return fusewise.rms_norm(x, self.weight, **self._options())
-        return fusewise.add_rms_norm(x, residual, self.weight, **self._options())
+        operands = (x, residual, self.weight, self.size, self._options())
+        if isinstance(x, torch.fx.Proxy):
+            looks_at_x = self.eps is None or isinstance(self.size, Sequence)
+            if looks_at_x or _may_be_none(residual):
+                return _norm_as_leaf(*operands)
+        return _norm(*operands)
 
     def extra_repr(self) -> str:
         return f"{self.size}, {super().extra_repr()}"
+
+
+def _norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    size: int | Sequence[int],
+    options: dict[str, Any],
+) -> Any:
+    if options["eps"] is None:
+        dtype = torch.promote_types(promoted(x, residual), torch.float32)
+        options = {**options, "eps": torch.finfo(dtype).eps}
+    if not isinstance(size, Sequence):
+        if residual is None:
+            return fusewise.rms_norm(x, weight, **options)
+        return fusewise.add_rms_norm(x, residual, weight, **options)
+
+    first = -len(size)
+    if first == 0 or tuple(x.shape[first:]) != tuple(size):
+        raise RuntimeError(
+            f"fusewise.nn.RMSNorm: x has shape {list(x.shape)}, but must end in {list(size)}"
+        )
+    weight = None if weight is None else weight.flatten()
+    if residual is None:
+        return fusewise.rms_norm(x.flatten(first), weight, **options).unflatten(-1, size)
+    x, residual = (addend.flatten(first) for addend in torch.broadcast_tensors(x, residual))
+    return tuple(
+        r.unflatten(-1, size) for r in fusewise.add_rms_norm(x, residual, weight, **options)
+    )
+
+
+def _may_be_none(value: object) -> bool:
+    """Whether it stands for an optional argument of the root of a symbolic trace."""
+    if not isinstance(value, torch.fx.Proxy):
+        return False
+    return value.node.op == "placeholder" and value.node.args == (None,)
+
+
+@torch.fx.wrap
+def _norm_as_leaf(*operands: Any) -> Any:
+    """A symbolic trace records this call, and so leaves its branches to run time."""
+    return _norm(*operands)
 
 
 class GatedMLP(_WithOptions):
@@ -301,7 +354,7 @@ class GatedMLP(_WithOptions):
         packed: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **gate_options: Any,
+        **gate_options: Unpack[GateOptions],
     ) -> None:
         super().__init__()
         _check_gate(packed, gate_options)
@@ -322,7 +375,7 @@ class GatedMLP(_WithOptions):
         )
 
 
-def _check_gate(packed: bool, options: dict[str, Any]) -> None:
+def _check_gate(packed: bool, options: GateOptions) -> None:
     """Makes a wrong option fail where it was written, and not at the first call."""
     if options.get("dim", -1) != -1:
         raise ValueError(f"fusewise.nn.GatedMLP: dim is {options['dim']}, but must be -1")

@@ -131,3 +131,45 @@ def test_gated_mlp_refuses_a_wrong_option_at_once():
         nn.GatedMLP(4, 4, interleaved=True)
     with pytest.raises(ValueError, match="dim is 0, but must be -1"):
         nn.GatedMLP(4, 4, packed=True, dim=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("eps", [None, 1e-3])
+@pytest.mark.parametrize("size", [4, [4], (2, 4), torch.Size([3, 2, 4])])
+def test_rms_norm_over_several_dimensions(size, eps, affine, dtype, device):
+    ours, torchs = (
+        cls(size, eps, affine, device=device, dtype=dtype)
+        for cls in (fusewise.nn.RMSNorm, torch.nn.RMSNorm)
+    )
+    if affine:
+        torch.nn.init.uniform_(torchs.weight, 0.5, 2)
+        ours.load_state_dict(torchs.state_dict())
+    # Small enough for eps to show.
+    x = (randn(3, 2, 4, device=device, dtype=dtype) / 1000).requires_grad_()
+    assert_close(results_and_gradients(ours, x), results_and_gradients(torchs, x))
+    assert_close(ours(x, x[0]), [torchs(x + x[0]), x + x[0]])
+
+
+def test_rms_norm_refuses_other_last_dimensions():
+    with pytest.raises(RuntimeError, match=r"x has shape \[4, 2\], but must end in \[2, 4\]"):
+        fusewise.nn.RMSNorm((2, 4), elementwise_affine=False)(randn(4, 2))
+
+
+@pytest.mark.parametrize("as_root", [False, True])
+@pytest.mark.parametrize(
+    "module",
+    [
+        fusewise.nn.RMSNorm(8),
+        fusewise.nn.RMSNorm((3, 8), eps=None),
+        fusewise.nn.GatedMLP(8, 4),
+        fusewise.nn.GatedMLP(8, 4, bias=True, packed=True, act="gelu"),
+        fusewise.nn.SwiGLU(),
+    ],
+)
+def test_symbolic_trace(module, as_root):
+    x = randn(3, 8)
+    traced = torch.fx.symbolic_trace(module if as_root else torch.nn.Sequential(module))
+    assert torch.equal(traced(x), module(x))
+    if as_root and isinstance(module, fusewise.nn.RMSNorm):
+        assert_close(traced(x, x), module(x, x))

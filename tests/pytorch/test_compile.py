@@ -284,3 +284,20 @@ def test_an_inference_op_compiles_beside_gradients_and_refuses_backward(case, de
     assert_same(results, case.fused(*inputs))
     with pytest.raises(RuntimeError, match=f"{case.name}.*inference"):
         sum(r.float().sum() for r in results).backward()
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("module", [fusewise, torch.ops.fusewise], ids=["function", "op"])
+def test_inductor_writes_to_a_view_at_an_offset(module, device):
+    def write(x, buffer):
+        module.exp(x, out=buffer[2])
+        module.add_rms_norm(x, x, out=buffer[1], residual_out=buffer[3])
+
+    compiled = torch.compile(write, fullgraph=True, dynamic=True)
+    for width in (8, 24):
+        x = torch.rand(width, device=device)
+        found, expected = torch.zeros(2, 5, width, device=device).unbind()
+        found = found.clone()
+        compiled(x, found)
+        write(x, expected)
+        assert_same(found, expected)

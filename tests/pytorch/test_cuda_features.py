@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from harness import assert_same, flat, gradients, like, naming, outs_for, together
+from harness import assert_same, flat, gradients, in_new_process, like, naming, outs_for, together
 
 import fusewise
 from support.op_table import CASES, ONE_PER_OP, as_tuple, each, float_tensors
@@ -116,3 +116,27 @@ def test_inductor_with_cuda_graphs():
         inputs = [case.make("cuda", torch.bfloat16, seed=seed) for case in ONE_PER_OP]
         assert_same(flat(compiled(inputs)), flat(run(inputs)))
     torch.compiler.reset()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("allowed", ["0", "1"])
+def test_dependent_launch_can_be_turned_off(allowed, monkeypatch):
+    """A captured graph shows it as an edge of another type."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs sm_90")
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setenv("FUSEWISE_PDL", allowed)
+    code = """
+    import torch, fusewise
+    from cuda.bindings import runtime
+    x = torch.zeros(64, device="cuda")
+    fusewise.exp(x)
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
+    with torch.cuda.graph(graph):
+        y = fusewise.neg(fusewise.exp(x))
+    graph.replay()
+    edges = getattr(runtime, "cudaGraphGetEdges_v2", runtime.cudaGraphGetEdges)
+    *_, data, count = edges(runtime.cudaGraph_t(graph.raw_cuda_graph()), 1)
+    print(int(y.sum()), count, int(data[0].type))
+    """
+    assert in_new_process(code) == ["-64", "1", allowed]

@@ -355,5 +355,5 @@ def test_functionalize(case, device):
     assert_close(torch.func.functionalize(case.fused)(*inputs), case.eager(*inputs))
     if case.has_out:
         outs = outs_for(case.fused(*inputs))
-        with pytest.raises(RuntimeError, match=f"fusewise::{case.name}.*functionaliz"):
-            torch.func.functionalize(lambda outs: case.fused(*inputs, **outs))(outs)
+        torch.func.functionalize(lambda outs: case.fused(*inputs, **outs))(outs)
+        assert_close(tuple(outs.values()), case.eager(*inputs))

@@ -142,3 +142,19 @@ def test_a_model_with_parameters_decomposes_and_still_trains():
         gradients(decomposed(x)[0], [decomposed.weight, decomposed.bias]),
         gradients(model(x)[0], [model.weight, model.bias]),
     )
+
+
+@pytest.mark.compiles
+def test_an_aot_inductor_package_runs(device, tmp_path):
+    class Quantise(torch.nn.Module):
+        def forward(self, x):
+            return (
+                *fusewise.act_quant(x),
+                *fusewise.act_quant(x, out_dtype=torch.int8, group_size=32),
+                fusewise.gelu(x, out_dtype=torch.float16),
+            )
+
+    x = torch.randn(4, 64, device=device)
+    program = torch.export.export(Quantise(), (x,))
+    path = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "m.pt2"))
+    assert_close(tuple(torch._inductor.aoti_load_package(path)(x)), Quantise()(x), rtol=0, atol=0)

@@ -3,13 +3,15 @@
 import contextlib
 import inspect
 import pickle
+import typing
 
 import pytest
 import torch
-from harness import assert_same
+from harness import assert_close, assert_same, gradients
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import fusewise
-from support.op_table import ONE_PER_OP, Draw, each
+from support.op_table import ACTS, CASES, ONE_PER_OP, Draw, each
 
 
 @each(ONE_PER_OP)
@@ -66,3 +68,27 @@ def test_residual_out_needs_out(block):
     x = torch.ones(2, 4)
     with block(), pytest.raises(RuntimeError, match="residual_out is given, but needs out"):
         fusewise.add_rms_norm(x, x, residual_out=torch.empty_like(x))
+
+
+@pytest.mark.parametrize("unfused_pass", ["forward", "backward"])
+@each([case for case in CASES if case.differentiable])
+def test_a_checkpoint_with_only_one_pass_unfused_is_right_or_raises(case, unfused_pass):
+    def during(name):
+        return fusewise.unfused() if name == unfused_pass else contextlib.nullcontext()
+
+    inputs = case.make(dtype=torch.float64, grad=True)
+    with during("forward"):
+        results = checkpoint(case.fused, *inputs, use_reentrant=False)
+    with contextlib.suppress(CheckpointError):
+        with during("backward"):
+            found = gradients(results, inputs)
+        assert_close(found, gradients(case.eager(*inputs), inputs))
+
+
+def test_options_are_typed_with_their_values():
+    assert set(typing.get_args(fusewise.Act)) == set(ACTS)
+    parameters = inspect.signature(fusewise.gated_act).parameters.values()
+    keywords = {p.name: p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY}
+    assert keywords.pop("out") and typing.get_type_hints(fusewise.GateOptions) == keywords
+    for name in fusewise.reference.__all__:
+        assert str not in typing.get_type_hints(getattr(fusewise.reference, name)).values()

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from harness import F64, assert_close, in_new_process, outcome, outs_for
+from harness import F64, assert_close, gradients, in_new_process, like, outcome, outs_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support.op_table import CASES, each
+from support.layouts import LAYOUTS
+from support.op_table import CASES, as_tuple, each
 
 
 class AsOnAnotherDevice(TorchDispatchMode):
@@ -59,3 +60,33 @@ def test_the_lazy_device_with_one_warning():
         fusewise.silu(x)
     """
     assert in_new_process(code) == ["1"]
+
+
+@pytest.mark.filterwarnings("ignore:This build of fusewise has no cpu kernels")
+@each(CASES)
+def test_results_have_the_strides_that_meta_promises(case):
+    """A compiled graph relies on them. They are the kernels' strides too."""
+    for layout in (lambda x: x, LAYOUTS["reversed_dims"]):
+        inputs = [layout(x) for x in case.make(grad=case.differentiable)]
+        with Strides() as promised:
+            outcome_with_transposed_gradients(case, inputs)
+        with AsOnAnotherDevice(), Strides() as found:
+            outcome_with_transposed_gradients(case, inputs)
+        assert found.seen == promised.seen
+
+
+class Strides(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **kwargs or {})
+        if op.namespace == "fusewise":
+            self.seen += [result.stride() for result in as_tuple(results)]
+        return results
+
+
+def outcome_with_transposed_gradients(case, inputs):
+    results = [r for r in as_tuple(case.fused(*inputs)) if r.requires_grad]
+    gradients(results, inputs, [LAYOUTS["channels_last"](grad) for grad in like(results)])

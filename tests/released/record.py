@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import torch
+from typing_extensions import is_typeddict
 
 import fusewise
 
@@ -26,7 +27,9 @@ def signatures():
     lines = []
     for module in (fusewise, fusewise.nn, fusewise.reference):
         for name in module.__all__:
-            if callable(member := getattr(module, name)):
+            member = getattr(module, name)
+            # A type that is only for annotations has no signature.
+            if inspect.isfunction(member) or (inspect.isclass(member) and not is_typeddict(member)):
                 parameters = inspect.signature(member).parameters.values()
                 bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
                 lines.append(f"{module.__name__}.{name}{bare}")

@@ -12,11 +12,14 @@ ORACLE_UNDERFLOW = 2.0**-1022
 # leaves room for the oracle's rounding and none for a step computed in float32.
 FLOAT64_UNIT = 2.0**-46
 
-# Any other activation is built on σ, erfc or softplus, and gets the widest bound.
+# An activation that is in none of these sets gets the widest bound.
 EXACT = {"identity", "relu", "relu6", "abs", "sign", "neg", "step"}
 WITHOUT_EXPONENTIAL = EXACT | {"square", "sqrt", "log", "sin", "cos", "relu2", "leaky_relu"}
 WITHOUT_EXPONENTIAL |= {"hardsigmoid", "hardswish"}
 UNCONDITIONED = WITHOUT_EXPONENTIAL | {"exp", "tanh", "elu"}
+# In float32 these have no term for their condition number either, but for on a GPU when quantising.
+VALUE_ULPS = {"sigmoid": 4, "silu": 4, "softplus": 4, "mish": 5, "gelu": 8}
+DERIVATIVE_ULPS = {"sigmoid": 8, "tanh": 8, "softplus": 8, "elu": 8}
 
 
 class Bounded(NamedTuple):
@@ -49,7 +52,7 @@ def with_derivatives(function, x):
     return [f.detach() for f in found]
 
 
-def activation_bounds(name, function, x, dtype, x_error=0.0):
+def activation_bounds(name, function, x, dtype, x_error=0.0, quantising=False):
     """The value and the derivative at a float64 x, which may itself be off by `x_error`."""
     value, slope, curvature = with_derivatives(function, x)
     own = rounding(dtype) * x.abs()
@@ -63,10 +66,14 @@ def activation_bounds(name, function, x, dtype, x_error=0.0):
             error += ORACLE_UNDERFLOW
         return Bounded(exact, error)
 
-    return (
-        bounded(value, 1 if short else 4, slope, 0 if short or name in UNCONDITIONED else own),
-        bounded(slope, 1 if short else 16, curvature, own),
-    )
+    if short:
+        return bounded(value, 1, slope, 0), bounded(slope, 1, curvature, own)
+    tight = dtype == torch.float32 and not quantising
+    unconditioned = name in UNCONDITIONED or (tight and name in VALUE_ULPS)
+    value_bound = bounded(value, VALUE_ULPS.get(name, 4), slope, 0 if unconditioned else own)
+    if tight and name in DERIVATIVE_ULPS:
+        return value_bound, bounded(slope, DERIVATIVE_ULPS[name], curvature, 0)
+    return value_bound, bounded(slope, 16, curvature, own)
 
 
 def outside(actual, expected):

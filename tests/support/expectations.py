@@ -23,6 +23,7 @@ class Call:
     results: list  # What the op gave, on the CPU.
     grads: list  # For each float result, in float64. Empty to check the values only.
     precision: torch.dtype  # Whose bounds an activation is held to.
+    step_dtype: torch.dtype  # Of the first input.
 
     @property
     def settings(self):
@@ -71,9 +72,18 @@ def _rounded(call, bounded, terms=1):
     )
 
 
+def _stepped(call, bounded):
+    """With `round_steps`, after its rounding to 16 bits."""
+    if not call.settings.get("round_steps") or call.step_dtype.itemsize > 2:
+        return bounded
+    exact, error = bounded
+    return Bounded(exact, error + ulp(exact.abs() + error, call.step_dtype) / 2)
+
+
 def _act(call, x, x_error):
     name = call.settings.get("act") or "identity"
-    return activation_bounds(name, oracle.act_of(**call.settings), x, call.precision, x_error)
+    function, quantising = oracle.act_of(**call.settings), call.case.family == "quantised"
+    return activation_bounds(name, function, x, call.precision, x_error, quantising)
 
 
 def _sigmoid(call, x):
@@ -87,7 +97,7 @@ def _chain(call, operand, value, slope):
 
 def unary(call):
     (x,) = call.inputs
-    bounds = activation_bounds(call.case.name, call.case.formula, x.detach(), call.precision)
+    bounds = activation_bounds(call.case.activation, call.case.formula, x.detach(), call.precision)
     return _chain(call, x, *bounds)
 
 
@@ -95,7 +105,7 @@ def biased(call, inputs=None):
     x, bias = inputs or call.inputs
     total = oracle.add_bias(x, bias, **call.settings)
     error = rounding(call.precision) * oracle.add_bias(*_magnitudes([x, bias]), **call.settings)
-    return _chain(call, total, *_act(call, total.detach(), error))
+    return _chain(call, total, *_act(call, *_stepped(call, Bounded(total.detach(), error))))
 
 
 def _passed(slope, x, x_error, limit):
@@ -112,18 +122,21 @@ def gated(call, inputs=None, rounded_inputs=False):
     a, b = (x.detach() for x in operands)
     inexact = unit if inputs[2] is not None or rounded_inputs else 0
     a_error, b_error = (inexact * x for x in oracle.gate_operands(*_magnitudes(inputs), **settings))
+    if inputs[2] is not None:
+        a_error, b_error = (_stepped(call, Bounded(*x)).error for x in [(a, a_error), (b, b_error)])
     limit, offset = settings.get("limit") or math.inf, settings.get("offset", 0)
 
     after = settings.get("limit_after")
     value, slope = _act(call, a if after else a.clamp(max=limit), a_error)
     slope = _passed(slope, *(value if after else (a, a_error)), limit)
     activated, linear = oracle.gate_factors(a, b, **settings)
-    activated = Bounded(activated, value.error)
+    activated = _stepped(call, Bounded(activated, value.error))
     linear = Bounded(linear, b_error + unit * ((linear - offset).abs() + abs(offset)))
+    linear = _stepped(call, linear) if offset else linear
     if not call.grads:
         return [_product(activated, linear)], []
     grad = _exactly(call.grads[0])
-    da = _product(_product(grad, linear), slope)
+    da = _product(_stepped(call, _product(grad, linear)), slope)
     db = _passed(_product(grad, activated), b.abs(), b_error, limit)
     return [_product(activated, linear)], call.gradients(operands, [da, db])
 
@@ -335,7 +348,14 @@ def _on_cpu(x):
 def _bounds(case, inputs, results, grads, dtypes):
     precision = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
     grads = [grad.cpu().double() for grad in grads]
-    call = Call(case, [_on_cpu(x) for x in inputs], results, grads, precision)
+    call = Call(
+        case,
+        [_on_cpu(x) for x in inputs],
+        results,
+        grads,
+        precision,
+        inputs[0].dtype if is_float(inputs[0]) else torch.float32,
+    )
     if case.name == "rms_norm":
         return rms_norm(call, inputs[0].dtype)
     by_family = {"unary": unary, "bias": biased, "gated": gated, "arithmetic": arithmetic}

@@ -80,6 +80,11 @@ class Case:
         return "-".join(filter(None, [self.name, self.variant, *options]))
 
     @property
+    def activation(self):
+        """Of a unary case: the name under which its error bounds are."""
+        return _gelu_act(self.options) if self.name == "gelu" else self.name
+
+    @property
     def settings(self):
         return self.implied | self.options
 
@@ -320,6 +325,7 @@ UNARY = [
 BIASED = [
     *[biased("bias_act", act=act) for act in ACTS],
     biased("bias_act", act="swish", beta=1.5, dim=1),
+    biased("bias_act", act="silu", round_steps=True),
     biased("bias_gelu"),
     biased("bias_gelu", approximate="tanh"),
     biased("bias_swish", beta=0.7),
@@ -331,6 +337,7 @@ GATED = [
     gated("gated_act", "bias", act="gelu", interleaved=True, swap=True),
     gated("gated_act", "up", limit=1.5, offset=0.5, swap=True),
     gated("gated_act", "broadcast", act="gelu_tanh", limit=1.5, limit_after=True),
+    gated("gated_act", "up", act="gelu", offset=0.5, round_steps=True),
     gated("swiglu"),
     gated("swiglu", "up"),
     gated("reglu", "up"),

@@ -43,7 +43,7 @@ class MapLoop {
   [[nodiscard]] FUSEWISE_INLINE DType dense_dtype() const {
     const DType dtype = outputs_[0].is_dense(DType::BFloat16) ? DType::BFloat16 : DType::Float32;
     const bool has_options = biased_ || options_.limit_at != Limit::None || options_.has_offset ||
-                             std::isnan(options_.parameter);
+                             options_.rounds_steps || std::isnan(options_.parameter);
     return !has_options && inputs_.are_dense(dtype, kMayBroadcast) && outputs_.are_dense(dtype)
                ? dtype
                : DType::Float64;
@@ -162,7 +162,13 @@ struct MapTable {
   static MapKernel visit(Direction direction, Precision precision) {
     using Forward = math::Map<Formula, Direction::Forward>;
     using Backward = math::Map<Formula, Direction::Backward>;
-    if (direction == Direction::Backward) return &MapLoop<Backward, FullMath, Lanes>::run;
+    if (direction == Direction::Backward) {
+      if constexpr (Backward::kHasShort) {
+        using MediumMath = typename FullMath::Cheaper;
+        if (precision == Precision::Short) return &MapLoop<Backward, MediumMath, Lanes>::run;
+      }
+      return &MapLoop<Backward, FullMath, Lanes>::run;
+    }
     if constexpr (Forward::kHasShort) {
       if (precision == Precision::Short) return &MapLoop<Forward, ShortMath, Lanes>::run;
     }

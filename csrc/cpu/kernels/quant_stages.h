@@ -12,12 +12,14 @@ class Dequantise {
  public:
   static void run(const Block& block) {
     Dequantise stage(block);
-    const bool whole = stage.x_.stride == sizeof(int32_t) && stage.column_scale_.takes_whole();
+    const bool whole = stage.x_.stride == sizeof(int32_t) && stage.column_scale_.takes_whole() &&
+                       stage.row_scale_.takes_whole() && stage.output_.takes_whole();
     for (int64_t row = 0; row < block.rows; ++row) {
       stage.column_scale_.begin_reading_row();
       stage.row_scale_.begin_reading_row();
       FUSEWISE_FOR_VECTORS(FloatLanes, 0, block.columns, whole, stage.step);
       stage.x_.data += stage.x_.row_stride;
+      stage.column_scale_.next_row();
       stage.row_scale_.next_row();
       stage.output_.next_row();
     }
@@ -37,8 +39,9 @@ class Dequantise {
         kWhole ? FloatLanes::load(x_.data, DType::Float32, first)
                : FloatLanes::gather(x_.data + first * x_.stride, DType::Float32, x_.stride, count);
     const Vec scaled = to_float(to_bits(bits)) * column_scale_.read<kWhole>(first, count);
-    output_.write<kWhole>(first, count,
-                          row_scale_.present() ? scaled * row_scale_.read<true>(0, 1) : scaled);
+    output_.write<kWhole>(
+        first, count,
+        row_scale_.present() ? scaled * row_scale_.read<kWhole>(first, count) : scaled);
   }
 
   BlockOperand x_;
@@ -59,20 +62,16 @@ template <class Lanes>
 class Quantise {
  public:
   static void run(const Block& block, const QuantPlan& plan) {
+    if (block.columns <= tuning::kNarrowRow) return run_narrow(transposed(block), plan);
     Quantise stage(block, plan.quant_options);
-    for (int64_t row = 0; row < block.rows; ++row) {
-      stage.shift_.begin_reading_row();
-      stage.smooth_.begin_reading_row();
+    for (int64_t row = 0; row < block.rows; ++row, stage.next_row()) {
+      stage.begin_row();
       if (plan.scaling == Scaling::Given) {
         stage.store_with_given_scale(block.columns);
       } else {
         stage.store_groups(block.columns,
                            plan.scaling == Scaling::ByRow ? block.columns : plan.group_size);
       }
-      stage.z_.next_row();
-      stage.floats_.next_row();
-      stage.output_.data += stage.output_.row_stride;
-      stage.scale_.data += stage.scale_.row_stride;
     }
   }
 
@@ -89,8 +88,59 @@ class Quantise {
         options_(options),
         whole_(shift_.takes_whole() && smooth_.takes_whole() && floats_.takes_whole()) {}
 
-  FUSEWISE_INLINE void store_with_given_scale(int64_t columns) const {
-    const Vec inverse(scale_.data ? 1 / *reinterpret_cast<const float*>(scale_.data) : 1);
+  FUSEWISE_INLINE void begin_row() {
+    z_.begin_reading_row();
+    shift_.begin_reading_row();
+    smooth_.begin_reading_row();
+  }
+
+  FUSEWISE_INLINE void next_row() {
+    z_.next_row();
+    shift_.next_row();
+    smooth_.next_row();
+    floats_.next_row();
+    output_.data += output_.row_stride;
+    scale_.data += scale_.row_stride;
+  }
+
+  // Such a row would waste most of a vector, so each lane takes one. The block is transposed.
+  static void run_narrow(const Block& block, const QuantPlan& plan) {
+    const Quantise start(block, plan.quant_options);
+    for (int64_t first = 0; first < block.columns; first += Lanes::kCount) {
+      const int64_t count = std::min<int64_t>(Lanes::kCount, block.columns - first);
+      Quantise stage = start;
+      const Vec inverse = plan.scaling == Scaling::Given
+                              ? stage.given_inverse()
+                              : start.store_lane_scales(first, count, block.rows);
+      for (int64_t column = 0; column < block.rows; ++column, stage.next_row()) {
+        stage.begin_row();
+        stage.template store<false>(first, count, inverse);
+      }
+    }
+  }
+
+  // Returns their inverses.
+  [[nodiscard]] FUSEWISE_INLINE Vec store_lane_scales(int64_t first, int64_t count,
+                                                      int64_t columns) const {
+    Quantise stage = *this;
+    Bits amax(0);
+    for (int64_t column = 0; column < columns; ++column, stage.next_row()) {
+      stage.template find_largest<false>(first, count, amax);
+    }
+    const math::DynamicScale<Vec> found(from_bits(amax), output_.dtype, options_);
+    FloatLanes::scatter(scale_.data + first * scale_.stride, DType::Float32, scale_.stride, count,
+                        found.scale);
+    return found.inverse;
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE Vec given_inverse() {
+    const float scale = scale_.data ? *reinterpret_cast<const float*>(scale_.data) : 1;
+    tiny_scale_ = std::fabs(scale) < math::kTinyScale;
+    return Vec(1 / (tiny_scale_ ? scale * math::kTinyScaleFactor : scale));
+  }
+
+  FUSEWISE_INLINE void store_with_given_scale(int64_t columns) {
+    const Vec inverse = given_inverse();
     FUSEWISE_FOR_VECTORS(Lanes, 0, columns, whole_, store, inverse);
   }
 
@@ -131,6 +181,7 @@ class Quantise {
     if (smooth_.present()) z = z * smooth_.template read<kWhole>(first, count);
     if (!is_quantised(output_.dtype)) return floats_.template write<kWhole>(first, count, z);
 
+    if (tiny_scale_) z = z * V(math::kTinyScaleFactor);
     const Bits bits = narrowed(Vec(z) * inverse);
     if constexpr (kWhole) {
       store_low_bytes(output_.data + first, bits);
@@ -159,6 +210,7 @@ class Quantise {
   BlockOperand scale_;
   QuantOptions options_;
   bool whole_;
+  bool tiny_scale_ = false;
 };
 
 }  // namespace fusewise::cpu::FUSEWISE_ISA

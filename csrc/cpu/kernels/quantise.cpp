@@ -28,11 +28,16 @@ class Pipeline {
   }
 
  private:
+  // An elementwise stage runs down the columns of narrow rows, where it fills its vectors.
+  [[nodiscard]] Block oriented(const Block& block) const {
+    return columns_ <= tuning::kNarrowRow && block.rows > columns_ ? transposed(block) : block;
+  }
+
   void run_staged(const Block& block) const {
     Block map = block;
     if (dequantises_) dequantise(block, map);
     map.operand[slot::kOutput] = operand_on(buffer_.get(), columns_);
-    formula_(map);
+    formula_(oriented(map));
     Block store = block;
     store.operand[slot::kInput] = map.operand[slot::kOutput];
     kernels_.quantise(store, plan_);
@@ -58,7 +63,7 @@ class Pipeline {
       } else {
         input = load.operand[slot::kOutput] = operand_on(into + n * rows_ * columns_, columns_);
       }
-      if (!paired || n == leader) kernels_.dequantise(load);
+      if (!paired || n == leader) kernels_.dequantise(oriented(load));
     }
   }
 
@@ -74,14 +79,29 @@ class Pipeline {
 }  // namespace
 
 void run_quantise(const QuantPlan& plan) {
-  const int64_t columns = plan.scaling == Scaling::Given
-                              ? std::min(plan.dim[0].size, tuning::kStagedElements)
-                              : plan.dim[0].size;
-  Blocks(plan, {columns, ceil_div(tuning::kBlockElements, columns)}, plan.pairing())
-      .for_each([&](const Block& block, int64_t) {
-        plan.precision == Precision::Double ? Pipeline<double>(plan, block).run(block)
-                                            : Pipeline<float>(plan, block).run(block);
-      });
+  const auto run = [&](const Block& block) {
+    plan.precision == Precision::Double ? Pipeline<double>(plan, block).run(block)
+                                        : Pipeline<float>(plan, block).run(block);
+  };
+  Blocks::Shape shape = Blocks::whole_rows(plan);
+  if (plan.scaling == Scaling::Given && shape.columns > tuning::kStagedElements) {
+    shape = {tuning::kStagedElements,
+             std::max(shape.rows, tuning::kBlockElements / tuning::kStagedElements)};
+  }
+  if (!has_transposed(plan) || shape.columns <= tuning::kNarrowRow) {
+    return Blocks(plan, shape, plan.pairing()).for_each([&](const Block& block, int64_t) {
+      run(block);
+    });
+  }
+  Blocks(plan, shape).for_each([&](Block block, int64_t) {
+    // The scales have a shape of their own, and stay where they are.
+    const BlockOperand scale = std::exchange(block.operand[slot::kScale], {});
+    const DenseCopies copies(block, /*written=*/1U << slot::kOutput);
+    Block dense = copies.block();
+    dense.operand[slot::kScale] = scale;
+    run(dense);
+    copies.write_back();
+  });
 }
 
 }  // namespace fusewise::cpu

@@ -1,5 +1,6 @@
 // sigmoid_topk and its backward. Vector kernels do the arithmetic; this picks and places the
 // experts.
+#include <functional>
 #include <vector>
 
 #include "cpu/blocks.h"
@@ -33,7 +34,7 @@ class Router {
 
     std::vector<S> picked(block_.rows * k_);
     std::vector<Key> keys(experts_ + plan_.sizes.groups);
-    std::vector<int> best(k_);
+    std::vector<int> best(experts_);
     for (int64_t row = 0; row < block_.rows; ++row) {
       for (int e = 0; e < experts_; ++e) keys[e] = Ranking::key_of(scores[row * experts_ + e]);
       choose(keys.data(), best.data());
@@ -94,8 +95,8 @@ class Router {
     kernels_.rows(formula)(block, plan_.row_options);
   }
 
-  // Writes the k best experts to `best`. `keys` has spare room at its end, for a key for each
-  // group.
+  // Writes the k best experts to `best`, which has room for all. `keys` has spare room at its end,
+  // for a key for each group.
   void choose(Key* keys, int* best) const {
     const auto [k, groups, top_groups] = plan_.sizes;
     const int size = experts_ / groups;
@@ -106,16 +107,32 @@ class Router {
       for (int i = 0; i < size; ++i) two.add(keys[group * size + i]);
       group_keys[group] = two.group_key();
     }
+    typename Ranking::Cutoff cutoff{0, groups};
+    const bool many_groups = groups > tuning::kManyGroups;
+    if (drops && many_groups) {
+      cutoff = Ranking::cutoff(group_keys, groups, top_groups, 0, 1, std::identity{});
+    }
+    const bool sorts = k > tuning::kManyChosen;
     int found = 0;
     for (int group = 0; group < groups; ++group) {
-      if (drops && !Ranking::stays(group_keys, groups, group, top_groups)) continue;
+      if (drops && !(many_groups ? cutoff.keeps(group_keys[group], group)
+                                 : Ranking::stays(group_keys, groups, group, top_groups))) {
+        continue;
+      }
       for (int e = group * size; e < (group + 1) * size; ++e) {
+        if (sorts) {
+          best[found++] = e;
+          continue;
+        }
         if (found == k && keys[e] <= keys[best[k - 1]]) continue;
         int place = found < k ? found++ : k - 1;
         for (; place > 0 && keys[best[place - 1]] < keys[e]; --place) best[place] = best[place - 1];
         best[place] = e;
       }
     }
+    if (!sorts) return;
+    std::sort(best, best + found,
+              [&](int a, int b) { return keys[a] != keys[b] ? keys[a] > keys[b] : a < b; });
   }
 
   const RouterPlan& plan_;

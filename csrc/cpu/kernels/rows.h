@@ -10,7 +10,7 @@ template <class F, class M, class Lanes>
 class RowLoop {
  public:
   static void run(const Block& block, const RowOptions<double>& options) {
-    if constexpr (Lanes::kCount > 1 && kColumnSums == 0) {
+    if constexpr (Lanes::kCount > 1) {
       if (block.columns <= tuning::kNarrowRow) return run_narrow(block, options);
     }
     RowLoop loop(block, options);
@@ -39,6 +39,10 @@ class RowLoop {
   // Such a row would waste most of a vector, so each lane takes a row of its own.
   static void run_narrow(const Block& block, const RowOptions<double>& options) {
     const RowOptions<float> narrowed = options.as<float>();
+    V column_sums[std::max(kColumnSums, 1)][tuning::kNarrowRow];
+    FUSEWISE_EACH(c, kColumnSums) {
+      for (V& sum : column_sums[c]) sum = V(0);
+    }
     for (int64_t first = 0; first < block.rows; first += Lanes::kCount) {
       const int64_t count = std::min<int64_t>(Lanes::kCount, block.rows - first);
       V in[kInputs][tuning::kNarrowRow];
@@ -56,14 +60,24 @@ class RowLoop {
         FUSEWISE_EACH(s, F::kSums) sums[s] = sums[s] + terms[s];
       }
       const auto factors = F::template factors<M>(sums, V(1 / double(block.columns)), narrowed);
-      V out[kOutputs][tuning::kNarrowRow];
+      V out[kStored][tuning::kNarrowRow];
       for (int64_t column = 0; column < block.columns; ++column) {
         V y[kOutputs];
         F::outputs(held[column], factors, narrowed, y);
-        FUSEWISE_EACH(m, kOutputs) out[m][column] = y[m];
+        FUSEWISE_EACH(m, kStored) out[m][column] = y[m];
+        FUSEWISE_EACH(c, kColumnSums) {
+          V& sum = column_sums[c][column];
+          sum = sum + Lanes::head(y[kStored + c], count, V(0));
+        }
       }
-      FUSEWISE_EACH(m, kOutputs) {
+      FUSEWISE_EACH(m, kStored) {
         NarrowRows(block.operand[kInputs + m], block.columns, first, count).write(out[m]);
+      }
+    }
+    FUSEWISE_EACH(c, kColumnSums) {
+      auto* const slice = reinterpret_cast<float*>(block.operand[kInputs + kStored + c].data);
+      for (int64_t column = 0; slice && column < block.columns; ++column) {
+        slice[column] = Lanes::sum(column_sums[c][column]);
       }
     }
   }

@@ -9,50 +9,74 @@ template <class Lanes>
 class WeightedSumLoop {
  public:
   static void run(const Block& block, const WeightedSumPlan& plan) {
-    std::vector<Scalar> weights(plan.terms, 1);
-    WeightedSumLoop loop{block.operand[slot::kInput], plan.term_stride[0], plan.terms,
-                         weights.data(), Cursor<Lanes>(block.operand[slot::kOutput])};
-    const BlockOperand& given = block.operand[slot::kInput + 1];
-    const bool whole = loop.x.stride == size_of(loop.x.dtype) && loop.output.takes_whole();
+    WeightedSumLoop loop(block, plan);
+    const bool whole = loop.is_dense_ && loop.output_.takes_whole();
     for (int64_t row = 0; row < block.rows; ++row) {
-      for (int64_t k = 0; given.data && k < plan.terms; ++k) {
-        const char* from = given.data + row * given.row_stride + k * plan.term_stride[1];
-        weights[k] = Lanes::first(Lanes::gather(from, given.dtype, 0, 1));
-      }
+      loop.load_weights(block.operand[slot::kInput + 1], row, plan.term_stride[1]);
       FUSEWISE_FOR_VECTORS(Lanes, 0, block.columns, whole, loop.template step);
-      loop.x.data += loop.x.row_stride;
-      loop.output.next_row();
+      loop.x_.data += loop.x_.row_stride;
+      loop.output_.next_row();
     }
   }
 
+ private:
   using V = typename Lanes::V;
   using Scalar = typename Lanes::Scalar;
+
+  FUSEWISE_INLINE WeightedSumLoop(const Block& block, const WeightedSumPlan& plan)
+      : x_(block.operand[slot::kInput]),
+        term_stride_(plan.term_stride[0]),
+        terms_(plan.terms),
+        is_dense_(x_.stride == size_of(x_.dtype)),
+        end_(x_.data + (block.rows - 1) * x_.row_stride + (terms_ - 1) * term_stride_ +
+             block.columns * x_.stride),
+        output_(block.operand[slot::kOutput]) {
+    std::fill_n(weights_, terms_, Scalar(1));
+  }
+
+  FUSEWISE_INLINE void load_weights(const BlockOperand& given, int64_t row, int64_t stride) {
+    for (int64_t k = 0; given.data && k < terms_; k += Lanes::kCount) {
+      const V some = Lanes::gather(given.data + row * given.row_stride + k * stride, given.dtype,
+                                   stride, std::min<int64_t>(Lanes::kCount, terms_ - k));
+      std::memcpy(weights_ + k, &some, sizeof(V));
+    }
+  }
+
+  template <bool kWhole>
+  [[nodiscard]] FUSEWISE_INLINE V load_term(int64_t k, int64_t first, int64_t count) const {
+    const char* const from = x_.data + k * term_stride_ + first * x_.stride;
+    if constexpr (kWhole) {
+      prefetch<DType::Float32>(from + tuning::kWeightedSumAheadBytes);
+      return Lanes::load(from, x_.dtype, 0);
+    } else {
+      if constexpr (Lanes::kCount > 1) {
+        // Far cheaper than a gather. The lanes past `count` are dropped in the end.
+        if (is_dense_ && end_ - from >= kWidth * x_.stride) return Lanes::load(from, x_.dtype, 0);
+      }
+      return Lanes::gather(from, x_.dtype, x_.stride, count);
+    }
+  }
 
   template <bool kWhole>
   FUSEWISE_INLINE void step(int64_t first, int64_t count) const {
     V sum(0);
-    for (int64_t run = 0; run < terms; run += tuning::kWeightedSumRun) {
+    for (int64_t run = 0; run < terms_; run += tuning::kWeightedSumRun) {
       V part(0);
-      for (int64_t k = run; k < std::min(run + tuning::kWeightedSumRun, terms); ++k) {
-        const char* term = x.data + k * term_stride;
-        if constexpr (kWhole) {
-          part = fma(Lanes::load(term, x.dtype, first), V(weights[k]), part);
-          prefetch<DType::Float32>(term + first * x.stride + tuning::kWeightedSumAheadBytes);
-        } else {
-          part = fma(Lanes::gather(term + first * x.stride, x.dtype, x.stride, count),
-                     V(weights[k]), part);
-        }
+      for (int64_t k = run; k < std::min(run + tuning::kWeightedSumRun, terms_); ++k) {
+        part = fma(load_term<kWhole>(k, first, count), V(weights_[k]), part);
       }
       sum = sum + part;
     }
-    output.template write<kWhole>(first, count, sum);
+    output_.template write<kWhole>(first, count, sum);
   }
 
-  BlockOperand x;
-  int64_t term_stride;
-  int64_t terms;
-  const Scalar* weights;
-  Cursor<Lanes> output;
+  BlockOperand x_;
+  int64_t term_stride_;
+  int64_t terms_;
+  bool is_dense_;
+  const char* end_;  // Of the block's last term, so that all before it is inside x's storage.
+  Cursor<Lanes> output_;
+  Scalar weights_[kMostTerms + Lanes::kCount];
 };
 
 }  // namespace fusewise::cpu::FUSEWISE_ISA

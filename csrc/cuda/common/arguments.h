@@ -41,10 +41,13 @@ struct IntDivider {
   }
 };
 
-constexpr int kMaxAxes = 6;
+// How many dimensions an offset calculator takes. The map kernels of single elements take all that
+// a 32-bit count can have, since splitting would double the launches for each further one.
+constexpr int kUsualAxes = 6;
+constexpr int kAllAxes = 31;
 
 // Turns a flat index into a 32-bit byte offset for each operand.
-template <int kOperands>
+template <int kOperands, int kAxes>
 struct OffsetCalculator {
   struct Axis {
     IntDivider size;
@@ -53,11 +56,11 @@ struct OffsetCalculator {
   uint32_t count;
   int inner_axes;
   uint32_t outer_stride[kOperands];  // The outermost axis needs no division.
-  Axis axis[kMaxAxes - 1];
+  Axis axis[kAxes - 1];
 };
 
 // What every kernel's arguments begin with. Its operands are a plan's slots without the gaps.
-template <int kOperands>
+template <int kOperands, int kAxes = kUsualAxes>
 struct KernelArguments {
   static_assert(kOperands <= slot::kCount, "a plan has too few slots for this kernel");
 
@@ -67,7 +70,7 @@ struct KernelArguments {
   Precision precision;
   Options<float> options32;
   KernelOperand operand[kOperands];
-  OffsetCalculator<kOperands> offset_calc;
+  OffsetCalculator<kOperands, kAxes> offset_calc;
   Options<double> options64;
 };
 

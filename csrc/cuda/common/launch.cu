@@ -16,6 +16,8 @@ constexpr size_t kUsualSharedBytes = 48 << 10;  // A kernel must ask for more.
 // The most static shared memory in any kernel that also has dynamic shared memory.
 constexpr size_t kStaticSharedBytes = 1 << 10;
 
+std::atomic<bool> pdl_allowed = true;
+
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   static_cast<void>(cudaGetLastError());  // Or the next unrelated call would report it again.
@@ -65,8 +67,10 @@ std::vector<std::string> architectures() {
   return names;
 }
 
+void allow_pdl(bool allowed) { pdl_allowed = allowed; }
+
 bool Grid::launches_dependents() const {
-  return blocks_x * blocks_y <= tuning::kLaunchDependentsBlocks;
+  return pdl_allowed && blocks_x * blocks_y <= tuning::kLaunchDependentsBlocks;
 }
 
 int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
@@ -95,7 +99,7 @@ void launch(const void* kernel, const Grid& grid, const void* parameter, Stream 
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
   config.attrs = &overlap;
-  config.numAttrs = kernels_wait(kernel) ? 1 : 0;
+  config.numAttrs = pdl_allowed && kernels_wait(kernel) ? 1 : 0;
   void* parameters[] = {const_cast<void*>(parameter)};
   check(cudaLaunchKernelExC(&config, kernel, parameters));
 }

@@ -33,8 +33,8 @@ class OperandBinder {
   // single elements.
   void fit(const Plan& plan, Pairing pairing = Pairing::None, VariantLimits limits = {});
 
-  template <int kOperands>
-  void fill(const Plan& plan, KernelArguments<kOperands>& args) const {
+  template <int kOperands, int kAxes>
+  void fill(const Plan& plan, KernelArguments<kOperands, kAxes>& args) const {
     if (count_ != kOperands) throw std::logic_error("fusewise: a kernel has other operands");
     args.swapped = swapped_;
     args.precision = plan.precision;

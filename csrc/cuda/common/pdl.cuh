@@ -31,15 +31,14 @@ FUSEWISE_INLINE uint32_t touch(const void* args) {
   return seen;
 }
 
-// Waits likewise, for `args` that begin with `head`. A short kernel loses up to a fifth of its time
-// to the first read of each of their cache lines, so it reads them while it waits.
-template <int kOperands, class Arguments>
-FUSEWISE_INLINE void wait_for_inputs(const KernelArguments<kOperands>& head,
-                                     [[maybe_unused]] const Arguments& args) {
+// Waits likewise, for `args` that begin with `head`, their KernelArguments. A short kernel loses up
+// to a fifth of its time to the first read of each of their cache lines, so it reads them while it
+// waits.
+template <class Head, class Arguments>
+FUSEWISE_INLINE void wait_for_inputs(const Head& head, [[maybe_unused]] const Arguments& args) {
   const bool launch_dependents = head.launch_dependents;
 #if __CUDA_ARCH__ >= 900
   if (launch_dependents) {
-    using Head = KernelArguments<kOperands>;
     uint32_t seen = touch<0, offsetof(Head, offset_calc)>(&args);
     if constexpr (sizeof(Arguments) > sizeof(Head)) {
       seen += touch<sizeof(Head), sizeof(Arguments)>(&args);

@@ -25,6 +25,13 @@ FUSEWISE_INLINE float fast_reciprocal(float x, Precision) {
   return x;
 }
 
+// One step of Newton's method. Its correction is NaN at infinity, and fminf then drops it.
+template <>
+FUSEWISE_INLINE float fast_reciprocal(float x, Full) {
+  const float r = fast_reciprocal(x, Medium{});
+  return fma(r, fminf(fma(-x, r, 1.0F), 1.0F), r);
+}
+
 FUSEWISE_INLINE float square_root(float x, Full) { return __fsqrt_rn(x); }
 
 FUSEWISE_INLINE float square_root(float x, Short) {

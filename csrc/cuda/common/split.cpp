@@ -2,8 +2,13 @@
 
 namespace fusewise::cuda {
 
-Split needed_split(const Plan& plan) {
+int count_axes(const Plan& plan) {
   int axes = 0;
+  for (int d = 0; d < plan.rank; ++d) axes += int(d != plan.sum_dim && plan.dim[d].size > 1);
+  return axes;
+}
+
+Split needed_split(const Plan& plan, int most_axes) {
   int shortest = -1;
   int widest = -1;
   int64_t widest_reach = -1;
@@ -12,7 +17,6 @@ Split needed_split(const Plan& plan) {
   for (int d = 0; d < plan.rank; ++d) {
     const Dim& dim = plan.dim[d];
     if (d == plan.sum_dim || dim.size == 1) continue;
-    ++axes;
     count *= dim.size;
     int64_t longest_stride = 1;
     for (int s = 0; s < slot::kCount; ++s) {
@@ -25,7 +29,7 @@ Split needed_split(const Plan& plan) {
       widest_reach = (dim.size - 1) * longest_stride;
     }
   }
-  if (axes > kMaxAxes) return {shortest, plan.dim[shortest].size / 2};
+  if (count_axes(plan) > most_axes) return {shortest, plan.dim[shortest].size / 2};
   if (count <= INT32_MAX && *std::max_element(reach, reach + slot::kCount) <= INT32_MAX) return {};
   // Both halves stay aligned.
   constexpr int64_t kAlignment = 1024;

@@ -13,28 +13,32 @@ struct Split {
   int dim = -1;
   int64_t at = 0;
 };
-Split needed_split(const Plan& plan);
+Split needed_split(const Plan& plan, int most_axes = kUsualAxes);
+
+// The dimensions that an offset calculator would have.
+int count_axes(const Plan& plan);
 
 // Calls run(subplan) for subplans that fit and together cover the plan.
 template <class Run>
-void for_each_32bit_split(const Plan& plan, Split split, const Run& run) {
+void for_each_32bit_split(const Plan& plan, Split split, const Run& run,
+                          int most_axes = kUsualAxes) {
   if (split.dim < 0) return run(plan);
   Plan subplan = plan;
   Dim& dim = subplan.dim[split.dim];
   dim.size = split.at;
-  for_each_32bit_split(subplan, needed_split(subplan), run);
+  for_each_32bit_split(subplan, needed_split(subplan, most_axes), run, most_axes);
   dim.size = plan.dim[split.dim].size - split.at;
   for (int s = 0; s < slot::kCount; ++s) {
     if (subplan.has(s)) subplan.operand[s].data += split.at * dim.stride[s];
   }
-  for_each_32bit_split(subplan, needed_split(subplan), run);
+  for_each_32bit_split(subplan, needed_split(subplan, most_axes), run, most_axes);
 }
 
 // Over every dimension but the summed one, the innermost in packs of `width`. The kernel's operand
 // p is the plan's slots[p].
-template <int kOperands>
-void fill_offset_calculator(OffsetCalculator<kOperands>& calc, const Plan& plan, const int* slots,
-                            int width) {
+template <int kOperands, int kAxes>
+void fill_offset_calculator(OffsetCalculator<kOperands, kAxes>& calc, const Plan& plan,
+                            const int* slots, int width) {
   calc.count = 1;
   calc.inner_axes = 0;
   uint32_t outer_size = 1;

@@ -28,15 +28,26 @@ struct Stages {
   static FUSEWISE_INLINE void evaluate(const Arguments& args, Address address, Outputs& out) {
     Inputs in;
     load(args, address, [](int, S*) {}, in);
-    const Options<S>& options = in_precision<kStorage>(args.options32, args.options64);
+    // As a constant in each branch, the flag costs the others nothing.
+    Options<S> options = in_precision<kStorage>(args.options32, args.options64);
+    const bool rounds_steps = Map::kBiased > 0 && !is_fixed(kStorage) && options.rounds_steps;
+    options.rounds_steps = kStorage == Storage::Any64 && rounds_steps;
     Map::choose(args.activation, [&]<class Chosen>(Chosen) {
-      if constexpr (kStorage == Storage::Any64 || !Chosen::kHasShort) {
-        apply<Chosen, FullMath<kStorage>>(options, in, out);
-      } else if (kStorage != Storage::Any32 || args.precision == Precision::Short) {
-        apply<Chosen, math::Approximate<float, math::Short>>(options, in, out);
-      } else {
-        apply<Chosen, FullMath<kStorage>>(options, in, out);
+      using ShortMath = math::Approximate<float, typename Chosen::ShortPrecision>;
+      if constexpr (kStorage == Storage::Any32) {
+        if constexpr (Map::kBiased > 0) {
+          if (__builtin_expect(rounds_steps, 0)) {
+            Options<S> rounding = options;
+            rounding.rounds_steps = true;
+            return apply<Chosen, FullMath<kStorage>>(rounding, in, out);
+          }
+        }
+        if constexpr (Chosen::kHasShort) {
+          if (args.precision == Precision::Short) return apply<Chosen, ShortMath>(options, in, out);
+        }
       }
+      constexpr bool kShort = is_fixed(kStorage) && Chosen::kHasShort;
+      apply<Chosen, std::conditional_t<kShort, ShortMath, FullMath<kStorage>>>(options, in, out);
     });
   }
 

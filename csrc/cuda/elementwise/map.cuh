@@ -15,10 +15,13 @@ namespace fusewise::cuda {
 template <class Map>
 constexpr int kMapOperands = Map::kInputs + Map::kBiased + Map::kOutputs;
 
+template <int kVariant>
+constexpr int kMapAxes = map_axes(kVariants[kVariant].width);
+
 // A flat grid over all packs, so that one row fills the chip as well as many do.
 template <class Map, int kVariant, int kPacks>
-__global__ void __launch_bounds__(tuning::kMapThreads)
-    map_kernel(const __grid_constant__ KernelArguments<kMapOperands<Map>> args) {
+__global__ void __launch_bounds__(tuning::kMapThreads) map_kernel(
+    const __grid_constant__ KernelArguments<kMapOperands<Map>, kMapAxes<kVariant>> args) {
   using Thread = Stages<Map, kVariant, kPacks>;
   const uint32_t first = blockIdx.x * (tuning::kMapThreads * kPacks) + threadIdx.x;
   const auto inside = [&](int u) {
@@ -49,7 +52,9 @@ template <class Map, int kVariant, int kPacks>
 __global__ void __launch_bounds__(tuning::kSumThreads,
                                   tuning::sum_blocks_per_sm(is_fixed(kVariants[kVariant].storage),
                                                             Map::kInputs))
-    sum_kernel(const __grid_constant__ SumArguments<kMapOperands<Map> + Map::kOutputs> sums) {
+    sum_kernel(
+        const __grid_constant__ SumArguments<kMapOperands<Map> + Map::kOutputs, kMapAxes<kVariant>>
+            sums) {
   using Thread = Stages<Map, kVariant, kPacks>;
   using S = typename Thread::S;
   constexpr int kWidth = Thread::kWidth;

@@ -6,10 +6,12 @@
 
 namespace fusewise::cuda {
 
+constexpr int map_axes(int pack_elements) { return pack_elements == 1 ? kAllAxes : kUsualAxes; }
+
 // The offset calculator leaves out the summed dimension, along which a thread walks in packs.
-template <int kOperands>
+template <int kOperands, int kAxes>
 struct SumArguments {
-  KernelArguments<kOperands> map;
+  KernelArguments<kOperands, kAxes> map;
   int64_t length;
   int64_t slice_length;
   int64_t step[kOperands];  // For a sum, from one slice to the next.

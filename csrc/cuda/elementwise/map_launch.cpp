@@ -31,10 +31,12 @@ OperandBinder bind_operands(const Plan& plan, const Kernels& kernels) {
   binder.writes(slot::kOutput, kernels.outputs, kOut, pairs && backward);
   // The sums of all broadcast inputs are written as a bias's is.
   if (plan.sum_dim >= 0) binder.writes(slot::kSum, kernels.outputs, operands::kBias);
-  // A forward kernel of one 16-bit type has only the short approximations.
-  const bool may_be_fixed = backward || plan.precision == Precision::Short;
-  binder.fit(plan, pairs ? pairing_of(plan) : Pairing::None,
-             {may_be_fixed, is_small(plan) ? tuning::kSmallPack : kWidestPack});
+  VariantLimits limits;
+  // A kernel of one 16-bit type has only the approximations that suit it.
+  limits.may_be_fixed = plan.precision == Precision::Short;
+  if (is_small(plan)) limits.widest = tuning::kSmallPack;
+  if (count_axes(plan) > kUsualAxes) limits.widest = 1;
+  binder.fit(plan, pairs ? pairing_of(plan) : Pairing::None, limits);
   return binder;
 }
 
@@ -73,20 +75,26 @@ class MapLaunch {
     if constexpr (kOperands < slot::kCount) {
       if (kOperands < binder_.count()) return run<kOperands + 1>(stream);
     }
-    plan_.sum_dim < 0 ? run_map<kOperands>(stream) : run_sum<kOperands>(stream);
+    map_axes(binder_.width()) == kAllAxes ? run_sized<kOperands, kAllAxes>(stream)
+                                          : run_sized<kOperands, kUsualAxes>(stream);
   }
 
  private:
-  template <int kOperands>
-  void fill(KernelArguments<kOperands>& args) const {
+  template <int kOperands, int kAxes>
+  void run_sized(Stream stream) const {
+    plan_.sum_dim < 0 ? run_map<kOperands, kAxes>(stream) : run_sum<kOperands, kAxes>(stream);
+  }
+
+  template <int kOperands, int kAxes>
+  void fill(KernelArguments<kOperands, kAxes>& args) const {
     binder_.fill(plan_, args);
     if (plan_.formula.family == Family::Arithmetic) return;
     args.activation = uint8_t(kFirstActLike[plan_.formula.row]);
   }
 
-  template <int kOperands>
+  template <int kOperands, int kAxes>
   void run_map(Stream stream) const {
-    KernelArguments<kOperands> args{};
+    KernelArguments<kOperands, kAxes> args{};
     fill(args);
     const int variant = binder_.variant();
     const bool small = is_small(plan_) && kernels_.small[variant];
@@ -97,9 +105,9 @@ class MapLaunch {
     launch((small ? kernels_.small : kernels_.map)[variant], grid, &args, stream);
   }
 
-  template <int kOperands>
+  template <int kOperands, int kAxes>
   void run_sum(Stream stream) const {
-    SumArguments<kOperands> args{};
+    SumArguments<kOperands, kAxes> args{};
     fill(args.map);
     args.along_rows = plan_.sum_dim == 0;
     const int pack = args.along_rows ? binder_.width() : 1;
@@ -135,9 +143,9 @@ void launch_map(const Plan& plan, Stream stream) {
   const bool ragged = plan.rank == 1 && plan.sum_dim < 0 && length % kWidestPack != 0;
   const Split split = ragged && length >= tuning::kSplitTailElements
                           ? Split{0, length / kWidestPack * kWidestPack}
-                          : needed_split(plan);
-  for_each_32bit_split(plan, split,
-                       [&](const Plan& subplan) { MapLaunch(subplan, kernels).run(stream); });
+                          : needed_split(plan, kAllAxes);
+  for_each_32bit_split(
+      plan, split, [&](const Plan& subplan) { MapLaunch(subplan, kernels).run(stream); }, kAllAxes);
 }
 
 void choose_sum_slices(Plan& plan, uint64_t candidates) {

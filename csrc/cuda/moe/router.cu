@@ -74,7 +74,7 @@ class Token {
 #pragma unroll 1
     for (int j = lane_; j < args_.sizes.k; j += kWarp) sum += p[chosen[j]];
     sum = warp_allreduce(sum, kWarp, Plus{});
-    const S factor = math::NormalizeSum::factors<M>(&sum, S(0), options_);
+    const auto factor = math::NormalizeSum::factors<M>(&sum, S(0), options_);
 #pragma unroll 1
     for (int j = lane_; j < args_.sizes.k; j += kWarp) {
       math::NormalizeSum::outputs(p[chosen[j]], factor, options_,
@@ -203,9 +203,19 @@ class Token {
     __syncwarp();
     Keys out;
     FUSEWISE_UNROLL(j, kWidth) out.at[j] = Ranking::kOut;
+    const int kept = args_.sizes.top_groups;
+    const bool bisects = groups > tuning::kManyGroups;
+    typename Ranking::Cutoff cutoff{};
+    if (bisects) {
+      const auto sum = [](int count) { return warp_allreduce(count, kWarp, Plus{}); };
+      cutoff = Ranking::cutoff(group_keys, groups, kept, lane_, kWarp, sum);
+    }
 #pragma unroll 1
     for (int group = team; group < groups; group += teams) {
-      if (Ranking::stays(group_keys, groups, group, args_.sizes.top_groups)) continue;
+      if (bisects ? cutoff.keeps(group_keys[group], group)
+                  : Ranking::stays(group_keys, groups, group, kept)) {
+        continue;
+      }
 #pragma unroll 1
       for (int i = member; i < size; i += lanes) keys[group * size + i] = out;
     }

@@ -108,7 +108,10 @@ bool launch_multi_row(const QuantPlan& plan, const OperandBinder& binder, bool f
   using tuning::kFragmentRows;
   const auto& rows = args.walk.map.offset_calc;
   const bool small = is_small(plan);
-  const bool tall = !small && rows.inner_axes == 0 && rows.count >= tuning::kFewestFragmentedRows;
+  // A thread reads one scale for all its rows.
+  const bool one_scale = rows.outer_stride[QuantOperands<kInputs>::kScaleOperand] == 0;
+  const bool tall =
+      !small && one_scale && rows.inner_axes == 0 && rows.count >= tuning::kFewestFragmentedRows;
   if (plan.scaling != Scaling::Given || !(small || tall)) return false;
   fast_path = fast_path || Int32FastPath<kInputs>::holds_for(args);
   const auto find_tall = fast_path ? multi_row_kernel_for<kInputs, kFragmentRows, true>

@@ -91,7 +91,8 @@ class QuantStages : public QuantOperands<kInputs> {
     Map::choose(map.activation, [&]<class Chosen>(Chosen) {
       Options<S> options = in_precision<kStorage>(map.options32, map.options64);
       if constexpr (kFastPath) options = {.parameter = options.parameter};
-      MapStages::template apply<Chosen, FullMath<kStorage>>(options, in, z);
+      options.rounds_steps = false;
+      MapStages::template apply<Chosen, typename FullMath<kStorage>::Cheaper>(options, in, z);
     });
   }
 
@@ -123,6 +124,10 @@ class QuantStages : public QuantOperands<kInputs> {
       FUSEWISE_UNROLL(i, kCount) z[i] *= vector[i % Vector::kCount];
     }
     if (!is_quantised(operand(kOutputOperand).dtype)) return store_floats(fragment, z);
+    if (__builtin_expect(fabsf(epilogue.scale) < math::kTinyScale, 0)) {
+      epilogue.scale *= math::kTinyScaleFactor;
+      FUSEWISE_UNROLL(i, kCount) z[i] *= math::kTinyScaleFactor;
+    }
     const float inverse = 1 / epilogue.scale;
     float q[kCount];
     FUSEWISE_UNROLL(i, kCount) q[i] = float(z[i]) * inverse;

@@ -35,6 +35,10 @@ struct RowLaunchConfig {
   }
 };
 
+// Where blocks share a long row (blockIdx.y), one launch finds the sums of each one's segment. In a
+// second, each block adds those up, and writes its segment's outputs.
+enum class Phase : uint8_t { WholeRows, SegmentSums, SegmentOutputs };
+
 // The kernel's operands are the formula's inputs, and then its outputs.
 template <class F>
 struct RowArguments {
@@ -46,6 +50,9 @@ struct RowArguments {
   double per_column64;
   RowOptions<float> options32;
   RowOptions<double> options64;
+  Phase phase;
+  int64_t segment;     // In columns.
+  char* segment_sums;  // By row, then segment, then sum.
 };
 
 template <class F, class Traits = math::RowTraits<F>>
@@ -75,7 +82,7 @@ class RowThread {
     while (true) {
       const uint32_t row = first + place_;
       if (row < rows && args_.rows_ahead < rows - row) prefetch_ahead(start);
-      run_row(start, row < rows);
+      run_row(start, row, row < rows);
       first += gridDim.x * args_.config.rows;
       if (kColumnSums == 0 || first >= rows) break;
       start = Start(args_.walk, first + place_);
@@ -114,29 +121,47 @@ class RowThread {
   template <class Body>
   FUSEWISE_INLINE void for_each_fragment(Body body) const {
     if constexpr (kLong) {
+      using Column = typename Fragment::Column;
+      const auto end = Column(min((blockIdx.y + 1) * args_.segment, args_.walk.width));
 #pragma unroll 1
-      for (typename Fragment::Column first = 0; first < args_.walk.width;
-           first += tuning::kLongRowThreads * kHeld)
+      for (auto first = Column(blockIdx.y * args_.segment); first < end;
+           first += tuning::kLongRowThreads * kHeld) {
         body(fragment_at(first));
+      }
     } else {
       body(fragment_at(0));
     }
   }
 
-  FUSEWISE_INLINE void run_row(const Start& start, bool live) {
+  FUSEWISE_INLINE void run_row(const Start& start, uint32_t row, bool live) {
     S shares[F::kSums][kShare];
     FUSEWISE_UNROLL(s, F::kSums) {
       FUSEWISE_UNROLL(i, kShare) shares[s][i] = -0.0F;
     }
     Held held[kHeld];
-    for_each_fragment([&](const Fragment& fragment) {
-      load(start, fragment, held);
-      add_terms(fragment, held, shares);
-    });
+    if (kLong && args_.phase == Phase::SegmentOutputs) {
+      for (uint32_t segment = thread_; segment < gridDim.y; segment += tuning::kLongRowThreads) {
+        FUSEWISE_UNROLL(s, F::kSums) shares[s][0] += sums_of(row, segment)[s];
+      }
+    } else {
+      for_each_fragment([&](const Fragment& fragment) {
+        load(start, fragment, held);
+        add_terms(fragment, held, shares);
+      });
+    }
     if constexpr (!kLong && F::kEarlyOutput >= 0) {
       if (live) emit_early(start, fragment_at(0), held);
     }
-    const auto factors = row_factors(shares);
+    S sums[F::kSums];
+    reduce(shares, sums);
+    if (kLong && args_.phase == Phase::SegmentSums) {
+      FUSEWISE_UNROLL(s, F::kSums) {
+        if (thread_ == 0) sums_of(row, blockIdx.y)[s] = sums[s];
+      }
+      return;
+    }
+    const S per_column = in_precision<kStorage>(args_.per_column32, args_.per_column64);
+    const auto factors = F::template factors<M>(sums, per_column, options_);
     if (!live) return;
     for_each_fragment([&](const Fragment& fragment) {
       if constexpr (kLong) load(start, fragment, held);
@@ -182,17 +207,19 @@ class RowThread {
     }
   }
 
-  FUSEWISE_INLINE auto row_factors(S (&shares)[F::kSums][kShare]) {
+  FUSEWISE_INLINE S* sums_of(uint32_t row, uint32_t segment) const {
+    return reinterpret_cast<S*>(args_.segment_sums) +
+           (int64_t{row} * gridDim.y + segment) * F::kSums;
+  }
+
+  FUSEWISE_INLINE void reduce(S (&shares)[F::kSums][kShare], S* sums) {
     // Two sets, so that a warp may be a row ahead of the others.
     __shared__ S handed[2][F::kSums][kWarp];
     turn_ ^= 1;
-    S sums[F::kSums];
     FUSEWISE_UNROLL(s, F::kSums) sums[s] = chunk_sum<kWidth>(shares[s], args_.config.lanes);
     if (args_.config.rows == 1) {
       FUSEWISE_UNROLL(s, F::kSums) sums[s] = block_allreduce(sums[s], handed[turn_][s], Plus{});
     }
-    const S per_column = in_precision<kStorage>(args_.per_column32, args_.per_column64);
-    return F::template factors<M>(sums, per_column, options_);
   }
 
   template <class Factors>

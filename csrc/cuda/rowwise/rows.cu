@@ -28,6 +28,19 @@ const void* kernel_for(Length length, int variant) {
                                 : kernel_for<F, Length::Held>(variant);
 }
 
+// The columns that one block takes of a row. It depends on the width alone.
+int64_t segment_of(int64_t width) {
+  if (width <= tuning::kLongestWholeRow) return width;
+  return ceil_div(width, tuning::kRowSegment * tuning::kMostRowSegments) * tuning::kRowSegment;
+}
+
+struct SumsOfRow {
+  template <class F>
+  static int visit() {
+    return F::kSums;
+  }
+};
+
 // Whether a block visits its slice of the column sums more than once, and so must add to it.
 bool accumulates(const RowPlan& plan, const Plan& subplan) {
   return plan.sum_slots != 0 &&
@@ -67,10 +80,19 @@ struct RowLaunch {
     args.rows_ahead = rows_ahead(plan, args);
     const int64_t all_blocks = ceil_div(args.walk.map.offset_calc.count, args.config.rows);
     const int64_t blocks = plan.sum_slots != 0 ? plan.slices : all_blocks;
-    const Grid grid{blocks, 1, args.config.threads * args.config.rows};
+    args.segment = segment_of(args.walk.width);
+    args.segment_sums = plan.scratch;
+    const Grid grid{blocks, ceil_div(args.walk.width, args.segment),
+                    args.config.threads * args.config.rows};
     // Blocks that take many rows in turn run too long to share their SMs with the next kernel.
     args.walk.map.launch_dependents = grid.launches_dependents() && blocks == all_blocks;
-    launch(kernel_for<F>(length_of(args.walk.width), binder.variant()), grid, &args, stream);
+    const void* const kernel = kernel_for<F>(length_of(args.walk.width), binder.variant());
+    if (grid.blocks_y > 1) {
+      args.phase = Phase::SegmentSums;
+      launch(kernel, grid, &args, stream);
+      args.phase = Phase::SegmentOutputs;
+    }
+    launch(kernel, grid, &args, stream);
   }
 };
 
@@ -92,6 +114,13 @@ int64_t count_row_slices(const RowPlan& plan) {
       int64_t{multiprocessors()} * std::max(1, threads / (config.threads * config.rows));
   // Each takes as many rows as the next, or nearly.
   return ceil_div(blocks, ceil_div(blocks, resident));
+}
+
+int64_t count_row_scratch_bytes(const RowPlan& plan) {
+  const int64_t width = plan.dim[0].size;
+  if (segment_of(width) == width) return 0;
+  const int64_t segments = plan.elements() / width * ceil_div(width, segment_of(width));
+  return segments * visit_row_formula<SumsOfRow>(plan.row_formula) * int64_t{sizeof(double)};
 }
 
 void launch_rows(const RowPlan& plan, Stream stream) {

@@ -4,6 +4,7 @@
 
 #include "dispatch/checks.h"
 #include "math/table.h"
+#include "tensor/plan_builder.h"
 
 namespace fusewise::ops {
 namespace {
@@ -36,7 +37,8 @@ Keywords::Keywords(const Op& op, Settings preset, std::string_view parameter)
       swap_(op.position_of("swap")),
       limit_(op.position_of("limit")),
       limit_after_(op.position_of("limit_after")),
-      offset_(op.position_of("offset")) {}
+      offset_(op.position_of("offset")),
+      round_steps_(op.position_of("round_steps")) {}
 
 Settings Keywords::read(const Call& call, Family family, bool packed) const {
   Settings settings = preset_;
@@ -46,6 +48,7 @@ Settings Keywords::read(const Call& call, Family family, bool packed) const {
   }
   read_activation(call, family, settings);
   family == Family::Gated ? read_gate(call, packed, settings) : refuse_gate(call);
+  if (call.option(round_steps_, false)) read_rounding(call, settings.options);
   return settings;
 }
 
@@ -98,6 +101,16 @@ void Keywords::read_gate(const Call& call, bool packed, Settings& settings) cons
     fail(call, "limit is ", options.limit, ", but must be positive or None");
   }
   if (std::isfinite(options.limit)) options.limit_at = after ? Limit::After : Limit::Before;
+}
+
+void Keywords::read_rounding(const Call& call, Options<double>& options) const {
+  const ScalarType dtype = promoted_dtype(call);
+  if (c10::elementSize(dtype) != 2) return;  // Wider steps are rounded to their dtype anyway.
+  options.rounds_steps = true;
+  options.step_dtype = engine_dtype(dtype);
+  // A clamp is a step too, and rounding its limit rounds its result.
+  const auto limit = float(options.limit);
+  options.limit = dtype == at::kHalf ? float(c10::Half(limit)) : float(c10::BFloat16(limit));
 }
 
 void Keywords::refuse_gate(const Call& call) const {

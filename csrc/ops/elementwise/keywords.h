@@ -28,6 +28,7 @@ class Keywords {
  private:
   void read_activation(const Call& call, Family family, Settings& settings) const;
   void read_gate(const Call& call, bool packed, Settings& settings) const;
+  void read_rounding(const Call& call, Options<double>& options) const;
   void refuse_gate(const Call& call) const;
 
   Settings preset_;
@@ -39,6 +40,7 @@ class Keywords {
   int limit_;
   int limit_after_;
   int offset_;
+  int round_steps_;
 };
 
 }  // namespace fusewise::ops

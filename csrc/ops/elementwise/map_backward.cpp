@@ -62,6 +62,7 @@ class GradientPasses {
       if (first == slot::kSum) sums.push_back({gradients_[i], fed << slot::kSum});
     }
     builder.coalesce_dimensions();
+    shorten_precision(plan);
     sums.empty() ? context.engine().map(plan, context.stream())
                  : map_with_sums(context, plan, sums);
   }
@@ -72,16 +73,21 @@ class GradientPasses {
   const Tensors& gradients_;
 };
 
-Declaration map_backward_declaration(const Declaration& forward) {
+Declaration map_backward_declaration(const Declaration& forward, bool with_round_steps) {
   std::vector<OperandInfo> inputs = forward.inputs;
   for (int r = 0; r < int(forward.results.size()); ++r) inputs.push_back(gradient_of(r));
-  return backward_declaration(forward, std::move(inputs), forward.options, forward.inputs);
+  const std::string& options = forward.options;
+  const size_t end = with_round_steps ? options.size() : options.find(kRoundSteps);
+  Declaration backward =
+      backward_declaration(forward, std::move(inputs), options.substr(0, end), forward.inputs);
+  if (with_round_steps) backward.name = "_" + forward.name + "_round_steps_backward";
+  return backward;
 }
 
 class MapBackward final : public Op {
  public:
-  explicit MapBackward(const MapOp& forward)
-      : Op(map_backward_declaration(forward.declaration())), forward_(forward) {}
+  MapBackward(const MapOp& forward, bool with_round_steps)
+      : Op(map_backward_declaration(forward.declaration(), with_round_steps)), forward_(forward) {}
 
   [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
     const Call original = forward_call(call);
@@ -112,7 +118,7 @@ class MapBackward final : public Op {
 
  private:
   [[nodiscard]] Call forward_call(const Call& call) const {
-    return {forward_, call.args.slice(forward_.results(), forward_.arguments())};
+    return {forward_, call.args.slice(forward_.results(), arguments() - forward_.results() - 1)};
   }
 
   const MapOp& forward_;
@@ -120,8 +126,8 @@ class MapBackward final : public Op {
 
 }  // namespace
 
-std::unique_ptr<Op> make_map_backward(const MapOp& forward) {
-  return std::make_unique<MapBackward>(forward);
+std::unique_ptr<Op> make_map_backward(const MapOp& forward, bool with_round_steps) {
+  return std::make_unique<MapBackward>(forward, with_round_steps);
 }
 
 }  // namespace fusewise::ops

@@ -19,8 +19,8 @@ View MapCall::view(const Tensor& tensor, bool as_bias, int n) const {
   return whole.half(source(n), dim, concrete(shape)[dim], settings.interleaved);
 }
 
-unsigned MapCall::place_inputs(const DeviceContext& context, PlanBuilder& builder, unsigned read,
-                               Substitute in_its_place) const {
+void MapCall::place_inputs(const DeviceContext& context, PlanBuilder& builder, unsigned read,
+                           Substitute in_its_place) const {
   const auto place = [&](int first, const Tensor* tensor, int n) {
     if (in_its_place) tensor = in_its_place(tensor);
     builder.place(first + n, view(*tensor, first == slot::kBias, n));
@@ -31,7 +31,6 @@ unsigned MapCall::place_inputs(const DeviceContext& context, PlanBuilder& builde
     only_host_scalars &= !call.tensor(i) || is_host_scalar(*call.tensor(i));
   }
 
-  unsigned dtypes = 0;
   for (int n = 0; n < arity(); ++n) {
     if (!has_bit(read, n)) continue;
     const Tensor* input = call.tensor(argument(n));
@@ -42,9 +41,20 @@ unsigned MapCall::place_inputs(const DeviceContext& context, PlanBuilder& builde
     }
     place(slot::kInput, input, n);
     if (bias >= 0) place(slot::kBias, call.tensor(bias), n);
-    dtypes |= 1U << int(engine_dtype(input->scalar_type()));
   }
-  return dtypes;
+}
+
+void shorten_precision(Plan& plan) {
+  unsigned dtypes = 0;
+  for (int s = 0; s < slot::kSum; ++s) {
+    const bool is_bias = s >= slot::kBias && s < slot::kOutput;
+    if (plan.has(s) && !is_bias) dtypes |= 1U << int(plan.operand[s].dtype);
+  }
+  const bool one_16_bit =
+      dtypes == 1U << int(DType::BFloat16) || dtypes == 1U << int(DType::Float16);
+  if (one_16_bit && plan.precision == Precision::Full && !plan.options.rounds_steps) {
+    plan.precision = Precision::Short;
+  }
 }
 
 MapParser::MapParser(const Op& op, Settings preset, std::string_view parameter)

@@ -30,12 +30,16 @@ struct MapCall {
   // A tensor shaped like an argument, as the formula's input n sees it.
   [[nodiscard]] View view(const Tensor& tensor, bool as_bias, int n) const;
 
-  // Places the arguments that feed the inputs in `read`. Returns the dtypes read from memory, but
-  // for the bias: a bit for each DType. `in_its_place` may give another tensor for an argument.
+  // Places the arguments that feed the inputs in `read`. `in_its_place` may give another tensor for
+  // an argument.
   using Substitute = c10::function_ref<const Tensor*(const Tensor*)>;
-  unsigned place_inputs(const DeviceContext& context, PlanBuilder& builder, unsigned read,
-                        Substitute in_its_place = {}) const;
+  void place_inputs(const DeviceContext& context, PlanBuilder& builder, unsigned read,
+                    Substitute in_its_place = {}) const;
 };
+
+// Makes the precision Short if the plan's inputs and stored outputs all have one 16-bit dtype. The
+// dtypes alone decide, so that an element's bits do not depend on its tensor's layout.
+void shorten_precision(Plan& plan);
 
 class MapParser {
  public:

@@ -20,11 +20,6 @@ struct FactsOf {
   }
 };
 
-// From the dtypes alone, so that an element's bits do not depend on its tensor's layout.
-bool short_precision_suffices(unsigned read_dtypes, ScalarType usual, ScalarType result) {
-  return result == usual && read_dtypes == 1U << int(engine_dtype(result)) && result != at::kFloat;
-}
-
 }  // namespace
 
 FormulaFacts FormulaFacts::of(FormulaId formula) { return visit_formula<FactsOf>(formula); }
@@ -40,14 +35,20 @@ MapOp::MapOp(Declaration declaration, Family family, Settings preset, std::strin
       family_(family),
       parser_(*this, preset, parameter),
       out_dtype_(position_of("out_dtype")),
-      backward_(make_map_backward(*this)) {}
+      round_steps_(position_of("round_steps")),
+      backward_(make_map_backward(*this, false)),
+      round_steps_backward_(round_steps_ < 0 ? nullptr : make_map_backward(*this, true)) {}
+
+std::vector<Op*> MapOp::backward_ops() {
+  if (!round_steps_backward_) return {backward_.get()};
+  return {backward_.get(), round_steps_backward_.get()};
+}
 
 ScalarType MapOp::usual_dtype(const Call& call) const { return promoted_dtype(call); }
 
 Tensors MapOp::run(const Call& call, const DeviceContext& context) const {
   const MapCall map = parse(call);
-  const ScalarType usual = usual_dtype(call);
-  const ScalarType dtype = float_dtype(call, out_dtype_, usual);
+  const ScalarType dtype = float_dtype(call, out_dtype_, usual_dtype(call));
   const Order order = result_order(call, map.rank());
   const Shape strides = strides_like(call.tensor(0), map.shape, order);
   Tensors made;
@@ -61,10 +62,8 @@ Tensors MapOp::run(const Call& call, const DeviceContext& context) const {
   for (int r = 0; r < results(); ++r) {
     builder.place(slot::kOutput + r, View::to_write(made[r], map.rank()));
   }
-  const unsigned read_dtypes = map.place_inputs(context, builder, ~0U);
-  if (plan.precision == Precision::Full && short_precision_suffices(read_dtypes, usual, dtype)) {
-    plan.precision = Precision::Short;
-  }
+  map.place_inputs(context, builder, ~0U);
+  shorten_precision(plan);
   builder.coalesce_dimensions();
   context.engine().map(plan, context.stream());
   return made;
@@ -92,7 +91,10 @@ Tensors MapOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
   }
   if (output_mask == 0) return found;
 
-  Tensors computed = backward_->dispatch(backward_arguments(grads, call.args, output_mask));
+  const bool rounds = call.option(round_steps_, false);
+  const Args others = rounds || round_steps_ < 0 ? call.args : call.args.slice(0, round_steps_);
+  Tensors computed = (rounds ? round_steps_backward_ : backward_)
+                         ->dispatch(backward_arguments(grads, others, output_mask));
   for (int i = 0; i < inputs(); ++i) {
     if (has_bit(output_mask, i)) found[i] = std::move(computed[i]);
   }

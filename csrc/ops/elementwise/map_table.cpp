@@ -18,6 +18,7 @@ struct MapOpEntry {
   Settings preset;
   std::string parameter = "beta";  // The option that sets the formula's parameter.
   std::string overload = {};
+  bool has_round_steps = false;
 };
 
 void add_map_op(Ops& ops, Family family, const MapOpEntry& entry) {
@@ -29,6 +30,7 @@ void add_map_op(Ops& ops, Family family, const MapOpEntry& entry) {
                           .has_out = true,
                           .has_gate = family == Family::Gated,
                           .overload = entry.overload};
+  if (entry.has_round_steps) declaration.options += kRoundSteps;
   ops.push_back(
       std::make_unique<MapOp>(std::move(declaration), family, entry.preset, entry.parameter));
 }
@@ -48,7 +50,11 @@ void add_unary(Ops& ops) {
   const Settings gelu = preset(ActivationRow::gelu);
   const Inputs biased{operands::kX, operands::kBias};
   add({"gelu", {operands::kX}, c10::str(kApproximate, ", *"), gelu});
-  add({"bias_act", biased, "*, str act=\"gelu\", float beta=1.0, int dim=-1", gelu});
+  add({.name = "bias_act",
+       .inputs = biased,
+       .options = "*, str act=\"gelu\", float beta=1.0, int dim=-1",
+       .preset = gelu,
+       .has_round_steps = true});
   add({"bias_gelu", biased, c10::str("*, ", kApproximate), gelu});
   add({"bias_swish", biased, "*, float beta=1.0", preset(ActivationRow::swish)});
 }
@@ -58,10 +64,12 @@ void add_gated(Ops& ops) {
   const auto add = [&](const MapOpEntry& entry) { add_map_op(ops, Family::Gated, entry); };
   const Inputs pair{operands::kGate, operands::kUp};
   const Inputs biased{operands::kGate, operands::kUp, optional(operands::kBias)};
-  add({"gated_act", biased,
-       "*, str act=\"silu\", float beta=1.0, bool interleaved=False, bool swap=False, int dim=-1, "
-       "float? limit=None, bool limit_after=False, float offset=0.0",
-       preset(ActivationRow::silu)});
+  add({.name = "gated_act",
+       .inputs = biased,
+       .options = "*, str act=\"silu\", float beta=1.0, bool interleaved=False, bool swap=False, "
+                  "int dim=-1, float? limit=None, bool limit_after=False, float offset=0.0",
+       .preset = preset(ActivationRow::silu),
+       .has_round_steps = true});
   add({"swiglu", pair, "*", preset(ActivationRow::silu)});
   add({"reglu", pair, "*", preset(ActivationRow::relu)});
   add({"geglu", pair, c10::str("*, ", kApproximate), preset(ActivationRow::gelu)});

@@ -14,6 +14,48 @@ int64_t take_term_stride(View& view) {
   return stride;
 }
 
+// `weights` may be undefined.
+void add_terms(const DeviceContext& context, const Tensor& x, const Tensor& weights,
+               const Tensor& sum) {
+  WeightedSumPlan plan;
+  plan.terms = x.size(-2);
+  View inputs[2] = {View::of(x, x.dim()), View::constant(1, x.dim())};
+  if (weights.defined()) {
+    inputs[1] = View::of(weights, weights.dim());
+    inputs[1].strides.push_back(0);
+  }
+  PlanBuilder builder(plan, sum.sizes(), row_major(sum.dim()), /*rows=*/true);
+  for (int n = 0; n < 2; ++n) {
+    plan.term_stride[n] = take_term_stride(inputs[n]);
+    builder.place(slot::kInput + n, inputs[n]);
+  }
+  builder.place(slot::kOutput, View::of(sum, sum.dim()));
+  builder.coalesce_dimensions();
+  context.engine().weighted_sum(plan, context.stream());
+}
+
+// Many terms are added as a tree, whose shape depends on their number alone.
+void add_any_terms(const DeviceContext& context, const Tensor& x, const Tensor& weights,
+                   const Tensor& sum) {
+  const int64_t terms = x.size(-2);
+  if (terms <= kMostTerms) return add_terms(context, x, weights, sum);
+  constexpr int64_t kRun = kMostTerms / 2;
+  Shape shape(x.sym_sizes().begin(), x.sym_sizes().end());
+  shape.end()[-2] = ceil_div(terms, kRun);
+  const Tensor partials = context.empty(shape, compute_dtype({x, weights}));
+  const auto add_runs = [&](int64_t first, int64_t count, int64_t length) {
+    if (length == 0) return;
+    const auto runs_of = [&](const Tensor& all, int64_t dim) {
+      if (!all.defined()) return all;
+      return all.narrow(dim, first * kRun, count * length).unflatten(dim, {count, length});
+    };
+    add_terms(context, runs_of(x, -2), runs_of(weights, -1), partials.narrow(-2, first, count));
+  };
+  add_runs(0, terms / kRun, kRun);
+  add_runs(terms / kRun, 1, terms % kRun);
+  add_any_terms(context, partials, {}, sum);
+}
+
 class MultiAdd final : public PublicOp {
  public:
   explicit MultiAdd(const Op& mul_backward)
@@ -31,22 +73,7 @@ class MultiAdd final : public PublicOp {
     const Tensor sum = context.empty(shape, x.scalar_type());
     if (!context.computes()) return {sum};
     if (x.numel() == 0) return {sum.zero_()};
-
-    WeightedSumPlan plan;
-    plan.terms = x.size(-2);
-    View inputs[2] = {View::of(x, x.dim()), View::constant(1, x.dim())};
-    if (const Tensor* weights = call.tensor(kWeights)) {
-      inputs[kWeights] = View::of(*weights, weights->dim());
-      inputs[kWeights].strides.push_back(0);
-    }
-    PlanBuilder builder(plan, sum.sizes(), row_major(sum.dim()), /*rows=*/true);
-    for (const int n : {kTerms, kWeights}) {
-      plan.term_stride[n] = take_term_stride(inputs[n]);
-      builder.place(slot::kInput + n, inputs[n]);
-    }
-    builder.place(slot::kOutput, View::of(sum, sum.dim()));
-    builder.coalesce_dimensions();
-    context.engine().weighted_sum(plan, context.stream());
+    add_any_terms(context, x, call.tensor_or_undefined(kWeights), sum);
     return {sum};
   }
 
@@ -92,7 +119,7 @@ class MultiAdd final : public PublicOp {
 }  // namespace
 
 void add_multi_add_op(Ops& ops) {
-  ops.push_back(std::make_unique<MultiAdd>(*find_op(ops, "mul").backward_op()));
+  ops.push_back(std::make_unique<MultiAdd>(*find_op(ops, "mul").backward_ops().at(0)));
 }
 
 }  // namespace fusewise::ops

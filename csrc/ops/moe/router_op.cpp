@@ -145,7 +145,7 @@ class Router final : public PublicOp {
     return made;
   }
 
-  [[nodiscard]] Op* backward_op() override { return &backward_; }
+  [[nodiscard]] std::vector<Op*> backward_ops() override { return {&backward_}; }
 
  private:
   enum Argument : int { kLogits, kBias, kK, kGroups, kTopGroups, kNormalize, kScale };

@@ -73,15 +73,16 @@ void QuantOp::QuantPrologue::launch(
   // It is converted once, or the halves of an interleaved bias would no longer be neighbours.
   std::map<const Tensor*, Tensor> narrowed;
   const auto readable = [&](const Tensor* tensor) -> const Tensor* {
-    if (tensor->scalar_type() != at::kDouble || dtype == at::kDouble) return tensor;
+    const bool narrows = tensor->scalar_type() == at::kDouble && dtype != at::kDouble;
+    if (!narrows && !is_host_scalar(*tensor)) return tensor;
     Tensor& copy = narrowed[tensor];
-    if (!copy.defined()) copy = tensor->to(at::kFloat);
+    if (!copy.defined()) copy = context.on_device(narrows ? tensor->to(at::kFloat) : *tensor);
     return &copy;
   };
   map.place_inputs(context, builder, ~0U, readable);
   if (const Tensor* columns = map.call.tensor(kDequantScale)) {
     for (int n = 0; n < map.arity(); ++n) {
-      builder.place(slot::kColumnScale + n, map.view(*columns, true, n));
+      builder.place(slot::kColumnScale + n, map.view(*readable(columns), true, n));
     }
   }
   if (const Tensor* rows = map.call.tensor(kRowScale)) {

@@ -1,6 +1,7 @@
 // The two store stages: with the caller's scale, and with scales found on the way.
 #include <cmath>
 
+#include "cuda/tuning.h"
 #include "dispatch/checks.h"
 #include "ops/quantise/quant_op.h"
 
@@ -93,6 +94,15 @@ class ScaledAct final : public QuantOp {
 // Keeps every scale, and its reciprocal, a normal float32.
 constexpr double kLeastAmax = 1e-30;
 
+constexpr int kLargestGroup = 128;
+
+// One block for each row would leave most of a GPU idle.
+bool has_few_long_rows(const Tensor& q, const DeviceContext& context) {
+  const int64_t width = q.size(-1);
+  return !context.is_cpu() && width > cuda::tuning::kLongestQuantRow &&
+         q.numel() / width < cuda::tuning::kFewQuantRows;
+}
+
 class ActQuant final : public QuantOp {
  public:
   ActQuant()
@@ -121,7 +131,9 @@ class ActQuant final : public QuantOp {
     const Tensor scale = prologue.context.empty(shape, scale_strides(call, shape), at::kFloat);
     const Tensor q = prologue.output(dtype);
     if (!prologue.context.computes()) return {q, scale};
-    if (q.numel() > 0) {
+    if (q.numel() > 0 && plan.scaling == Scaling::ByRow && has_few_long_rows(q, prologue.context)) {
+      store_long_rows(prologue, plan, q, scale);
+    } else if (q.numel() > 0) {
       prologue.launch(plan, q, {{slot::kScale, &scale}});
     } else {  // Rows without columns have the scale of zeros.
       const float least = plan.quant_options.min_amax / largest_of(engine_dtype(dtype));
@@ -131,12 +143,25 @@ class ActQuant final : public QuantOp {
     return {q, scale};
   }
 
+  // A row's scale is the largest of its groups' scales, and every SM can help to find those.
+  static void store_long_rows(const QuantPrologue& prologue, QuantPlan plan, const Tensor& q,
+                              const Tensor& scale) {
+    plan.scaling = Scaling::ByGroup;
+    plan.group_size = kLargestGroup;
+    const Shape groups = with_last(q.sym_sizes(), ceil_div(q.size(-1), kLargestGroup));
+    const Tensor group_scales = prologue.context.empty(groups, at::kFloat);
+    prologue.launch(plan, q, {{slot::kScale, &group_scales}});
+    scale.copy_(group_scales.amax(-1, /*keepdim=*/true));
+    plan.scaling = Scaling::Given;
+    prologue.launch(plan, q, {{slot::kScale, &scale}});
+  }
+
   void read_options(const Call& call, QuantPlan& plan) const {
     const c10::IValue& group = call.args[out_dtype_ + 1];
     plan.scaling = group.isNone() ? Scaling::ByRow : Scaling::ByGroup;
     if (!group.isNone()) {
       const int64_t size = group.toInt();
-      if (size != 32 && size != 64 && size != 128) {
+      if (size != 32 && size != 64 && size != kLargestGroup) {
         fail(call, "group_size is ", size, ", but must be 32, 64, 128 or None");
       }
       plan.group_size = int(size);

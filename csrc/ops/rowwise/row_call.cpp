@@ -64,6 +64,7 @@ void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Or
   RowPlan plan;
   plan.row_formula = formula;
   plan.row_options = options;
+  plan.first_output = first_output;
   PlanBuilder builder(plan, shape, order, /*rows=*/true);
   for (int m = 0; m < int(outputs.size()); ++m) {
     if (!outputs[m].defined()) continue;
@@ -85,6 +86,11 @@ void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Or
   }
   builder.coalesce_dimensions();
   const Engine& engine = context.engine();
+  Tensor scratch;
+  if (const int64_t bytes = engine.row_scratch_bytes(plan); bytes > 0) {
+    scratch = context.empty({c10::SymInt(bytes)}, at::kByte);
+    plan.scratch = static_cast<char*>(scratch.mutable_data_ptr());
+  }
   if (plan.sum_slots == 0) return engine.rows(plan, context.stream());
 
   plan.slices = engine.row_slices(plan);

@@ -51,10 +51,15 @@ RowOp::RowOp(const RowOpEntry& entry, const Ops& earlier)
     own_backward_ = make_row_backward(*this, entry);
     backward_ = own_backward_.get();
   } else {
-    backward_ = find_op(earlier, entry.after_adding).backward_op();
+    backward_ = find_op(earlier, entry.after_adding).backward_ops().at(0);
     sum_result_ = RowFormulaInfo::of(entry.forward).early_output;
   }
   link_backward();
+}
+
+std::vector<Op*> RowOp::backward_ops() {
+  if (!own_backward_) return {};
+  return {own_backward_.get()};
 }
 
 void RowOp::link_backward() {

@@ -50,7 +50,7 @@ class RowOp final : public PublicOp {
   [[nodiscard]] InputMask saves(const Call& call, InputMask output_mask) const override;
   [[nodiscard]] Tensors gradients(const Call& call, const Tensors& results, const Tensors& grads,
                                   InputMask output_mask) const override;
-  [[nodiscard]] Op* backward_op() override { return own_backward_.get(); }
+  [[nodiscard]] std::vector<Op*> backward_ops() override;
 
  private:
   [[nodiscard]] RowParser::Parsed parse(const Call& call) const;

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import reference
@@ -23,6 +24,32 @@ def _warn_once(device: str) -> None:
         RuntimeWarning,
         stacklevel=2,
     )
+
+
+def _meta_like(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+
+def _laid_out_as(result: Tensor, promised: Tensor) -> Tensor:
+    if result.stride() == promised.stride():
+        return result
+    return result.new_empty_strided(promised.shape, promised.stride()).copy_(result)
+
+
+def _strided_kernel(op: OpOverload) -> Callable[..., Any]:
+    """A compiled graph relies on the strides that Meta has promised it."""
+    compute = _kernel(op)
+
+    def run(*args: Any, **keywords: Any) -> Any:
+        results = compute(*args, **keywords)
+        promised = op(*map(_meta_like, args), **keywords)
+        if isinstance(results, Tensor):
+            return _laid_out_as(results, promised)
+        return tuple(map(_laid_out_as, results, promised))
+
+    return run
 
 
 def _kernel(op: OpOverload) -> Callable[..., Any]:
@@ -50,7 +77,8 @@ def _refusal(op: OpOverload, backend: str) -> Callable[..., Any]:
 
 def register() -> None:
     for op in public_overloads():
-        library.impl(op, _kernel(op), "CompositeExplicitAutograd")
+        kernel = _kernel if writes_out(op) else _strided_kernel
+        library.impl(op, kernel(op), "CompositeExplicitAutograd")
     # Below autograd these devices have no views, so a formula can run only above it.
     for backend in ("Lazy", "XLA"):
         for op in public_overloads():

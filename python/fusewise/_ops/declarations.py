@@ -25,6 +25,11 @@ class Declaration(NamedTuple):
         return tuple(self.results) if self.has_out else ()
 
     @property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the parameters that take tensors."""
+        return (*self.inputs, "out", *self.outs)
+
+    @property
     def data(self) -> tuple[str, ...]:
         return tuple(name for name, role in self.inputs.items() if role in ("data", "broadcast"))
 

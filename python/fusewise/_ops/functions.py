@@ -1,6 +1,7 @@
 """The Python functions, one for each reference formula."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -8,21 +9,51 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import reference
-from .._compat import Function
+from .._compat import Function, wrap_packet
 from ..reference._common import promoted
+from .arguments import check_kinds, without_numpy
 from .declarations import DECLARATIONS
-from .overloads import functional_and_out, use_fast_call_in_packet, with_fast_call
-from .unfused import is_unfused, switch
+from .overloads import functional_and_out, with_fast_call
+from .unfused import is_unfused, run_unfused, switch
+
+
+def _general(name: str, op: Function) -> Function:
+    """`op`, for the calls that the fast call declines and those that Dynamo traces."""
+    formula = getattr(reference, name)
+    parameters = formula.__wrapped__.__code__.co_varnames
+    operands = DECLARATIONS[name].operands
+    takes_numbers = "Scalar" in getattr(torch.ops.fusewise, name).overloads()
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        if not is_dynamo_compiling() and _exports_to_onnx():
+            return formula(*args, **keywords)
+        check_kinds(name, operands, dict(zip(parameters, args, strict=False)) | keywords)
+        if takes_numbers:
+            args = tuple(without_numpy(value) for value in args)
+            keywords = {key: without_numpy(value) for key, value in keywords.items()}
+        return op(*args, **keywords)
+
+    call.__doc__ = op.__doc__
+    return call
+
+
+def _exports_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def _routes(name: str) -> tuple[Function, Function, Function, Function]:
+    """The op and its `out` overload for Dynamo, and the same two for calls that it does not see."""
+    traced, traced_out = (_general(name, op) for op in functional_and_out(name))
+    return traced, traced_out, with_fast_call(name, traced), with_fast_call(name, traced_out)
 
 
 def _with_one_out(name: str) -> Function:
     formula = getattr(reference, name)
-    traced, traced_out = functional_and_out(name)
-    direct, direct_out = with_fast_call(name, traced), with_fast_call(name, traced_out)
+    traced, traced_out, direct, direct_out = _routes(name)
 
     def call(*args: Any, out: Any = None, **keywords: Any) -> Any:
         if switch.blocks and is_unfused():
-            return formula(*args, out=out, **keywords)
+            return run_unfused(formula, *args, out=out, **keywords)
         if out is None:
             return (traced if is_dynamo_compiling() else direct)(*args, **keywords)
         if is_dynamo_compiling():
@@ -37,14 +68,13 @@ def _with_one_out(name: str) -> Function:
 def _with_two_outs(name: str) -> Function:
     """`out` may come without the second, which has the dtype of the data."""
     formula = getattr(reference, name)
-    traced, traced_out = functional_and_out(name)
-    direct, direct_out = with_fast_call(name, traced), with_fast_call(name, traced_out)
+    traced, traced_out, direct, direct_out = _routes(name)
     declaration = DECLARATIONS[name]
     inputs, data, (_, second) = tuple(declaration.inputs), declaration.data, declaration.outs
 
     def call(*args: Any, out: Any = None, **keywords: Any) -> Any:
         if switch.blocks and is_unfused():
-            return formula(*args, out=out, **keywords)
+            return run_unfused(formula, *args, out=out, **keywords)
         other = keywords.pop(second, None)
         if out is None and other is None:
             return (traced if is_dynamo_compiling() else direct)(*args, **keywords)
@@ -66,18 +96,16 @@ def _with_two_outs(name: str) -> Function:
 def _trace_write(
     op: Function, out: Tensor, args: tuple[Any, ...], keywords: dict[str, Any]
 ) -> None:
-    """Dynamo breaks the graph at any op whose `out` is not contiguous."""
-    if out.is_contiguous():
-        op(*args, out=out, **keywords)
-        return
+    """Dynamo breaks the graph at any op whose `out` is not contiguous, so the op gets a new one."""
     # Only a copy would show the op that `out` needs a gradient.
-    dense = out.contiguous() if out.requires_grad else out.new_empty(out.shape)
+    dense = out.contiguous().clone() if out.requires_grad else out.new_empty(out.shape)
     op(*args, out=dense, **keywords)
     out.copy_(dense)
 
 
 def _function(name: str) -> Function:
-    use_fast_call_in_packet(name)
+    # This changes the hash of torch.ops.fusewise.NAME, which must not be in a dict or a set yet.
+    wrap_packet(name, lambda op: with_fast_call(name, _general(name, op)))
     call = (_with_two_outs if len(DECLARATIONS[name].outs) == 2 else _with_one_out)(name)
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.
     call.__code__ = call.__code__.replace(co_name=name)

@@ -1,11 +1,10 @@
 """Calls the overload of an op that fits the arguments, as cheaply as Python can."""
 
-import functools
 from typing import Any
 
 import torch
 
-from .._compat import Function, wrap_packet
+from .._compat import Function
 from .._extension import fast_call
 
 _TENSORS = (torch.Tensor, torch.fx.Proxy)
@@ -26,14 +25,6 @@ def functional_and_out(name: str) -> tuple[Function, Function]:
 def with_fast_call(name: str, general: Function) -> Function:
     """`general`, but calls that need no conversion skip torch's parser. Dynamo cannot trace it."""
     return fast_call(name, getattr(torch.ops.fusewise, name).overloads(), general)
-
-
-def use_fast_call_in_packet(name: str) -> None:
-    """Let `torch.ops.fusewise.NAME` skip the parser too.
-
-    That changes its hash, so it must not be in a dict or a set yet.
-    """
-    wrap_packet(name, functools.partial(with_fast_call, name))
 
 
 def _without_out(name: str) -> Function:

@@ -4,10 +4,12 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import is_thread_marked, mark_thread
+from .._compat import Function, is_thread_marked, mark_thread, may_hook_saved_tensors
 
 _ALWAYS = os.environ.get("FUSEWISE_UNFUSED", "0") not in ("", "0")
 
@@ -27,6 +29,26 @@ def is_unfused() -> bool:
         return True
     # Backward, where a checkpoint recomputes, may run on another thread than its caller.
     return not is_dynamo_compiling() and is_thread_marked()
+
+
+def run_unfused(formula: Function, *args: Any, **keywords: Any) -> Any:
+    """Calls a reference formula in place of its op.
+
+    The two save different tensors for backward, often of one shape. A checkpoint that ran one and
+    recomputes with the other would mix them up, so the formula first saves a tensor that no op
+    does, and torch then reports the mismatch.
+    """
+    if torch.compiler.is_compiling() or not (torch.is_grad_enabled() and may_hook_saved_tensors()):
+        return formula(*args, **keywords)
+    if not any(getattr(value, "requires_grad", False) for value in (*args, *keywords.values())):
+        return formula(*args, **keywords)
+    witness = torch.empty([0] * 7, device="cpu", requires_grad=True).exp()
+    results = formula(*args, **keywords)
+    first = results[0] if isinstance(results, tuple) else results
+    if first.grad_fn is not None:
+        # torch compares only what some part of the graph still holds.
+        first.grad_fn.metadata["fusewise.unfused"] = witness
+    return results
 
 
 @contextmanager

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import fusewise
 
+from .._options import Act
 from .._submodules import has_hooks
 from .rule import Rule, Samples, path_of
 
@@ -14,7 +16,7 @@ _TIMM = "timm.layers.activations."
 _TRANSFORMERS = "transformers.activations."
 
 # The `act` that each class computes.
-_ACTS = {
+_ACTS: dict[str, Act] = {
     _TORCH + "GELU": "gelu",
     _TORCH + "ReLU": "relu",
     _TORCH + "SiLU": "silu",
@@ -35,7 +37,11 @@ _ACTS = {
 }
 
 
-def act_of(module: Any) -> str | None:
+# The forward that each of those classes had when a gate with it was last checked.
+_checked_forwards: dict[type, Any] = {}
+
+
+def act_of(module: Any) -> Act | None:
     """The `act` that a module of exactly one of the known classes computes."""
     act = _ACTS.get(path_of(type(module)))
     if act == "gelu" and module.__dict__.get("approximate") == "tanh":
@@ -43,10 +49,12 @@ def act_of(module: Any) -> str | None:
     return act
 
 
-def gate_act_of(module: Any) -> str | None:
+def gate_act_of(module: Any) -> Act | None:
     """`act_of`, if nothing would notice that the module is never called."""
-    act = act_of(module)
-    return None if act is None or has_hooks(module) else act
+    act, cls = act_of(module), type(module)
+    if act is None or _checked_forwards.get(cls, cls.forward) is not cls.forward:
+        return None
+    return None if has_hooks(module) else act
 
 
 class Activation(Rule):
@@ -57,7 +65,13 @@ class Activation(Rule):
         act = act_of(module)
         if act is None or module.__dict__.get("inplace"):
             return None
-        return fusewise.gelu(x, "tanh") if act == "gelu_tanh" else getattr(fusewise, act)(x)
+        dtype = None
+        # CUDA's autocast takes powers in float32, so some originals widen their result.
+        if x.is_cuda and torch.is_autocast_enabled("cuda"):
+            dtype = super(type(module), module).forward(x.new_empty(0)).dtype
+        if act == "gelu_tanh":
+            return fusewise.gelu(x, "tanh", out_dtype=dtype)
+        return getattr(fusewise, act)(x, out_dtype=dtype)
 
     def unsupported_reason(self, module: Any) -> str | None:
         if act_of(module) is None:
@@ -80,6 +94,7 @@ class GateRule(Rule):
         activation = getattr(module, str(self.activation))
         if act_of(activation) is None:
             return f"no fused gate has its activation, {type(activation).__name__}"
+        _checked_forwards[type(activation)] = type(activation).forward
         return None
 
     def describe(self, module: Any) -> str:

@@ -9,11 +9,14 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .rule import Rule
 from .table import find_rule
 
 _ORIGINAL = "_class_before_fusewise"
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # accelerate wraps a module's forward on the instance, and keeps the bound method under this name.
 WRAPPED_FORWARD = "_old_forward"
 
@@ -57,14 +60,23 @@ def _switch(module: nn.Module, cls: type) -> None:
         attributes[name] = MethodType(type(module).forward, module)
 
 
-@functools.cache
 def _fused_class(cls: type) -> type:
     found = find_rule(cls)
     if found is None:
         raise TypeError(f"fusewise.patch does not know {cls.__name__}")
     rule, _ = found
+    names = (*rule.replaces, *rule.assumes)
+    return _subclass(cls, rule, tuple((name, getattr(cls, name)) for name in names))
+
+
+# The methods that the class had when it was patched, by name.
+Originals = tuple[tuple[str, Any], ...]
+
+
+@functools.cache
+def _subclass(cls: type, rule: Rule, originals: Originals) -> type:
     members: dict[str, Any] = {
-        name: _method(cls, name, getattr(rule, name)) for name in rule.replaces
+        name: _method(cls, name, getattr(rule, name), originals) for name in rule.replaces
     }
     # Libraries look for modules by the name of their class.
     members |= {
@@ -77,12 +89,16 @@ def _fused_class(cls: type) -> type:
     return type(cls.__name__, (cls,), members)
 
 
-def _method(cls: type, name: str, fused: Callable[..., Any]) -> Callable[..., Any]:
+def _method(
+    cls: type, name: str, fused: Callable[..., Any], originals: Originals
+) -> Callable[..., Any]:
     arity = fused.__code__.co_argcount - 1
 
     def method(self: nn.Module, *args: Any, **keywords: Any) -> Any:
         usual = len(args) == arity and not keywords
-        if usual and isinstance(args[0], Tensor) and not args[0].is_nested:
+        for other, original in originals:
+            usual = usual and getattr(cls, other) is original
+        if usual and _is_dense_float(args[0]):
             result = fused(self, *args)
             if result is not None:
                 return result
@@ -91,6 +107,15 @@ def _method(cls: type, name: str, fused: Callable[..., Any]) -> Callable[..., An
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.
     method.__code__ = method.__code__.replace(co_name=name)
     return functools.update_wrapper(method, getattr(cls, name), updated=())
+
+
+def _is_dense_float(x: object) -> bool:
+    return (
+        isinstance(x, Tensor)
+        and x.dtype in _FLOATS
+        and x.layout == torch.strided
+        and not x.is_nested
+    )
 
 
 def _reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import fusewise
 
+from .._submodules import is_stock_tensor
 from .activations import GateRule, gate_act_of
 from .rule import HIDDEN, INNER, TOKENS, Rule, Samples, in_transformers
 
@@ -36,6 +37,9 @@ class MixtralExperts(GateRule):
         if experts.config._experts_implementation not in ("eager", None):
             return None
         if (act := gate_act_of(experts.act_fn)) is None:
+            return None
+        # A quantised weight is a tensor subclass, which may not come apart into its experts.
+        if not (is_stock_tensor(experts.gate_up_proj) and is_stock_tensor(experts.down_proj)):
             return None
         # Sorted by expert, each one's tokens are a slice. An index past the last expert marks a
         # token that another rank serves.

@@ -12,6 +12,8 @@ from .._submodules import does_nothing, gate_and_project, is_stock_linear, proje
 from .activations import GateRule, gate_act_of
 from .rule import HIDDEN, INNER, Rule, Samples, in_transformers
 
+_LLAMA_PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+
 
 class _GatedMLP(GateRule):
     inputs: ClassVar[tuple[str, ...]]
@@ -53,7 +55,8 @@ class LlamaMLP(_GatedMLP):
     @staticmethod
     def forward(mlp: Any, x: Tensor) -> Tensor | None:
         parts = submodules_of(mlp)
-        if (act := gate_act_of(parts.get("act_fn"))) is None:
+        # A projection that is no module is not among the parts.
+        if not parts.keys() >= _LLAMA_PARTS or (act := gate_act_of(parts["act_fn"])) is None:
             return None
         gate, up = project(parts["gate_proj"], x), project(parts["up_proj"], x)
         return gate_and_project(gate, up, parts["down_proj"], act=act)

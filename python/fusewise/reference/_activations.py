@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._options import Act, Approximate
 from ._checks import checked
-from ._common import DType, Out, along, clamp, evaluate, rectifier
+from ._common import DType, Out, along, clamp, evaluate, rectifier, step_rounding
 
 __all__ = [
     "abs",
@@ -230,14 +231,14 @@ def quick_gelu(x: Tensor, *, out_dtype: DType = None, out: Out = None) -> Tensor
 
 @checked
 def gelu(
-    x: Tensor, approximate: str = "none", *, out_dtype: DType = None, out: Out = None
+    x: Tensor, approximate: Approximate = "none", *, out_dtype: DType = None, out: Out = None
 ) -> Tensor:
     """x · Φ(x), or its tanh form with `approximate="tanh"`."""
     return evaluate(ACTS[GELU_ACTS[approximate]], (x,), out_dtype, out)
 
 
-def _biased(act: str, beta: float, bias: Tensor, dim: int = -1) -> Callable[[Tensor], Tensor]:
-    return lambda x: activation(act, beta)(x + along(bias, dim, x))
+def _biased(act: str, beta: float, bias: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda x: activation(act, beta)(x + bias)
 
 
 @checked
@@ -245,23 +246,30 @@ def bias_act(
     x: Tensor,
     bias: Tensor,
     *,
-    act: str = "gelu",
+    act: Act = "gelu",
     beta: float = 1.0,
     dim: int = -1,
     out_dtype: DType = None,
+    round_steps: bool = False,
     out: Out = None,
 ) -> Tensor:
     """act(x + bias), with a 1-D bias along `dim`. The bias never widens the result.
 
     `act` is "identity", "relu", "relu2", "sigmoid", "silu", "swish" (with `beta`), "gelu",
-    "gelu_tanh" or "quick_gelu".
+    "gelu_tanh" or "quick_gelu". `round_steps` rounds x + bias to x's dtype, as eager does.
     """
-    return evaluate(_biased(act, beta, bias, dim), (x,), out_dtype, out)
+    step, function = step_rounding(round_steps, x), activation(act, beta)
+    return evaluate(lambda v: function(step(v + along(bias, dim, v))), (x,), out_dtype, out)
 
 
 @checked
 def bias_gelu(
-    x: Tensor, bias: Tensor, *, approximate: str = "none", out_dtype: DType = None, out: Out = None
+    x: Tensor,
+    bias: Tensor,
+    *,
+    approximate: Approximate = "none",
+    out_dtype: DType = None,
+    out: Out = None,
 ) -> Tensor:
     """gelu(x + bias), with one bias for each column."""
     return evaluate(_biased(GELU_ACTS[approximate], 1.0, bias), (x,), out_dtype, out)

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from .._ops.arguments import check_kinds, without_numpy
 from .._ops.declarations import DECLARATIONS
 from .._ops.overloads import functional_and_out
 
@@ -13,20 +14,19 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def on_meta(value: Any, skip: int = 0) -> Any:
-    """For a tensor, a meta tensor of its dtype and shape, without the first `skip` dimensions."""
+def on_meta(value: Any) -> Any:
+    """For a tensor, a meta tensor of its dtype and shape."""
     if not isinstance(value, torch.Tensor):
         return value
-    return torch.empty(value.shape[skip:], dtype=value.dtype, device="meta")
+    return torch.empty(value.shape, dtype=value.dtype, device="meta")
 
 
 def _check_tensors(name: str, arguments: dict[str, Any]) -> None:
     """What meta tensors cannot show."""
-    tensors = {key: value for key, value in arguments.items() if isinstance(value, torch.Tensor)}
+    operands = DECLARATIONS[name].operands
+    tensors = {k: v for k, v in arguments.items() if k in operands and isinstance(v, torch.Tensor)}
     first = None
     for key, tensor in tensors.items():
-        if tensor.layout != torch.strided:
-            raise RuntimeError(f"fusewise.{name}: {key} is {tensor.layout}, but must be dense")
         if "out" in tensors and tensor.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
                 f"fusewise.{name}: {key} needs a gradient, but a call with out= has none; "
@@ -50,7 +50,15 @@ def checked(formula: Callable[P, R]) -> Callable[P, R]:
     # For an op that has no `out`, op_out says so.
     out_names = DECLARATIONS[name].outs or ("out",)
 
+    operands = DECLARATIONS[name].operands
+
     def check_on_meta(*args: Any, **keywords: Any) -> None:
+        # A tensor that is given for a number must keep its value.
+        args = tuple(
+            on_meta(without_numpy(value)) if i < len(DECLARATIONS[name].inputs) else value
+            for i, value in enumerate(args)
+        )
+        keywords = {k: on_meta(v) if k in operands else v for k, v in keywords.items()}
         outs = {key: keywords.pop(key) for key in out_names if key in keywords}
         results = op(*args, **keywords)
         if outs:
@@ -64,10 +72,12 @@ def checked(formula: Callable[P, R]) -> Callable[P, R]:
                 del keywords[key]
             elif key in keywords and "out" not in keywords:
                 raise RuntimeError(f"fusewise.{name}: {key} is given, but needs out as well")
+        arguments = dict(zip(parameters, args, strict=False)) | keywords
+        check_kinds(name, operands, arguments)
         # A traced graph would keep the meta call.
-        if not torch.compiler.is_compiling():
-            _check_tensors(name, dict(zip(parameters, args, strict=False)) | keywords)
-            check_on_meta(*map(on_meta, args), **{k: on_meta(v) for k, v in keywords.items()})
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            _check_tensors(name, arguments)
+            check_on_meta(*args, **keywords)
         return formula(*args, **keywords)
 
     return call

@@ -33,6 +33,18 @@ def evaluate(
     return result.to(dtype) if out is None else out.copy_(result.to(dtype))
 
 
+def step_rounding(round_steps: bool, *operands: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """What to do to an intermediate result: with `round_steps`, round it to the operands' dtype."""
+    dtype = promoted(*operands)
+    if not round_steps or dtype.itemsize > 2:
+        return unrounded
+    return lambda x: x.to(dtype).to(x.dtype)
+
+
+def unrounded(x: Tensor) -> Tensor:
+    return x
+
+
 def along(vector: Tensor, dim: int, x: Tensor) -> Tensor:
     """A 1-D tensor, shaped to broadcast along `dim` of x."""
     return vector[(slice(None), *[None] * (x.ndim - 1 - dim % x.ndim))]

@@ -1,14 +1,16 @@
 """The gated units."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._options import Act, Approximate
 from ._activations import GELU_ACTS, activation
 from ._checks import checked
-from ._common import DType, Out, along, clamp, clamp_max, evaluate
+from ._common import DType, Out, along, clamp, clamp_max, evaluate, step_rounding, unrounded
 
 __all__ = ["gated_act", "geglu", "reglu", "swiglu", "swiglu_oai"]
 
@@ -26,10 +28,11 @@ def gate(
     limit: float | None = None,
     limit_after: bool = False,
     offset: float = 0.0,
+    step: Callable[[Tensor], Tensor] = unrounded,
 ) -> Tensor:
-    """`gated_act` of inputs that are already wide."""
+    """`gated_act` of inputs that are already wide. `step` rounds an intermediate result."""
     if bias is not None:
-        x = x + along(bias, dim, x)
+        x = step(x + along(bias, dim, x))
     if up is not None:
         a, b = x, up
     elif interleaved:
@@ -43,9 +46,9 @@ def gate(
     if limit is None or limit > torch.finfo(a.dtype).max:
         a = function(a)
     else:
-        a = clamp_max(function(a), limit) if limit_after else function(clamp_max(a, limit))
-        b = clamp(b, -limit, limit)
-    return a * (b + offset if offset else b)
+        a = clamp_max(function(a), limit) if limit_after else function(step(clamp_max(a, limit)))
+        b = step(clamp(b, -limit, limit))
+    return step(a) * (step(b + offset) if offset else b)
 
 
 def _gated(x: Tensor, up: Tensor | None, out_dtype: DType, out: Out, **options: Any) -> Tensor:
@@ -59,7 +62,7 @@ def gated_act(
     up: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    act: str = "silu",
+    act: Act = "silu",
     beta: float = 1.0,
     interleaved: bool = False,
     swap: bool = False,
@@ -68,6 +71,7 @@ def gated_act(
     limit_after: bool = False,
     offset: float = 0.0,
     out_dtype: DType = None,
+    round_steps: bool = False,
     out: Out = None,
 ) -> Tensor:
     """act(a) · (b + offset).
@@ -77,11 +81,13 @@ def gated_act(
     and b. A 1-D `bias` is added to a packed x first.
 
     `limit` clamps b to ±limit, and caps a (or act(a), with `limit_after`) at limit.
-    `act` is as in `bias_act`.
+    `act` is as in `bias_act`. `round_steps` rounds x + bias, act(a) and b + offset to the inputs'
+    dtype, as eager does.
     """
     layout = {"interleaved": interleaved, "swap": swap, "dim": dim}
     limits = {"limit": limit, "limit_after": limit_after, "offset": offset}
-    return _gated(x, up, out_dtype, out, bias=bias, act=act, beta=beta, **layout, **limits)
+    options = {"bias": bias, "act": act, "beta": beta, "step": step_rounding(round_steps, x, up)}
+    return _gated(x, up, out_dtype, out, **options, **layout, **limits)
 
 
 @checked
@@ -105,7 +111,7 @@ def geglu(
     x: Tensor,
     up: Tensor | None = None,
     *,
-    approximate: str = "none",
+    approximate: Approximate = "none",
     out_dtype: DType = None,
     out: Out = None,
 ) -> Tensor:

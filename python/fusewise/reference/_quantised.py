@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._options import Act, Rounding, ScaleLayout
 from ._activations import activation
 from ._checks import checked
 from ._common import DType, Out, promoted
@@ -67,7 +68,7 @@ def _activated(
 def _stored(
     z: Tensor,
     dtype: torch.dtype,
-    rounding: str = "even",
+    rounding: Rounding = "even",
     qmin: int | None = None,
     qmax: int | None = None,
 ) -> Tensor:
@@ -92,7 +93,7 @@ def scaled_act(
     smooth: Tensor | None = None,
     scale: Tensor | None = None,
     *,
-    act: str | None = None,
+    act: Act | None = None,
     gated: bool = False,
     beta: float = 1.0,
     interleaved: bool = False,
@@ -101,7 +102,7 @@ def scaled_act(
     limit_after: bool = False,
     offset: float = 0.0,
     out_dtype: DType = None,
-    rounding: str = "even",
+    rounding: Rounding = "even",
     qmin: int | None = None,
     qmax: int | None = None,
     out: Out = None,
@@ -161,7 +162,7 @@ def act_quant(
     dequant_scale: Tensor | None = None,
     row_scale: Tensor | None = None,
     *,
-    act: str | None = None,
+    act: Act | None = None,
     gated: bool = False,
     beta: float = 1.0,
     interleaved: bool = False,
@@ -173,7 +174,7 @@ def act_quant(
     group_size: int | None = None,
     min_amax: float = 1e-10,
     pow2_scale: bool = False,
-    scale_layout: str = "row",
+    scale_layout: ScaleLayout = "row",
 ) -> tuple[Tensor, Tensor]:
     """Activates, and quantises with scales of its own: (q, scale). For inference only.
 
