@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import fusewise
 from support.bounds import assert_same_bits, bits
 from support.op_table import HALVES, Draw, both_implementations, each_dtype
+from support.sweeps import finite_inputs
 
 EAGER = {
     "silu": F.silu,
@@ -48,6 +49,16 @@ def test_gate(act, dtype, backend):
     a, b = normal((256, 1000), (256, 1000), dtype=dtype, device=backend)
     found = fusewise.gated_act(a, b, act=act, round_steps=True)
     assert_like_eager(found, EAGER[act](a) * b, [a, b])
+
+
+@pytest.mark.cuda
+@each_dtype(HALVES)
+@each_act
+def test_on_a_gpu_a_gate_has_eagers_bits_for_every_input(act, dtype):
+    a = finite_inputs(dtype).cuda()
+    a = a[a.abs() < 1e30]
+    b = Draw("cuda", dtype)(a.shape)
+    assert torch.equal(fusewise.gated_act(a, b, act=act, round_steps=True), EAGER[act](a) * b)
 
 
 @both_implementations

@@ -122,6 +122,9 @@ class PublicOp : public Op {
 
   // The private ops that gradients() dispatches to, as far as this op owns them.
   [[nodiscard]] virtual std::vector<Op*> backward_ops() { return {}; }
+
+  // Another overload with the same arguments, if compiled graphs must hold that one.
+  [[nodiscard]] virtual const Op* compiled_as() const { return nullptr; }
 };
 
 using Ops = std::vector<std::unique_ptr<PublicOp>>;

@@ -120,6 +120,11 @@ void write_by_copying(const Frame& frame) {
   frame.finish({});
 }
 
+void switch_overload(const Frame& frame) {
+  const Call call = frame.call();
+  frame.finish(static_cast<const PublicOp&>(call.op).compiled_as()->dispatch(call.args.vec()));
+}
+
 void differentiate(const Frame& frame) {
   const Call call = frame.call();
   const InputMask output_mask = needing_gradients(call.args);
@@ -252,7 +257,11 @@ TORCH_LIBRARY(fusewise, library) {
        {add_map_ops, add_quant_ops, add_row_ops, add_multi_add_op, add_router_op}) {
     add(ops);
   }
-  for (const auto& op : ops) define(library, *op, false, {{DispatchKey::Autograd, differentiate}});
+  for (const auto& op : ops) {
+    Handlers handlers{{DispatchKey::Autograd, differentiate}};
+    if (op->compiled_as()) handlers.emplace_back(DispatchKey::Functionalize, switch_overload);
+    define(library, *op, false, std::move(handlers));
+  }
   // torch.ops tries the overloads in this order, and pays for every one that does not match.
   for (const auto& op : ops) {
     if (op->declaration().has_out) {

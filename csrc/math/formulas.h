@@ -13,6 +13,7 @@
 
 #include "math/activations.h"
 #include "math/common.h"
+#include "math/eager_forms.h"
 #include "math/options.h"
 
 namespace fusewise::math {
@@ -77,12 +78,23 @@ struct Gated {
   };
 
   template <class M, class V, class S>
+  static FUSEWISE_INLINE V gate(V x, const Options<S>& options) {
+    const V parameter(options.parameter);
+    if constexpr (M::kFull && requires { EagerForm<Activation>::kExists; }) {
+      if (options.rounds_steps) {
+        return round_to(EagerForm<Activation>::template value<M>(x, parameter), options.step_dtype);
+      }
+    }
+    return rounded_step<M>(Activation<M, V>::value(x, parameter), options);
+  }
+
+  template <class M, class V, class S>
   static FUSEWISE_INLINE Factors<V> factors(const V* x, const Options<S>& options) {
     const V limit(options.limit);
     const V b = rounded_step<M>(x[1], options);
     Factors<V> f{rounded_step<M>(x[0], options), x[0], b, b};
     if (options.limit_at == Limit::Before) f.argument = clamp_max(f.argument, limit);
-    f.gate = rounded_step<M>(Activation<M, V>::value(f.argument, V(options.parameter)), options);
+    f.gate = gate<M>(f.argument, options);
     if (options.limit_at == Limit::After) f.gate = clamp_max(f.gate, limit);
     if (options.limit_at != Limit::None) f.linear = clamp(f.linear, -limit, limit);
     if (options.has_offset) f.linear = rounded_step<M>(f.linear + V(options.offset), options);

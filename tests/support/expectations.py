@@ -130,7 +130,9 @@ def gated(call, inputs=None, rounded_inputs=False):
     value, slope = _act(call, a if after else a.clamp(max=limit), a_error)
     slope = _passed(slope, *(value if after else (a, a_error)), limit)
     activated, linear = oracle.gate_factors(a, b, **settings)
-    activated = _stepped(call, Bounded(activated, value.error))
+    # With `round_steps`, the GELUs' 1 + erf and 1 + tanh cancel as eager's do.
+    cancelled = unit * a.abs() * bool(settings.get("round_steps") and call.step_dtype.itemsize == 2)
+    activated = _stepped(call, Bounded(activated, value.error + cancelled))
     linear = Bounded(linear, b_error + unit * ((linear - offset).abs() + abs(offset)))
     linear = _stepped(call, linear) if offset else linear
     if not call.grads:

@@ -5,7 +5,19 @@
 
 #include "cuda/common/tile.cuh"
 #include "math/approximate.h"
+#include "math/eager_forms.h"
 #include "math/exact.h"
+
+namespace fusewise::math {
+
+template <>
+struct EagerMath<Approximate<float, Full>> {
+  static FUSEWISE_INLINE float exp(float x) { return expf(x); }
+  static FUSEWISE_INLINE float tanh(float x) { return tanhf(x); }
+  static FUSEWISE_INLINE float twice_normal_cdf(float x) { return 1 + erff(x * float(M_SQRT1_2)); }
+};
+
+}  // namespace fusewise::math
 
 namespace fusewise::cuda {
 

@@ -105,14 +105,21 @@ bool has_few_long_rows(const Tensor& q, const DeviceContext& context) {
 
 class ActQuant final : public QuantOp {
  public:
-  ActQuant()
+  // AOTInductor stores a default dtype as an integer, and then cannot load it. So compiled graphs
+  // hold `typed`, an overload whose out_dtype has no default.
+  explicit ActQuant(const Op* typed)
       : QuantOp({.name = "act_quant",
                  .inputs = {},
-                 .options = c10::str("ScalarType out_dtype=", int(at::kFloat8_e4m3fn),
+                 .options = c10::str("ScalarType out_dtype",
+                                     typed ? c10::str("=", int(at::kFloat8_e4m3fn)) : "",
                                      ", int? group_size=None, float min_amax=1e-10, "
                                      "bool pow2_scale=False, str scale_layout=\"row\""),
                  .results = {operands::kQuantised, operands::kFoundScale},
-                 .reduction = kAlongRows}) {}
+                 .reduction = kAlongRows,
+                 .overload = typed ? "" : "typed"}),
+        typed_(typed) {}
+
+  [[nodiscard]] const Op* compiled_as() const override { return typed_; }
 
  private:
   [[nodiscard]] Tensors store(const QuantPrologue& prologue) const override {
@@ -185,13 +192,17 @@ class ActQuant final : public QuantOp {
     }
     return {1, layout == 1 ? shape[0] : (shape[0] + 3) / 4 * 4};
   }
+
+  const Op* typed_;
 };
 
 }  // namespace
 
 void add_quant_ops(Ops& ops) {
   ops.push_back(std::make_unique<ScaledAct>());
-  ops.push_back(std::make_unique<ActQuant>());
+  auto typed = std::make_unique<ActQuant>(nullptr);
+  ops.push_back(std::make_unique<ActQuant>(typed.get()));
+  ops.push_back(std::move(typed));
 }
 
 }  // namespace fusewise::ops
