@@ -56,7 +56,6 @@ def test_gate(act, dtype, backend):
 @each_act
 def test_on_a_gpu_a_gate_has_eagers_bits_for_every_input(act, dtype):
     a = finite_inputs(dtype).cuda()
-    a = a[a.abs() < 1e30]
     b = Draw("cuda", dtype)(a.shape)
     assert torch.equal(fusewise.gated_act(a, b, act=act, round_steps=True), EAGER[act](a) * b)
 
