@@ -4,6 +4,7 @@ Unlike `fusewise.reference`, these neither widen their inputs nor guard infiniti
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +31,8 @@ def activation(name: str) -> Unary:
     for module in (torch, F, fusewise.reference):
         if hasattr(module, name):
             return getattr(module, name)
-    return lambda x: fusewise.reference.bias_act(x, x.new_zeros(x.shape[-1]), act=name)
+    act = cast(fusewise.Act, name)
+    return lambda x: fusewise.reference.bias_act(x, x.new_zeros(x.shape[-1]), act=act)
 
 
 def gated(act: str) -> Callable[..., Tensor]:

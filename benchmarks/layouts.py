@@ -26,6 +26,10 @@ def _rows(elements: int, width: int, between: tuple[float, float] | None = None)
     return Input((max(elements // width, 1), width), between=between)
 
 
+def _one_input(elements: int, width: int) -> list[Input | None]:
+    return [_rows(elements, width)]
+
+
 def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     z = x.float()
     scale = z.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
@@ -93,7 +97,7 @@ def _long() -> Iterator[Workload]:
     )
     yield _act_quant("one row", lambda n: [Input((1, n))])
     for width in (2, 8):
-        inputs = functools.partial(lambda width, n: [_rows(n, width)], width)
+        inputs = functools.partial(_one_input, width=width)
         yield _workload(f"multi_add, many terms of width {width}", eager.multi_add, inputs)
 
 

@@ -1,5 +1,6 @@
 """`fusewise.reference`, and the switch that selects it."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -50,7 +51,12 @@ def dtypes_and_shapes(results):
 def test_results(case, dtype, device):
     inputs = case.make(device, dtype)
     results = case.reference(*inputs)
-    check_results(case, inputs, results)
+    # torch.erfc gets x/√2 rounded, where the kernels keep its remainder.
+    check_results(
+        dataclasses.replace(case, conditioned=case.name == "gelu" or case.conditioned),
+        inputs,
+        results,
+    )
     assert dtypes_and_shapes(results) == dtypes_and_shapes(case.fused(*inputs))
 
 

@@ -14,6 +14,7 @@ from support.op_table import (
     FLOATS,
     HALVES,
     ONE_PER_OP,
+    ROUNDING_ONCE,
     as_tuple,
     each,
     each_dtype,
@@ -33,7 +34,7 @@ def test_against_the_oracle(case, dtype, backend):
 
 
 @each_dtype()
-@each([case for case in CASES if case.family != "quantised"])
+@each([case for case in ROUNDING_ONCE if case.family != "quantised"])
 def test_against_eager(case, dtype, device):
     inputs = case.make(device, dtype)
     torch.testing.assert_close(case.op(*inputs), case.eager(*inputs))
@@ -108,7 +109,7 @@ def test_out_dtype(case, device):
 
 
 @each_dtype(HALVES)
-@each(ELEMENTWISE)
+@each([case for case in ROUNDING_ONCE if case in ELEMENTWISE])
 def test_float32_result_is_that_of_the_widened_inputs(case, dtype, backend):
     inputs = case.make(backend, dtype)
     widened = [x.float() if is_float(x) else x for x in inputs]

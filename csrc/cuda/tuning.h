@@ -60,6 +60,9 @@ constexpr int prefetched_row_inputs(int data_inputs, bool sums_columns) {
   return sums_columns ? 2 : 0;
 }
 
+// From this width on, a result with strided rows is written densely first, and then copied.
+constexpr int64_t kStagedRow = 64;
+
 // Quantising.
 
 constexpr int kQuantThreads = 128;

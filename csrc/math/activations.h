@@ -3,9 +3,9 @@
 //   value(x, k)        f(x), where k is the op's one parameter (a slope, a beta), if it has one
 //   gradient(x, k, g)  g f'(x), with PyTorch's choices at kinks and for NaN
 //
-// Three optional flags only save work: kGradientIgnoresInput; kNeverRounds, which says that the
-// value is exact in the dtype of x; and kHasMedium, which says that Medium precision (common.h)
-// makes it cheaper. table.h turns a struct into an op.
+// Optional flags only save work: kGradientIgnoresInput; kGradientIsZero; kNeverRounds, which says
+// that the value is exact in the dtype of x; and kHasMedium, which says that Medium precision
+// (common.h) makes it cheaper. table.h turns a struct into an op.
 #pragma once
 
 #include "math/common.h"
@@ -31,6 +31,7 @@ template <class M, class V>
 struct Step {
   static constexpr bool kNeverRounds = true;
   static constexpr bool kGradientIgnoresInput = true;
+  static constexpr bool kGradientIsZero = true;
   static FUSEWISE_INLINE V value(V x, V) { return select(x > V(0), V(1), V(0)); }
   static FUSEWISE_INLINE V gradient(V, V, V) { return V(0); }
 };

@@ -36,6 +36,7 @@ struct Unary {
   static constexpr bool kIgnoresInput =
       requires { Activation<void, float>::kGradientIgnoresInput; };
   static constexpr bool kNeverRounds = requires { Activation<void, float>::kNeverRounds; };
+  static constexpr bool kGradientIsZero = requires { Activation<void, float>::kGradientIsZero; };
   static constexpr bool kApproximates = !kNeverRounds;
   static constexpr bool kHasMedium = requires { Activation<void, float>::kHasMedium; };
   static constexpr unsigned kReads[] = {kIgnoresInput ? 0U : 1U};
@@ -91,8 +92,8 @@ struct Gated {
   template <class M, class V, class S>
   static FUSEWISE_INLINE Factors<V> factors(const V* x, const Options<S>& options) {
     const V limit(options.limit);
-    const V b = rounded_step<M>(x[1], options);
-    Factors<V> f{rounded_step<M>(x[0], options), x[0], b, b};
+    const V b = options.has_bias ? rounded_step<M>(x[1], options) : x[1];
+    Factors<V> f{options.has_bias ? rounded_step<M>(x[0], options) : x[0], x[0], b, b};
     if (options.limit_at == Limit::Before) f.argument = clamp_max(f.argument, limit);
     f.gate = gate<M>(f.argument, options);
     if (options.limit_at == Limit::After) f.gate = clamp_max(f.gate, limit);

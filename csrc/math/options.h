@@ -28,11 +28,13 @@ struct Options {
   bool has_offset = false;
   // Whether to round x + bias, the activation and b + offset to `step_dtype`, as eager does.
   bool rounds_steps = false;
+  bool has_bias = false;  // Set only with `rounds_steps`.
   DType step_dtype = DType::Float32;
 
   template <class To>
   [[nodiscard]] Options<To> as() const {
-    return {To(parameter), To(limit), To(offset), limit_at, has_offset, rounds_steps, step_dtype};
+    return {To(parameter), To(limit),    To(offset), limit_at,
+            has_offset,    rounds_steps, has_bias,   step_dtype};
   }
 };
 

@@ -24,7 +24,10 @@ Function = Callable[..., Any]
 
 def _find(path: str) -> Any:
     """`torch.PATH`, or None."""
-    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), torch)
+    found: Any = torch
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def _need(path: str, feature: str) -> Any:

@@ -145,6 +145,7 @@ def test_a_model_with_parameters_decomposes_and_still_trains():
 
 
 @pytest.mark.compiles
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="it passes any custom op a wrong dtype")
 def test_an_aot_inductor_package_runs(device, tmp_path):
     class Quantise(torch.nn.Module):
         def forward(self, x):

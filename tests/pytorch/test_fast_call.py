@@ -81,7 +81,8 @@ def test_a_keyword_may_be_made_at_run_time(module):
 def test_a_mode_sees_the_op(module):
     with Transparent() as mode:
         module.silu(X)
-    assert len(mode.seen) == 1 and mode.seen[0].startswith("fusewise.silu")
+    (call,) = (name for name in mode.seen if "__get__" not in name)
+    assert call.startswith("fusewise.silu")
 
 
 @both_routes

@@ -58,6 +58,10 @@ def case_of_overload():
 
 @pytest.mark.parametrize("op", [*public_overloads(), *backward_overloads()], ids=str)
 def test_aot_dispatch_with_dynamic_shapes(op, case_of_overload, device):
+    if op is torch.ops.fusewise.act_quant.typed:
+        x = torch.randn(3, 8, device=device)
+        check(op, (x,), {"out_dtype": E4M3}, test_utils="test_aot_dispatch_dynamic")
+        return
     if op not in case_of_overload:
         # Their gradient is the incoming one, unless out_dtype differs.
         assert op.name().startswith(("fusewise::_add_backward.", "fusewise::_sub_backward."))

@@ -17,7 +17,7 @@ EXACT = {"identity", "relu", "relu6", "abs", "sign", "neg", "step"}
 WITHOUT_EXPONENTIAL = EXACT | {"square", "sqrt", "log", "sin", "cos", "relu2", "leaky_relu"}
 WITHOUT_EXPONENTIAL |= {"hardsigmoid", "hardswish"}
 UNCONDITIONED = WITHOUT_EXPONENTIAL | {"exp", "tanh", "elu"}
-# In float32 these have no term for their condition number either, but for on a GPU when quantising.
+# In float32 these have no term for their condition number either, unless a case is `conditioned`.
 VALUE_ULPS = {"sigmoid": 4, "silu": 4, "softplus": 4, "mish": 5, "gelu": 8}
 DERIVATIVE_ULPS = {"sigmoid": 8, "tanh": 8, "softplus": 8, "elu": 8}
 
@@ -52,7 +52,7 @@ def with_derivatives(function, x):
     return [f.detach() for f in found]
 
 
-def activation_bounds(name, function, x, dtype, x_error=0.0, quantising=False):
+def activation_bounds(name, function, x, dtype, x_error=0.0, conditioned=False):
     """The value and the derivative at a float64 x, which may itself be off by `x_error`."""
     value, slope, curvature = with_derivatives(function, x)
     own = rounding(dtype) * x.abs()
@@ -68,7 +68,7 @@ def activation_bounds(name, function, x, dtype, x_error=0.0, quantising=False):
 
     if short:
         return bounded(value, 1, slope, 0), bounded(slope, 1, curvature, own)
-    tight = dtype == torch.float32 and not quantising
+    tight = dtype == torch.float32 and not conditioned
     unconditioned = name in UNCONDITIONED or (tight and name in VALUE_ULPS)
     value_bound = bounded(value, VALUE_ULPS.get(name, 4), slope, 0 if unconditioned else own)
     if tight and name in DERIVATIVE_ULPS:

@@ -72,9 +72,20 @@ def _rounded(call, bounded, terms=1):
     )
 
 
+def _rounds_steps(call):
+    return bool(call.settings.get("round_steps")) and call.step_dtype.itemsize == 2
+
+
+def _stepped_sum(call, total):
+    """x + bias. With `round_steps` it is known exactly, since an addition rounds correctly."""
+    if not _rounds_steps(call):
+        return total
+    return _exactly(total.exact.float().to(call.step_dtype).double())
+
+
 def _stepped(call, bounded):
     """With `round_steps`, after its rounding to 16 bits."""
-    if not call.settings.get("round_steps") or call.step_dtype.itemsize > 2:
+    if not _rounds_steps(call):
         return bounded
     exact, error = bounded
     return Bounded(exact, error + ulp(exact.abs() + error, call.step_dtype) / 2)
@@ -82,8 +93,8 @@ def _stepped(call, bounded):
 
 def _act(call, x, x_error):
     name = call.settings.get("act") or "identity"
-    function, quantising = oracle.act_of(**call.settings), call.case.family == "quantised"
-    return activation_bounds(name, function, x, call.precision, x_error, quantising)
+    function = oracle.act_of(**call.settings)
+    return activation_bounds(name, function, x, call.precision, x_error, call.case.conditioned)
 
 
 def _sigmoid(call, x):
@@ -97,7 +108,10 @@ def _chain(call, operand, value, slope):
 
 def unary(call):
     (x,) = call.inputs
-    bounds = activation_bounds(call.case.activation, call.case.formula, x.detach(), call.precision)
+    case = call.case
+    bounds = activation_bounds(
+        case.activation, case.formula, x.detach(), call.precision, conditioned=case.conditioned
+    )
     return _chain(call, x, *bounds)
 
 
@@ -105,7 +119,7 @@ def biased(call, inputs=None):
     x, bias = inputs or call.inputs
     total = oracle.add_bias(x, bias, **call.settings)
     error = rounding(call.precision) * oracle.add_bias(*_magnitudes([x, bias]), **call.settings)
-    return _chain(call, total, *_act(call, *_stepped(call, Bounded(total.detach(), error))))
+    return _chain(call, total, *_act(call, *_stepped_sum(call, Bounded(total.detach(), error))))
 
 
 def _passed(slope, x, x_error, limit):
@@ -123,7 +137,8 @@ def gated(call, inputs=None, rounded_inputs=False):
     inexact = unit if inputs[2] is not None or rounded_inputs else 0
     a_error, b_error = (inexact * x for x in oracle.gate_operands(*_magnitudes(inputs), **settings))
     if inputs[2] is not None:
-        a_error, b_error = (_stepped(call, Bounded(*x)).error for x in [(a, a_error), (b, b_error)])
+        a, a_error = _stepped_sum(call, Bounded(a, a_error))
+        b, b_error = _stepped_sum(call, Bounded(b, b_error))
     limit, offset = settings.get("limit") or math.inf, settings.get("offset", 0)
 
     after = settings.get("limit_after")
@@ -131,7 +146,7 @@ def gated(call, inputs=None, rounded_inputs=False):
     slope = _passed(slope, *(value if after else (a, a_error)), limit)
     activated, linear = oracle.gate_factors(a, b, **settings)
     # With `round_steps`, the GELUs' 1 + erf and 1 + tanh cancel as eager's do.
-    cancelled = unit * a.abs() * bool(settings.get("round_steps") and call.step_dtype.itemsize == 2)
+    cancelled = unit * a.abs() * _rounds_steps(call)
     activated = _stepped(call, Bounded(activated, value.error + cancelled))
     linear = Bounded(linear, b_error + unit * ((linear - offset).abs() + abs(offset)))
     linear = _stepped(call, linear) if offset else linear

@@ -72,6 +72,7 @@ class Case:
     has_out: bool = True
     has_out_dtype: bool = True
     by_row: bool = False  # An element's result depends on the rest of its row.
+    conditioned: bool = False  # Whether float32 rounds an activation's argument on the way.
     result_dtypes: Callable = lambda dtype: (dtype,)  # From the dtype of the inputs.
 
     @property
@@ -310,6 +311,7 @@ def quantised(name, form="", **options):
         has_out=not dynamic,
         has_out_dtype=False,
         by_row=dynamic,
+        conditioned=True,
         result_dtypes=result_dtypes,
     )
 
@@ -435,6 +437,7 @@ QUANTISED = [
 
 ELEMENTWISE = [*UNARY, *BIASED, *GATED, *ARITHMETIC]
 CASES = [*ELEMENTWISE, *NORMS, *EXPERTS, *QUANTISED]
+ROUNDING_ONCE = [case for case in CASES if "round_steps" not in case.options]
 DIFFERENTIABLE = [case for case in CASES if case.differentiable]
 WITH_OUT = [case for case in CASES if case.has_out]
 # For costly tests: the first case of each op.

@@ -107,6 +107,7 @@ void Keywords::read_rounding(const Call& call, Options<double>& options) const {
   const ScalarType dtype = promoted_dtype(call);
   if (c10::elementSize(dtype) != 2) return;  // Wider steps are rounded to their dtype anyway.
   options.rounds_steps = true;
+  options.has_bias = call.tensor(call.op.first_input(Role::PerColumn)) != nullptr;
   options.step_dtype = engine_dtype(dtype);
   // A clamp is a step too, and rounding its limit rounds its result.
   const auto limit = float(options.limit);

@@ -44,10 +44,10 @@ class GradientPasses {
     plan.direction = Direction::Backward;
     plan.options = map_.settings.options;
     PlanBuilder builder(plan, concrete(map_.shape), order_);
-    map_.place_inputs(context, builder,
-                      FormulaFacts::of(map_.formula).read_for(map_.fed_by(output_mask)));
+    const FormulaFacts facts = FormulaFacts::of(map_.formula);
+    map_.place_inputs(context, builder, facts.read_for(map_.fed_by(output_mask)));
     for (int g = 0; g < int(grads_.size()); ++g) {
-      if (grads_[g].isNone()) continue;
+      if (grads_[g].isNone() || facts.gradient_is_zero) continue;
       builder.place(slot::kInput + map_.arity() + g, View::of(grads_[g].toTensor(), map_.rank()));
     }
 

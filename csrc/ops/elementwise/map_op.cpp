@@ -14,7 +14,8 @@ struct FactsOf {
                       Formula::kBiased <= slot::kOutput - slot::kBias &&
                       std::max(Formula::kArity, Formula::kResults) <= slot::kSum - slot::kOutput,
                   "a plan has too few slots for this formula");
-    FormulaFacts facts{Formula::kArity, Formula::kReads, 0};
+    FormulaFacts facts{Formula::kArity, Formula::kReads, 0, false};
+    facts.gradient_is_zero = requires { requires Formula::kGradientIsZero; };
     if constexpr (requires { Formula::kPasses; }) facts.passes = Formula::kPasses;
     return facts;
   }

@@ -10,6 +10,7 @@ struct FormulaFacts {
   int arity;
   const unsigned* reads;  // kReads
   unsigned passes;        // kPasses
+  bool gradient_is_zero;
 
   static FormulaFacts of(FormulaId formula);
 

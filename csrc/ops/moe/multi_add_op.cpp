@@ -24,7 +24,7 @@ void add_terms(const DeviceContext& context, const Tensor& x, const Tensor& weig
     inputs[1] = View::of(weights, weights.dim());
     inputs[1].strides.push_back(0);
   }
-  PlanBuilder builder(plan, sum.sizes(), row_major(sum.dim()), /*rows=*/true);
+  PlanBuilder builder(plan, sum.sizes(), row_major(sum.dim()), /*rows=*/weights.defined());
   for (int n = 0; n < 2; ++n) {
     plan.term_stride[n] = take_term_stride(inputs[n]);
     builder.place(slot::kInput + n, inputs[n]);
@@ -47,7 +47,9 @@ void add_any_terms(const DeviceContext& context, const Tensor& x, const Tensor& 
     if (length == 0) return;
     const auto runs_of = [&](const Tensor& all, int64_t dim) {
       if (!all.defined()) return all;
-      return all.narrow(dim, first * kRun, count * length).unflatten(dim, {count, length});
+      const Tensor some = all.narrow(dim, first * kRun, count * length);
+      // Interleaved, so that neighbouring lanes read neighbouring terms.
+      return some.unflatten(dim, {length, count}).transpose(dim - 1, dim);
     };
     add_terms(context, runs_of(x, -2), runs_of(weights, -1), partials.narrow(-2, first, count));
   };

@@ -4,6 +4,7 @@
 
 #include "dispatch/checks.h"
 #include "math/table.h"
+#include "tensor/staged_outputs.h"
 
 namespace fusewise::ops {
 namespace {
@@ -67,7 +68,8 @@ void QuantOp::QuantPrologue::launch(
   plan.formula = map.formula;
   plan.options = map.settings.options;
   PlanBuilder builder(plan, concrete(map.shape), data_order(map.call, map.rank()), /*rows=*/true);
-  builder.place(slot::kOutput, View::to_write(output, map.rank()));
+  StagedOutputs staged(context);
+  builder.place(slot::kOutput, View::to_write(staged.add(output), map.rank()));
 
   // The float32 kernels read no float64, and such a vector never widens the computation.
   // It is converted once, or the halves of an interleaved bias would no longer be neighbours.
@@ -95,6 +97,7 @@ void QuantOp::QuantPrologue::launch(
   }
   builder.coalesce_dimensions();
   context.engine().quantise(plan, context.stream());
+  staged.write_back();
 }
 
 }  // namespace fusewise::ops

@@ -5,6 +5,7 @@
 #include "dispatch/checks.h"
 #include "math/row_table.h"
 #include "tensor/partial_sums.h"
+#include "tensor/staged_outputs.h"
 
 namespace fusewise::ops {
 namespace {
@@ -66,10 +67,11 @@ void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Or
   plan.row_options = options;
   plan.first_output = first_output;
   PlanBuilder builder(plan, shape, order, /*rows=*/true);
+  StagedOutputs staged(context);
   for (int m = 0; m < int(outputs.size()); ++m) {
     if (!outputs[m].defined()) continue;
     if (is_data(info.outputs[m].role)) {
-      builder.place(first_output + m, View::to_write(outputs[m], rank));
+      builder.place(first_output + m, View::to_write(staged.add(outputs[m]), rank));
     } else {
       plan.sum_slots |= 1U << (first_output + m);
     }
@@ -91,16 +93,15 @@ void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Or
     scratch = context.empty({c10::SymInt(bytes)}, at::kByte);
     plan.scratch = static_cast<char*>(scratch.mutable_data_ptr());
   }
-  if (plan.sum_slots == 0) return engine.rows(plan, context.stream());
-
-  plan.slices = engine.row_slices(plan);
+  if (plan.sum_slots != 0) plan.slices = engine.row_slices(plan);
   PartialSumBuffers buffers(context, plan.precision);
   for (int s = first_output; s < slot::kCount; ++s) {
     if (!has_bit(plan.sum_slots, s)) continue;
     plan.operand[s] = buffers.add(outputs[s - first_output], plan.slices);
   }
   engine.rows(plan, context.stream());
-  buffers.reduce();
+  if (plan.sum_slots != 0) buffers.reduce();
+  staged.write_back();
 }
 
 Tensors RowCall::decompose() const { return visit_row_formula<DecomposeRows>(formula, *this); }

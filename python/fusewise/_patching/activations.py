@@ -68,7 +68,8 @@ class Activation(Rule):
         dtype = None
         # CUDA's autocast takes powers in float32, so some originals widen their result.
         if x.is_cuda and torch.is_autocast_enabled("cuda"):
-            dtype = super(type(module), module).forward(x.new_empty(0)).dtype
+            original: Any = super(type(module), module)
+            dtype = original.forward(x.new_empty(0)).dtype
         if act == "gelu_tanh":
             return fusewise.gelu(x, "tanh", out_dtype=dtype)
         return getattr(fusewise, act)(x, out_dtype=dtype)

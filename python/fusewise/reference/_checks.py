@@ -44,6 +44,7 @@ def _check_tensors(name: str, arguments: dict[str, Any]) -> None:
 
 def checked(formula: Callable[P, R]) -> Callable[P, R]:
     name = formula.__name__
+    evaluate: Callable[..., R] = formula
     op, op_out = functional_and_out(name)
     parameters = formula.__code__.co_varnames
 
@@ -65,6 +66,9 @@ def checked(formula: Callable[P, R]) -> Callable[P, R]:
             others = dict(zip(out_names, results, strict=True)) if len(out_names) > 1 else {}
             op_out(*args, **keywords, **others | outs)
 
+    def without_tensor(key: str, value: Any) -> Any:
+        return value.item() if key not in operands and isinstance(value, torch.Tensor) else value
+
     @functools.wraps(formula)
     def call(*args: P.args, **keywords: P.kwargs) -> R:
         for key in out_names:
@@ -74,10 +78,12 @@ def checked(formula: Callable[P, R]) -> Callable[P, R]:
                 raise RuntimeError(f"fusewise.{name}: {key} is given, but needs out as well")
         arguments = dict(zip(parameters, args, strict=False)) | keywords
         check_kinds(name, operands, arguments)
+        given = [without_tensor(key, value) for key, value in zip(parameters, args, strict=False)]
+        named = {key: without_tensor(key, value) for key, value in keywords.items()}
         # A traced graph would keep the meta call.
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             _check_tensors(name, arguments)
             check_on_meta(*args, **keywords)
-        return formula(*args, **keywords)
+        return evaluate(*given, *args[len(given) :], **named)
 
     return call
