@@ -104,9 +104,16 @@ struct Approximate {
 
   // The logistic function of scale * x.
   static FUSEWISE_INLINE Logistic<V> logistic(V x, V scale) {
-    const V e = kFull ? exp(x * -scale) : quick_exp(x, -scale);
-    const V p = reciprocal(V(1) + e);
-    return {p, min_number(e * p, V(1))};
+    if constexpr (kFull) {
+      // At the bounds, 2^n comes out as 0 and as infinity.
+      const auto [shifted, r] = reduce(clamp(x * -scale, V(-88), V(89)));
+      const V mantissa = fma(fma(expm1_polynomial(r, Full{}), r, V(1)), r, V(1));
+      const V power = power_of_two(shifted);
+      return with_complement(reciprocal(fma(mantissa, power, V(1))), mantissa * power);
+    } else {
+      const V e = quick_exp(x, -scale);
+      return with_complement(reciprocal(V(1) + e), e);
+    }
   }
 
   static FUSEWISE_INLINE V reciprocal(V x) { return fast_reciprocal(x, Precision{}); }
@@ -166,10 +173,26 @@ struct Approximate {
     return fma(expm1_polynomial(r, Precision{}) * r, r, r);
   }
 
-  static FUSEWISE_INLINE SplitExp split_exp(V x) {
+  // x = n ln 2 + r.
+  struct Reduced {
+    V shifted;
+    V r;
+  };
+
+  static FUSEWISE_INLINE Reduced reduce(V x) {
     const V shifted = fma(x, V(kLog2E), V(kRoundingShift));
     const V n = shifted - V(kRoundingShift);
-    return {shifted, expm1_near_zero(fma(n, V(kLn2High - kLn2), fma(n, V(-kLn2High), x)))};
+    return {shifted, fma(n, V(kLn2High - kLn2), fma(n, V(-kLn2High), x))};
+  }
+
+  static FUSEWISE_INLINE SplitExp split_exp(V x) {
+    const auto [shifted, r] = reduce(x);
+    return {shifted, expm1_near_zero(r)};
+  }
+
+  // For p = 1 / (1 + e).
+  static FUSEWISE_INLINE Logistic<V> with_complement(V p, V e) {
+    return {p, min_number(e * p, V(1))};
   }
 
   // The same for an exponent of large + small, which rounds to x.
