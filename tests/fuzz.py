@@ -104,6 +104,37 @@ def any_norm(dice):
     return table.norm(dice.choice(["rms_norm", "add_rms_norm"]), form, **options)
 
 
+def any_layer_norm(dice):
+    name = dice.choice(["layer_norm", "add_layer_norm"])
+    given = [
+        key for key in ("float32", "weight", "bias", "gate", "scale", "shift") if dice.chance(0.5)
+    ]
+    kind = dice.choice(["column", "sample", "position", "full", "row"])
+    return table.layer_norm(name, "-".join(given), kind, **dice.some(eps=[1e-6, 0.5]))
+
+
+def any_gated_norm(dice):
+    options = dice.some(act=["sigmoid"], gate_first=[True], eps=[0.5], round_before_weight=[True])
+    return table.gated_norm(dice.choice(["", "no_weight"]), **options)
+
+
+def any_rotary(dice):
+    name = dice.choice(["rope", "rms_norm_rope"])
+    form = "-".join(key for key in ("partial", "float32", "no_weight") if dice.chance(0.3))
+    options = dice.some(interleaved=[True])
+    if name == "rms_norm_rope":
+        options |= dice.some(eps=[0.5], round_before_weight=[True])
+        options |= {} if "no_weight" in form else dice.some(weight_offset=[1.0])
+    return table.rotary(
+        name, form, dice.choice(["column", "sample", "position", "full"]), **options
+    )
+
+
+def any_loss(dice):
+    options = dice.some(ignore_index=[-1, 0], label_smoothing=[0.1, 1.0], softcap=[2.0, 30.0])
+    return table.loss(reduction=dice.choice(["none", "sum", "mean"]), **options)
+
+
 def any_experts(dice):
     groups = dice.choice([1, 1, 2, 3, 4, 8, 33])
     routing = {"k": dice.randint(1, 12), "groups": groups, "top_groups": dice.randint(1, groups)}
@@ -114,6 +145,9 @@ def any_experts(dice):
             table.normalize_sum(**dice.some(sigmoid=[True], eps=[0.25]), **scale),
             table.router(
                 dice.choice(["", "bias"]), **routing, **scale, **dice.some(normalize=[False])
+            ),
+            table.router(
+                "", "softmax_topk", k=routing["k"], **scale, **dice.some(normalize=[False])
             ),
         ]
     )
@@ -144,7 +178,7 @@ def from_the_table(dice):
 
 
 MAKERS = [from_the_table] * 5 + [any_gate, any_gate, any_bias, any_norm, any_experts]
-MAKERS += [any_quantised] * 2
+MAKERS += [any_quantised, any_quantised, any_layer_norm, any_gated_norm, any_rotary, any_loss]
 
 
 def varied(dice, case, x, specials):

@@ -43,6 +43,7 @@ struct Kernels {
   void (*weighted_sum)(const Block&, const WeightedSumPlan&);
   void (*dequantise)(const Block&);
   void (*quantise)(const Block&, const QuantPlan&);
+  void (*loss)(const Block&, const LossPlan&);
 };
 
 namespace avx512 {

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "cpu/blocks.h"
+#include "cpu/paired_rows.h"
 #include "cpu/simd/isa.h"
 
 namespace fusewise::cpu {
@@ -75,7 +76,7 @@ class CpuEngine final : public Engine {
   }
 
   [[nodiscard]] int64_t row_slices(const RowPlan& plan) const override {
-    return Blocks(plan, row_shape(plan, true)).count();
+    return Blocks(plan, row_shape(plan, true)).count() / plan.groups_of(plan);
   }
 
   [[nodiscard]] int64_t row_scratch_bytes(const RowPlan&) const override { return 0; }
@@ -83,12 +84,14 @@ class CpuEngine final : public Engine {
   void rows(const RowPlan& plan, Stream) const override {
     const bool transposed = has_transposed(plan) && plan.dim[0].size > tuning::kNarrowRow;
     const RowKernel kernel = kernels_for(plan.precision).rows(plan.row_formula);
+    const PairedRows paired(plan);
     Blocks(plan, row_shape(plan, plan.sum_slots != 0)).for_each([&](Block block, int64_t index) {
       for (unsigned left = plan.sum_slots; left != 0; left &= left - 1) {
         BlockOperand& slice = block.operand[std::countr_zero(left)];
-        slice.stride = size_of(slice.dtype);
-        slice.data += index * block.columns * slice.stride;
+        slice.data += index % plan.slices * plan.slice_elements() * slice.stride;
       }
+      PairedRows::Buffers buffers;
+      block = paired.of(block, buffers);
       if (!transposed) return kernel(block, plan.row_options);
       const DenseCopies copies(block, /*written=*/~0U << plan.first_output);
       kernel(copies.block(), plan.row_options);
@@ -105,6 +108,16 @@ class CpuEngine final : public Engine {
 
   void quantise(const QuantPlan& plan, Stream) const override { run_quantise(plan); }
   void route(const RouterPlan& plan, Stream) const override { run_router(plan); }
+  void sort_by_expert(const ExpertSortPlan& plan, Stream) const override {
+    run_sort_by_expert(plan);
+  }
+
+  void loss(const LossPlan& plan, Stream) const override {
+    const auto kernel = kernels_for(plan.precision).loss;
+    Blocks(plan, Blocks::whole_rows(plan)).for_each([&](const Block& block, int64_t) {
+      kernel(block, plan);
+    });
+  }
 };
 
 }  // namespace

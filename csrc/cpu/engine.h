@@ -13,6 +13,7 @@ const Engine& engine();
 void run_narrow_map(const Plan& plan);
 void run_quantise(const QuantPlan& plan);
 void run_router(const RouterPlan& plan);
+void run_sort_by_expert(const ExpertSortPlan& plan);
 
 // Calls body(begin, end) on torch's threads, for ranges of at least `grain` that cover [0, count).
 // The ops define it, so that the kernels need no torch header.

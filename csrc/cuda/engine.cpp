@@ -35,6 +35,10 @@ class CudaEngine final : public Engine {
     launch_weighted_sum(plan, stream);
   }
   void route(const RouterPlan& plan, Stream stream) const override { launch_router(plan, stream); }
+  void loss(const LossPlan& plan, Stream stream) const override { launch_loss(plan, stream); }
+  void sort_by_expert(const ExpertSortPlan& plan, Stream stream) const override {
+    launch_sort_by_expert(plan, stream);
+  }
 };
 
 }  // namespace

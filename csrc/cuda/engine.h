@@ -27,5 +27,7 @@ void launch_rows(const RowPlan& plan, Stream stream);
 void launch_quantise(const QuantPlan& plan, Stream stream);
 void launch_weighted_sum(const WeightedSumPlan& plan, Stream stream);
 void launch_router(const RouterPlan& plan, Stream stream);
+void launch_sort_by_expert(const ExpertSortPlan& plan, Stream stream);
+void launch_loss(const LossPlan& plan, Stream stream);
 
 }  // namespace fusewise::cuda

@@ -60,6 +60,18 @@ constexpr int prefetched_row_inputs(int data_inputs, bool sums_columns) {
   return sums_columns ? 2 : 0;
 }
 
+// Whether blocks that take many rows in turn prefetch. Narrow rows have enough loads on their way,
+// unless the formula is so large that few of its threads fit an SM.
+constexpr bool prefetches_turns(int block_rows, int operands) {
+  return block_rows == 1 || operands > 6;
+}
+
+// The narrowest pack of a formula's kernels. Packs of two serve only odd sizes, and for the larger
+// formulas they would cost too much of the build's time.
+constexpr int narrowest_row_pack(int operands, bool rotary) {
+  return rotary || operands > 6 ? 4 : 2;
+}
+
 // From this width on, a result with strided rows is written densely first, and then copied.
 constexpr int64_t kStagedRow = 64;
 
@@ -98,6 +110,13 @@ constexpr int kManyGroups = 64;
 // The warps of a block. Each takes one token, and needs `shared_bytes`.
 constexpr int router_warps(uint32_t shared_bytes) { return shared_bytes <= (8 << 10) ? 4 : 1; }
 
+constexpr int kSortThreads = 1024;
+constexpr int kSortLoads = 8;  // That a thread waits for at once.
+
+// The loss.
+
+constexpr int kLossBlocksPerSm = 2;  // Of the largest, which limits the registers of a thread.
+
 // The rest also fix the order of a sum, and so the last bits of results.
 
 // The gradients of broadcast inputs.
@@ -135,8 +154,15 @@ constexpr int64_t kMostRowSegments = 4096;  // Beyond that, each is a multiple o
 // A row formula's column sums.
 constexpr int kNarrowRowThreads = 128;  // Of a block that takes several rows.
 // The threads that an SM holds of such a kernel. Its blocks all run at once, over many rows each.
-// The 16-bit kernels fit the registers that two rows of 5,120 leave them.
-constexpr int column_sum_threads(bool narrow_dtype) { return narrow_dtype ? 640 : 512; }
+// The 16-bit kernels with two outputs fit the registers that two rows of 5,120 leave them.
+constexpr int column_sum_threads(bool narrow_dtype, int outputs) {
+  return narrow_dtype && outputs <= 2 ? 640 : 512;
+}
+
+// The sums of the loss. A thread loads 64 bytes in each turn.
+constexpr int kMostLossThreads = 512;
+constexpr int64_t kLossThreadElements = 64;  // The most, until a row has the most threads.
+constexpr int loss_packs(int element_bytes) { return 8 / element_bytes; }
 
 constexpr int kWeightedSumTerms = 8;  // Loaded at once, and added up as one run.
 

@@ -28,6 +28,37 @@ void check_dtype(const Call& call, const char* name, ScalarType dtype, Dtypes dt
   }
 }
 
+void check_broadcast_to(const Call& call, const char* name, const Tensor& input,
+                        c10::SymIntArrayRef shape) {
+  const c10::SymIntArrayRef sizes = input.sym_sizes();
+  const auto fits = [](const c10::SymInt& size, const c10::SymInt& wanted) {
+    return is_one(size) || holds(size.sym_eq(wanted));
+  };
+  if (sizes.size() <= shape.size() &&
+      std::equal(sizes.rbegin(), sizes.rend(), shape.rbegin(), fits)) {
+    return;
+  }
+  fail(call, name, " has shape ", sizes, ", but must broadcast to ", shape);
+}
+
+// The first rotary input says how many columns are in pairs.
+void check_rotary(const Call& call, const char* name, const Tensor& input,
+                  c10::SymIntArrayRef shape) {
+  const auto& declared = call.op.declaration().inputs;
+  const int first = int(std::ranges::find_if(declared, &OperandInfo::rotary) - declared.begin());
+  check_rank(call, first, 1);
+  const c10::SymInt columns = call.tensor(first)->sym_size(-1);
+  if (!holds((columns % 2).sym_eq(0)) || !holds(columns.sym_le(shape.back()))) {
+    fail(call, name, " has ", columns, " columns, but must have an even number, and at most x's ",
+         shape.back());
+  }
+  if (input.dim() == 0 || !holds(input.sym_size(-1).sym_eq(columns))) {
+    fail(call, name, " has shape ", input.sym_sizes(), ", but must have ", columns,
+         " columns like ", call.op.name_of(first));
+  }
+  check_broadcast_to(call, name, input, with_last(shape, columns));
+}
+
 void check_role(const Call& call, const OperandInfo& info, const Tensor& input,
                 c10::SymIntArrayRef shape, Columns columns) {
   switch (info.role) {
@@ -35,6 +66,8 @@ void check_role(const Call& call, const OperandInfo& info, const Tensor& input,
       return check_shape(call, info.name, input, shape);
     case Role::Broadcast:
       return;
+    case Role::BroadcastTo:
+      return (info.rotary ? check_rotary : check_broadcast_to)(call, info.name, input, shape);
     case Role::PerColumn: {
       const c10::SymInt& length = *(columns.dim + (columns.dim < 0 ? shape.end() : shape.begin()));
       if (input.dim() == 1 && holds(input.sym_size(0).sym_eq(length))) return;

@@ -22,7 +22,9 @@ std::string Declaration::schema(bool with_outs) const {
   if (with_outs) {
     if (options.find('*') == std::string::npos) parameters += ", *";
     for (size_t r = 0; r < results.size(); ++r) {
-      parameters += std::string(", Tensor(") + char('a' + r) + "!) " + results[r].name;
+      // A backward op's result is named after an input.
+      parameters += std::string(", Tensor(") + char('a' + r) + "!) " +
+                    (backward_of.empty() ? results[r].name : "out");
     }
     // torch.compile cannot functionalise a custom op that returns its own argument.
     return name + "." + overload + (overload.empty() ? "" : "_") + "out(" + parameters + ") -> ()";

@@ -38,6 +38,9 @@ struct Declaration {
   // Whether the first two inputs may be a gate's, of which the first holds both if the second is
   // None.
   bool has_gate = false;
+  // Whether it only calls other ops, and so needs no rules of its own for autograd, vmap or
+  // DTensor.
+  bool composite = false;
   std::string overload = {};
   std::string backward_of = {};  // Empty unless this is the backward op of the one named.
 

@@ -134,9 +134,12 @@ PublicOp& find_op(const Ops& ops, std::string_view name);
 
 void add_map_ops(Ops& ops);
 void add_quant_ops(Ops& ops);
+// These two come after the map ops, since they use mul's backward.
 void add_row_ops(Ops& ops);
-void add_multi_add_op(Ops& ops);  // After the map ops: its backward is mul's.
-void add_router_op(Ops& ops);
+void add_multi_add_op(Ops& ops);
+void add_router_ops(Ops& ops);
+void add_expert_ops(Ops& ops);
+void add_loss_ops(Ops& ops);
 
 // Gives a kernel's result the tangent, if any, of the same result made by ATen ops.
 void take_tangent(const Tensor& result, const Tensor& decomposed);

@@ -236,6 +236,16 @@ void define(torch::Library& library, Op& op, bool with_outs, Handlers handlers) 
   }
 }
 
+void define_out(torch::Library& library, Op& op) {
+  using c10::DispatchKey;
+  if (!op.declaration().has_out) return;
+  define(library, op, true,
+         {{DispatchKey::Autograd, refuse_gradients},
+          {DispatchKey::ADInplaceOrView, bump_versions},
+          {DispatchKey::Functionalize, write_by_copying},
+          {DispatchKey::Negative, resolve_negations}});
+}
+
 void define_backward(torch::Library& library, Op& op) {
   using c10::DispatchKey;
   define(library, op, false,
@@ -243,6 +253,7 @@ void define_backward(torch::Library& library, Op& op) {
           {DispatchKey::Batched, decompose},
           {DispatchKey::FuncTorchBatched, decompose},
           {DispatchKey::CompositeExplicitAutograd, decompose_with_strides}});
+  define_out(library, op);
 }
 
 }  // namespace
@@ -253,24 +264,23 @@ TORCH_LIBRARY(fusewise, library) {
   using c10::DispatchKey;
   // Never destroyed: an autograd graph may outlive the library's statics.
   static Ops& ops = *new Ops;
-  for (const auto add :
-       {add_map_ops, add_quant_ops, add_row_ops, add_multi_add_op, add_router_op}) {
+  for (const auto add : {add_map_ops, add_quant_ops, add_row_ops, add_multi_add_op, add_router_ops,
+                         add_expert_ops, add_loss_ops}) {
     add(ops);
   }
   for (const auto& op : ops) {
     Handlers handlers{{DispatchKey::Autograd, differentiate}};
+    if (op->declaration().composite) {
+      handlers = {{DispatchKey::Autograd, decompose},
+                  {DispatchKey::FuncTorchBatched, decompose},
+                  {DispatchKey::CompositeImplicitAutograd, decompose}};
+    }
     if (op->compiled_as()) handlers.emplace_back(DispatchKey::Functionalize, switch_overload);
     define(library, *op, false, std::move(handlers));
   }
   // torch.ops tries the overloads in this order, and pays for every one that does not match.
   for (const auto& op : ops) {
-    if (op->declaration().has_out) {
-      define(library, *op, true,
-             {{DispatchKey::Autograd, refuse_gradients},
-              {DispatchKey::ADInplaceOrView, bump_versions},
-              {DispatchKey::Functionalize, write_by_copying},
-              {DispatchKey::Negative, resolve_negations}});
-    }
+    define_out(library, *op);
     for (Op* backward : op->backward_ops()) define_backward(library, *backward);
   }
   define_backward(library, no_gradient());

@@ -41,6 +41,9 @@ class Engine {
   virtual void quantise(const QuantPlan& plan, Stream stream) const = 0;
   virtual void weighted_sum(const WeightedSumPlan& plan, Stream stream) const = 0;
   virtual void route(const RouterPlan& plan, Stream stream) const = 0;
+  virtual void loss(const LossPlan& plan, Stream stream) const = 0;
+
+  virtual void sort_by_expert(const ExpertSortPlan& plan, Stream stream) const = 0;
 };
 
 // The longest of the candidate dimensions, or the innermost if that has `enough` elements.

@@ -35,4 +35,9 @@ constexpr OperandInfo kLogits{"logits", Role::Data};
 constexpr OperandInfo kExpertWeights{.name = "weights", .role = Role::PerRow, .keepdim = true};
 constexpr OperandInfo kExpertIndices{"indices", Role::Index, Kind::Tensor, Dtypes::Int64};
 
+// The loss, which takes logits too.
+constexpr OperandInfo kTarget{"target", Role::PerRow, Kind::Tensor, Dtypes::Int64};
+constexpr OperandInfo kRowLoss{"loss", Role::PerRow};
+constexpr OperandInfo kStatistics{.name = "statistics", .role = Role::PerRow, .keepdim = true};
+
 }  // namespace fusewise::operands

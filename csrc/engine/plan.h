@@ -25,7 +25,7 @@ constexpr int kCount = 12;
 }  // namespace slot
 
 // How many tensors one plan may add up.
-constexpr int kMostSums = slot::kCount - slot::kSum;
+constexpr int kMostSums = 4;
 
 struct Operand {
   char* data = nullptr;  // If null, an input is `constant` and anything else is absent.

@@ -11,12 +11,13 @@ namespace fusewise {
 
 // How an operand lies against the op's data, whose last dimension holds the columns.
 enum class Role : uint8_t {
-  Data,       // Has the data's shape.
-  Broadcast,  // Data too, but broadcasts with the others of this role.
-  PerColumn,  // 1-D, along the last dimension or the op's `dim`. Never widens the result.
-  PerRow,     // Has the data's shape but for the last dimension.
-  PerTensor,  // One element.
-  Index,      // Positions along the last dimension, some for each row.
+  Data,         // Has the data's shape.
+  Broadcast,    // Data too, but broadcasts with the others of this role.
+  BroadcastTo,  // Broadcasts to the data's shape. Never widens the result.
+  PerColumn,    // 1-D, along the last dimension or the op's `dim`. Never widens the result.
+  PerRow,       // Has the data's shape but for the last dimension.
+  PerTensor,    // One element.
+  Index,        // Positions along the last dimension, some for each row.
 };
 
 constexpr bool is_data(Role role) { return role == Role::Data || role == Role::Broadcast; }
@@ -31,6 +32,14 @@ enum class Kind : uint8_t {
 
 enum class Dtypes : uint8_t { Float, FloatOrInt32, Float32, Int64, Any };
 
+// What a row formula gets of an input at each column. It may list one input in several ways.
+enum class Reads : uint8_t {
+  Own,
+  Partner,   // Its element in the column that rotary embedding pairs with this one.
+  PairSign,  // No input: which of its pair this column is (math/rotary.h).
+  Nothing,   // Only its shape and dtype count, which its gradient needs.
+};
+
 struct OperandInfo {
   // An input's keyword. A result has its keyword in the `out` overload, and a backward op's result
   // that of the input whose gradient it is.
@@ -40,12 +49,19 @@ struct OperandInfo {
   Dtypes dtypes = Dtypes::Float;
   double absent = 0;     // The value that a row formula reads in place of None.
   bool keepdim = false;  // Whether a PerRow operand has a last dimension of its own.
+  bool rotary = false;   // Whether it has only the leading columns, those that are in pairs.
+  Reads reads = Reads::Own;
 };
 
 constexpr OperandInfo kOut{"out", Role::Data};
 
 constexpr OperandInfo optional(OperandInfo operand) {
   operand.kind = Kind::Optional;
+  return operand;
+}
+
+constexpr OperandInfo reading(Reads reads, OperandInfo operand) {
+  operand.reads = reads;
   return operand;
 }
 

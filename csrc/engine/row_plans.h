@@ -1,20 +1,48 @@
 // The plans of the ops that work along the last dimension. That is dim[0], whatever its size.
 #pragma once
 
+#include <bit>
+
 #include "engine/operands.h"
 #include "engine/plan.h"
 
 namespace fusewise {
 
+// How rotary embedding pairs the first `columns` of a row: as neighbours, or as two halves.
+struct RotaryPairs {
+  int64_t columns = 0;
+  bool interleaved = false;
+};
+
+constexpr int64_t kMostRowGroups = 65535;  // A grid's limit.
+
 // A formula of math/rows.h. Its inputs have the first slots, and its outputs follow them.
 struct RowPlan : Plan {
   RowFormula row_formula = {};
   RowOptions<double> row_options;
+  RotaryPairs pairs;
   int first_output = 0;
-  // A bit for each slot that takes column sums, as `slices` dense rows of partial sums. The engine
-  // sets their strides.
+  // A bit for each slot that takes column sums: `slices` sets of partial sums, each of which has a
+  // dense row for each group of rows. Their strides lead to a row's group in the first set. The
+  // dimensions within a group come before the others.
   unsigned sum_slots = 0;
   char* scratch = nullptr;  // Of as many bytes as Engine::row_scratch_bytes() asks for.
+
+  // The first dimension that leads from group to group, or the rank.
+  [[nodiscard]] int first_group_dim() const {
+    int d = sum_slots == 0 ? rank : 1;
+    while (d < rank && dim[d].stride[std::countr_zero(sum_slots)] == 0) ++d;
+    return d;
+  }
+
+  // Of this plan, or of a part of it.
+  [[nodiscard]] int64_t groups_of(const Plan& part) const {
+    int64_t groups = 1;
+    for (int d = first_group_dim(); d < rank; ++d) groups *= part.dim[d].size;
+    return groups;
+  }
+
+  [[nodiscard]] int64_t slice_elements() const { return groups_of(*this) * dim[0].size; }
 };
 
 // A quantising pipeline has no sums and one output, and reuses the other places.
@@ -47,7 +75,9 @@ constexpr int64_t kMostTerms = 64;
 // output = the sum over `terms` of input 0 times input 1, which is the same along a row.
 struct WeightedSumPlan : Plan {
   int64_t terms = 0;
-  int64_t term_stride[2] = {};
+  int64_t term_stride[3] = {};
+  // If not 0, input 2 says for each term which of so many it is. Any other number adds nothing.
+  int64_t indexed_rows = 0;
 };
 
 // The slots of a router. dim[0] runs over the experts, but the last two have k elements along it.
@@ -67,9 +97,37 @@ struct RouterSizes {
   int top_groups = 1;
 };
 
+// The chosen experts' shares of a softmax are the softmax of their logits alone.
+enum class Scoring : uint8_t { Sigmoid, SoftmaxOfChosen, SoftmaxOfAll };
+
 struct RouterPlan : Plan {
+  Scoring scoring = Scoring::Sigmoid;
   RouterSizes sizes;
   RowOptions<double> row_options;
+};
+
+// Sorts the pairs of a token and an expert by expert, and keeps their order otherwise. Those whose
+// index is no expert come last.
+struct ExpertSortPlan {
+  const int64_t* indices;  // The expert of each pair.
+  int64_t count;
+  int64_t per_token;
+  int64_t experts;
+  int32_t* ends;    // For each expert, the place after its last pair.
+  int64_t* places;  // For each pair, its place in the sorted order; -1 if it has no expert.
+  int64_t* pairs;   // For each place, its pair
+  int64_t* tokens;  // and that pair's token.
+};
+
+// The further slots of the loss. Rows of logits and of their gradient are dense.
+namespace slot {
+constexpr int kTarget = kInput + 1;
+constexpr int kRowLoss = kInput + 2;     // Backward reads its gradient here.
+constexpr int kStatistics = kInput + 3;  // The two numbers of math::Softmax.
+}  // namespace slot
+
+struct LossPlan : Plan {
+  LossOptions<double> loss_options;
 };
 
 }  // namespace fusewise

@@ -59,6 +59,20 @@ struct RowOptions {
   }
 };
 
+template <class S>
+struct LossOptions {
+  int64_t ignore_index = 0;
+  S smoothing = 0;
+  S softcap = 0;
+  S inverse_softcap = 0;
+  bool caps = false;
+
+  template <class To>
+  [[nodiscard]] LossOptions<To> as() const {
+    return {ignore_index, To(smoothing), To(softcap), To(inverse_softcap), caps};
+  }
+};
+
 struct QuantOptions {
   float qmin = -127;
   float qmax = 127;

@@ -89,4 +89,20 @@ struct NormalizeSumBackward : RowFormulaBase {
   }
 };
 
+// The same of p = e^x, which is softmax. The router has taken the row's maximum off x.
+struct NormalizeExp : NormalizeSum {
+  template <class M, class V, class S>
+  static FUSEWISE_INLINE V hold(const V* x, const RowOptions<S>&) {
+    return M::exp_factor(x[0]);
+  }
+};
+
+struct NormalizeExpBackward : NormalizeSumBackward {
+  template <class M, class V, class S>
+  static FUSEWISE_INLINE Held<V> hold(const V* x, const RowOptions<S>& options) {
+    const V p = NormalizeExp::hold<M>(x, options);
+    return {p, p, x[1]};
+  }
+};
+
 }  // namespace fusewise::math

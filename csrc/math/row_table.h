@@ -3,18 +3,53 @@
 
 #include <stdexcept>
 
+#include "math/gated_norm.h"
+#include "math/layer_norm.h"
 #include "math/norms.h"
+#include "math/rotary.h"
 #include "math/routing.h"
 
-// Name; formula.
+// Name; formula. Each group is one file of cuda/rowwise/, so that they compile side by side.
 // clang-format off
-#define FUSEWISE_ROW_FORMULAS(ROW)                  \
-  ROW(RmsNorm,              RmsNorm)                \
-  ROW(AddRmsNorm,           AddRmsNorm<1>)          \
-  ROW(AddTwoRmsNorm,        AddRmsNorm<2>)          \
-  ROW(RmsNormBackward,      RmsNormBackward)        \
-  ROW(NormalizeSum,         NormalizeSum)           \
-  ROW(NormalizeSumBackward, NormalizeSumBackward)
+#define FUSEWISE_NORM_FORMULAS(ROW)                           \
+  ROW(RmsNorm,                    RmsNorm)                    \
+  ROW(AddRmsNorm,                 AddRmsNorm<1>)              \
+  ROW(AddTwoRmsNorm,              AddRmsNorm<2>)              \
+  ROW(RmsNormBackward,            RmsNormBackward)            \
+  ROW(NormalizeSum,               NormalizeSum)               \
+  ROW(NormalizeSumBackward,       NormalizeSumBackward)
+
+#define FUSEWISE_LAYER_NORM_FORMULAS(ROW)                     \
+  ROW(LayerNorm,                  LayerNorm<false>)           \
+  ROW(ModulatedLayerNorm,         LayerNorm<true>)            \
+  ROW(AddLayerNorm,               AddLayerNorm<false>)        \
+  ROW(AddModulatedLayerNorm,      AddLayerNorm<true>)         \
+  ROW(LayerNormBackward,          LayerNormBackward<false>)   \
+  ROW(ModulatedLayerNormBackward, LayerNormBackward<true>)
+
+#define FUSEWISE_GATED_NORM_FORMULAS(ROW)                     \
+  ROW(NormThenGate,               GatedRmsNorm<false>)        \
+  ROW(GateThenNorm,               GatedRmsNorm<true>)         \
+  ROW(NormThenGateBackward,       GatedRmsNormBackward<false>)\
+  ROW(GateThenNormBackward,       GatedRmsNormBackward<true>)
+
+#define FUSEWISE_ROTARY_FORMULAS(ROW)                         \
+  ROW(Rope,                       Rope)                       \
+  ROW(RopeBackward,               RopeBackward)               \
+  ROW(RmsNormRope,                RmsNormRope)                \
+  ROW(RmsNormRopeBackward,        RmsNormRopeBackward)
+
+#define FUSEWISE_CUDA_ROW_FORMULAS(ROW)                       \
+  FUSEWISE_NORM_FORMULAS(ROW)                                 \
+  FUSEWISE_LAYER_NORM_FORMULAS(ROW)                           \
+  FUSEWISE_GATED_NORM_FORMULAS(ROW)                           \
+  FUSEWISE_ROTARY_FORMULAS(ROW)
+
+// On a GPU, the router's own kernel runs the last two.
+#define FUSEWISE_ROW_FORMULAS(ROW)                            \
+  FUSEWISE_CUDA_ROW_FORMULAS(ROW)                             \
+  ROW(NormalizeExp,               NormalizeExp)               \
+  ROW(NormalizeExpBackward,       NormalizeExpBackward)
 // clang-format on
 
 namespace fusewise {
@@ -32,5 +67,21 @@ auto visit_row_formula(RowFormula formula, Args&&... args) {
 #undef FUSEWISE_CASE
   throw std::logic_error("fusewise: no such row formula");
 }
+
+// What a formula declares.
+struct RowFormulaInfo {
+  std::span<const OperandInfo> inputs;
+  std::span<const OperandInfo> outputs;
+  int early_output;
+
+  static RowFormulaInfo of(RowFormula formula) {
+    return visit_row_formula<RowFormulaInfo>(formula);
+  }
+
+  template <class F>
+  static RowFormulaInfo visit() {
+    return {F::kInputs, F::kOutputs, F::kEarlyOutput};
+  }
+};
 
 }  // namespace fusewise

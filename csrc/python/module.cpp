@@ -43,7 +43,7 @@ py::list activations() {
 }
 
 py::dict roles_of(const std::vector<fusewise::OperandInfo>& operands) {
-  constexpr const char* kRoles[] = {"data",    "broadcast",  "per_column",
+  constexpr const char* kRoles[] = {"data",    "broadcast",  "broadcast_to", "per_column",
                                     "per_row", "per_tensor", "index"};
   static_assert(std::size(kRoles) == size_t(fusewise::Role::Index) + 1);
   py::dict roles;
@@ -51,11 +51,10 @@ py::dict roles_of(const std::vector<fusewise::OperandInfo>& operands) {
   return roles;
 }
 
-// The fields of fusewise._ops.registry.Declaration, for each op. Its overloads differ in none.
+// The fields of fusewise._ops.registry.Declaration, by NAME or NAME.OVERLOAD.
 py::dict declarations() {
   py::dict all;
   for (const fusewise::ops::Declaration* op : fusewise::ops::declarations()) {
-    if (!op->overload.empty()) continue;
     py::dict fields;
     fields["inputs"] = roles_of(op->inputs);
     fields["results"] = roles_of(op->results);
@@ -65,7 +64,8 @@ py::dict declarations() {
     fields["differentiable"] = op->differentiable;
     fields["has_gate"] = op->has_gate;
     fields["backward_of"] = op->backward_of;
-    all[op->name.c_str()] = fields;
+    fields["composite"] = op->composite;
+    all[py::str(op->overload.empty() ? op->name : op->name + "." + op->overload)] = fields;
   }
   return all;
 }

@@ -16,12 +16,13 @@ class StagedOutputs {
  public:
   explicit StagedOutputs(const DeviceContext& context) : context_(context) {}
 
-  // The tensor that the kernel should write in place of `out`; usually `out` itself.
-  [[nodiscard]] Tensor add(const Tensor& out) {
-    if (context_.is_cpu() || out.stride(-1) == 1 || out.size(-1) < cuda::tuning::kStagedRow ||
-        out.numel() <= cuda::tuning::kSmallElements) {
-      return out;
-    }
+  // The tensor that the kernel should write in place of `out`; usually `out` itself. With `must`,
+  // a GPU kernel gets another in any case.
+  [[nodiscard]] Tensor add(const Tensor& out, bool must = false) {
+    if (context_.is_cpu()) return out;
+    const bool gains = out.numel() > cuda::tuning::kSmallElements && out.stride(-1) != 1 &&
+                       out.size(-1) >= cuda::tuning::kStagedRow;
+    if (!gains && !must) return out;
     return staged_.emplace_back(out, context_.empty(out.sym_sizes(), out.scalar_type())).second;
   }
 

@@ -7,7 +7,6 @@ __version__ = "0.1.0"
 from . import nn as nn
 from . import reference as reference
 from ._extension import build_info as build_info
-from ._gated_linear import gated_linear as gated_linear
 from ._integrations import other_devices as _other_devices
 from ._integrations import vmap as _vmap
 from ._integrations.import_hook import after_import as _after_import
@@ -18,6 +17,9 @@ from ._options import GateOptions as GateOptions
 from ._patching import PatchReport as PatchReport
 from ._patching import patch as patch
 from ._patching import unpatch as unpatch
+from ._products.experts import gated_experts as gated_experts
+from ._products.gated_linear import gated_linear as gated_linear
+from ._products.loss import linear_cross_entropy as linear_cross_entropy
 from .export import decompose as decompose
 
 # A function has the signature and the documentation of its reference formula. A type checker
@@ -27,11 +29,14 @@ if TYPE_CHECKING:
     from .reference._arithmetic import *
     from .reference._experts import *
     from .reference._gated import *
+    from .reference._loss import *
     from .reference._norms import *
     from .reference._quantised import *
+    from .reference._rotary import *
 else:
     globals().update(_functions.FUNCTIONS)
-    __all__ = ["build_info", "decompose", "gated_linear", "nn", "reference", "unfused"]
+    __all__ = ["build_info", "decompose", "nn", "reference", "unfused"]
+    __all__ += ["gated_experts", "gated_linear", "linear_cross_entropy"]
     __all__ += ["Act", "GateOptions", "PatchReport", "patch", "unpatch", *reference.__all__]
 
 _other_devices.register()

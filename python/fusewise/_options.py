@@ -8,6 +8,8 @@ Act = Literal[
     "identity", "relu", "relu2", "sigmoid", "silu", "swish", "gelu", "gelu_tanh", "quick_gelu"
 ]
 Approximate = Literal["none", "tanh"]
+NormGate = Literal["silu", "sigmoid"]
+Reduction = Literal["none", "sum", "mean"]
 Rounding = Literal["even", "away"]
 ScaleLayout = Literal["row", "column", "column_aligned"]
 

@@ -14,8 +14,8 @@ from typing_extensions import Unpack
 import fusewise
 
 from ._compat import is_in_backward, may_have_hooks, parameters_of
-from ._gated_linear import gated_linear
 from ._options import GateOptions
+from ._products.gated_linear import gated_linear
 
 # Some LoRA loaders replace the forward of the class itself, before or after this import.
 _TORCHS_FORWARD = (

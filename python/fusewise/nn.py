@@ -1,4 +1,4 @@
-"""Modules for the activations, the gated units, RMSNorm and a gated MLP."""
+"""Modules for the activations, the gated units, the norms and a gated MLP."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -21,6 +21,7 @@ __all__ = [
     "GeGLU",
     "Hardsigmoid",
     "Hardswish",
+    "LayerNorm",
     "LeakyReLU",
     "Mish",
     "QuickGELU",
@@ -311,11 +312,7 @@ def _norm(
             return fusewise.rms_norm(x, weight, **options)
         return fusewise.add_rms_norm(x, residual, weight, **options)
 
-    first = -len(size)
-    if first == 0 or tuple(x.shape[first:]) != tuple(size):
-        raise RuntimeError(
-            f"fusewise.nn.RMSNorm: x has shape {list(x.shape)}, but must end in {list(size)}"
-        )
+    first = _first_normalised("RMSNorm", x, size)
     weight = None if weight is None else weight.flatten()
     if residual is None:
         return fusewise.rms_norm(x.flatten(first), weight, **options).unflatten(-1, size)
@@ -323,6 +320,15 @@ def _norm(
     return tuple(
         r.unflatten(-1, size) for r in fusewise.add_rms_norm(x, residual, weight, **options)
     )
+
+
+def _first_normalised(module: str, x: Tensor, size: Sequence[int]) -> int:
+    first = -len(size)
+    if first == 0 or tuple(x.shape[first:]) != tuple(size):
+        raise RuntimeError(
+            f"fusewise.nn.{module}: x has shape {list(x.shape)}, but must end in {list(size)}"
+        )
+    return first
 
 
 def _may_be_none(value: object) -> bool:
@@ -336,6 +342,24 @@ def _may_be_none(value: object) -> bool:
 def _norm_as_leaf(*operands: Any) -> Any:
     """A symbolic trace records this call, and so leaves its branches to run time."""
     return _norm(*operands)
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm` through `fusewise.layer_norm`, whose result has x's dtype."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+@torch.fx.wrap
+def _layer_norm(
+    x: Tensor, size: tuple[int, ...], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    first = _first_normalised("LayerNorm", x, size)
+    if first == -1:
+        return fusewise.layer_norm(x, weight, bias, eps=eps)
+    weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
+    return fusewise.layer_norm(x.flatten(first), weight, bias, eps=eps).unflatten(-1, size)
 
 
 class GatedMLP(_WithOptions):

@@ -12,7 +12,15 @@ import math
 import torch
 
 from support import oracle
-from support.bounds import Bounded, activation_bounds, assert_none, assert_within, rounding, ulp
+from support.bounds import (
+    FLUSHED_BELOW,
+    Bounded,
+    activation_bounds,
+    assert_none,
+    assert_within,
+    rounding,
+    ulp,
+)
 from support.op_table import Case, Draw, as_tuple, float_tensors, is_float
 
 
@@ -186,12 +194,27 @@ def biased_sigmoid(call):
     return [p, score], call.gradients([x, bias.expand(x.shape)], gradients)
 
 
-def _norm(call, x, weight, x_dtype):
-    """y, and if a gradient is given, those of x and of the weight at each element."""
+def _sum(call, *terms):
+    """Of bounded values, which may cancel."""
+    error = sum(t.error + rounding(call.precision) * t.exact.abs() for t in terms)
+    return Bounded(sum(t.exact for t in terms), error)
+
+
+def _mean(bounded):
+    return Bounded(*[t.mean(-1, keepdim=True) for t in bounded])
+
+
+def _norm(call, x, weight, x_dtype, grad=None):
+    """y, and if a gradient is given, those of x and of the weight at each element.
+
+    x and `grad`, which stands in for the call's own, may be bounded.
+    """
+    x, x_error = x if isinstance(x, Bounded) else (x, 0)
     offset = call.settings.get("weight_offset", 0)
-    unit = rounding(call.precision, x.shape[-1])
     inverse = oracle.inverse_rms(x, **call.settings)
-    n = Bounded(x * inverse, unit * (x * inverse).abs())
+    drift = inverse**2 * (x.abs() * x_error).mean(-1, keepdim=True)  # Of the inverse, relative.
+    unit = rounding(call.precision, x.shape[-1]) + drift
+    n = Bounded(x * inverse, (unit * x.abs() + x_error) * inverse)
     stored = n
     if call.settings.get("round_before_weight"):
         stored = Bounded(n.exact, n.error + ulp(n.exact, x_dtype) / 2)
@@ -200,11 +223,18 @@ def _norm(call, x, weight, x_dtype):
     y = _product(stored, factor)
     if not call.grads:
         return y, None, None
-    grad = _exactly(call.grads[0])
+    grad = grad or _exactly(call.grads[0])
     dn = _rounded(call, _product(grad, factor), x.shape[-1])
-    along = _product(n, Bounded(*[t.mean(-1, keepdim=True) for t in _product(dn, n)]))
-    dx = Bounded(inverse * (dn.exact - along.exact), inverse * (dn.error + along.error))
+    along = _product(n, _mean(_product(dn, n)))
+    exact = inverse * (dn.exact - along.exact)
+    dx = Bounded(exact, inverse * (dn.error + along.error) + drift * exact.abs())
     return y, dx, _product(grad, stored)
+
+
+def _of_given(call, shape, *pairs):
+    """The gradients, from (input or None, its gradient at each element of `shape`)."""
+    given = [(x.expand(*shape[:-1], g.exact.shape[-1]), g) for x, g in pairs if x is not None]
+    return call.gradients(*zip(*given, strict=True))
 
 
 def _with_weight(call, operand, gradient, weight, weight_gradient):
@@ -234,6 +264,123 @@ def add_rms_norm(call):
     error = dx.error + rounding(call.precision) * call.grads[1].abs()
     dh = Bounded(exact, error if alike else error + ulp(exact, h.dtype))
     return values, _with_weight(call, total, dh, weight, dweight)
+
+
+def gated_rms_norm(call, dtype):
+    x, gate, weight = call.padded(3)
+    factor, slope = _act(call, gate.detach(), 0.0)
+    grad = call.grads and _exactly(call.grads[0])
+    if call.settings.get("gate_first"):
+        y, dz, dweight = _norm(call, _rounded(call, _product(_exactly(x), factor)), weight, dtype)
+        dx, dfactor = grad and _product(dz, factor), grad and _product(dz, _exactly(x))
+    else:
+        normed, dx, dweight = _norm(
+            call, x.detach(), weight, dtype, grad and _product(grad, factor)
+        )
+        y, dfactor = _product(normed, factor), grad and _product(grad, normed)
+    if not call.grads:
+        return [y], []
+    return [y], _of_given(
+        call, x.shape, (x, dx), (gate, _product(dfactor, slope)), (weight, dweight)
+    )
+
+
+def _layer_norm(call, x, weight, bias, scale, shift):
+    """y, the gradient of x, and the other inputs with their gradients at each element."""
+    unit = rounding(call.precision, x.shape[-1])
+    centred = x - x.mean(-1, keepdim=True)
+    # The mean is corrected by that of the deviations, so x's own size counts only in second order.
+    error = unit * (centred.abs() + unit * x.abs()).mean(-1, keepdim=True)
+    error = error + ulp(x.abs().mean(-1, keepdim=True), torch.float64)  # The oracle's own mean.
+    call = dataclasses.replace(call, case=dataclasses.replace(call.case, implied={"eps": 1e-5}))
+    zero = torch.zeros_like(x)
+    b, s, t = (_exactly(zero if v is None else zero + v) for v in (bias, scale, shift))
+    factor = _sum(call, _exactly(zero + 1), s)
+    grad = call.grads and _exactly(call.grads[0])
+    daffine = grad and _product(grad, factor)
+    weighted, dcentred, dweight = _norm(call, Bounded(centred, error), weight, None, daffine)
+    affine = _sum(call, weighted, b)
+    y = _sum(call, _product(affine, factor), t)
+    if not call.grads:
+        return y, None, None
+    mean = _mean(_rounded(call, dcentred, x.shape[-1]))
+    dx = Bounded(dcentred.exact - mean.exact, dcentred.error + mean.error)
+    return (
+        y,
+        dx,
+        [(weight, dweight), (bias, daffine), (scale, _product(grad, affine)), (shift, grad)],
+    )
+
+
+def layer_norm(call):
+    x, *others = call.padded(5)
+    y, dx, pairs = _layer_norm(call, x.detach(), *others)
+    return [y], call.grads and _of_given(call, x.shape, (x, dx), *pairs)
+
+
+def add_layer_norm(call):
+    """y is held to the norm of the h that came with it."""
+    x, residual, weight, bias, gate, scale, shift = call.padded(7)
+    h = call.results[1]
+    factor = _exactly(torch.ones_like(x) if gate is None else gate)
+    y, dx, pairs = _layer_norm(call, h.double(), weight, bias, scale, shift)
+    values = [y, _sum(call, _product(factor, _exactly(x)), _exactly(residual))]
+    if not call.grads:
+        return values, []
+    exact, error = _sum(call, dx, _exactly(call.grads[1]))
+    # The other gradients come from h's, which has been rounded.
+    dh = Bounded(exact, error + ulp(exact, h.dtype))
+    pairs += [(x, _product(dh, factor)), (residual, dh), (gate, _product(dh, _exactly(x)))]
+    return values, _of_given(call, h.shape, *pairs)
+
+
+def _turned(call, x, columns):
+    """A bounded (-b, a) for each pair (a, b)."""
+    partners, signs = oracle.pairs(columns, **call.settings)
+    return Bounded(x.exact[..., partners] * signs, x.error[..., partners])
+
+
+def _leading(x, columns):
+    return Bounded(*[t[..., :columns] for t in x])
+
+
+def _with_rest(leading, x):
+    """`leading`, followed by the later columns of x."""
+    columns = leading.exact.shape[-1]
+    return Bounded(*[torch.cat([a, b[..., columns:]], -1) for a, b in zip(leading, x, strict=True)])
+
+
+def _rotary(call, before):
+    """`before(gradient)` gives what is rotated, and the inputs behind it with their gradients."""
+    x, cos, sin = call.inputs[:3]
+    columns, c, s = cos.shape[-1], _exactly(cos), _exactly(sin)
+    grad = dz = None
+    if call.grads:
+        grad = _leading(_exactly(call.grads[0]), columns)
+        back = _turned(call, _product(grad, _exactly(-sin)), columns)
+        dz = _with_rest(_sum(call, _product(grad, c), back), _exactly(call.grads[0]))
+    z, pairs = before(dz)
+    own, turned = _leading(z, columns), _turned(call, z, columns)
+    y = _with_rest(_sum(call, _product(own, c), _product(turned, s)), z)
+    if not call.grads:
+        return [y], []
+    return [y], _of_given(
+        call, x.shape, *pairs, (cos, _product(grad, own)), (sin, _product(grad, turned))
+    )
+
+
+def rope(call):
+    return _rotary(call, lambda grad: (_exactly(call.inputs[0]), [(call.inputs[0], grad)]))
+
+
+def rms_norm_rope(call, dtype):
+    x, _, _, weight = call.padded(4)
+
+    def before(grad):
+        z, dx, dweight = _norm(call, x.detach(), weight, dtype, grad)
+        return z, [(x, dx), (weight, dweight)]
+
+    return _rotary(call, before)
 
 
 def multi_add(call):
@@ -300,6 +447,64 @@ def sigmoid_topk(call):
         return _shares(call, chosen, p, slope)
     scale = _exactly(torch.tensor(call.settings.get("scale", 1.0), dtype=torch.float64))
     return _chain(call, chosen, _rounded(call, _product(p, scale)), _product(slope, scale))
+
+
+def _exponential(call, x):
+    """Of a bounded x of at most 0. Its own rounding counts as an error of x."""
+    p = x.exact.exp()
+    relative = x.error + rounding(call.precision) * (1 + x.exact.abs())
+    return Bounded(p, p * relative + FLUSHED_BELOW)
+
+
+def softmax_topk(call):
+    (logits,) = call.inputs
+    indices, (best, _) = call.results[1], oracle.choose_experts(logits.detach(), call.settings["k"])
+    assert_none(indices != best, "indices", got=indices, not_=best)
+    call = dataclasses.replace(call, case=dataclasses.replace(call.case, implied={"eps": 0}))
+    normalize = call.settings.get("normalize", True)
+    x = logits.gather(-1, indices) if normalize else logits
+    p = _exponential(call, _exactly(x - logits.gather(-1, indices[..., :1])))
+    if normalize:
+        return _shares(call, x, p, p)
+    call.grads = [torch.zeros_like(x).scatter(-1, indices, grad) for grad in call.grads]
+    (value,), gradients = _shares(call, x, p, p)
+    return [Bounded(*[t.gather(-1, indices) for t in value])], gradients
+
+
+def cross_entropy(call):
+    logits, target = call.inputs
+    settings, classes = call.settings, logits.shape[-1]
+    counts = target != settings.get("ignore_index", -100)
+    divisor = counts.sum() if settings.get("reduction", "mean") == "mean" else 1
+    exact = call.case.formula(logits, target)
+    if classes == 0:
+        return [_exactly(exact)], call.grads and [_exactly(logits)]
+    unit, smoothing = rounding(call.precision, classes), settings.get("label_smoothing", 0)
+    z = oracle.capped(logits.detach(), **settings)
+    z_error = (
+        2 * rounding(call.precision) * z.abs().amax(-1, keepdim=True) * ("softcap" in settings)
+    )
+    log_p = z.log_softmax(-1)
+    wanted = (1 - smoothing) * (torch.arange(classes) == target[..., None]).double()
+    wanted += smoothing / classes
+    terms = (wanted * log_p.abs()).sum(-1) + 1 + smoothing * z.abs().mean(-1)
+    error = (unit * terms + 2 * z_error[..., 0]) * counts
+    if settings.get("reduction") != "none":
+        error = (error + rounding(call.precision, target.numel()) * terms * counts).sum() / divisor
+    values = [Bounded(exact.detach(), error)]
+    if not call.grads:
+        return values, []
+    (gradient,) = torch.autograd.grad(exact, logits, call.grads[0])
+    p = _exponential(call, Bounded(log_p, unit + 2 * z_error))
+    size = torch.where(counts, call.grads[0].abs() / divisor, 0)[..., None]
+    error = size * (p.error + rounding(call.precision) * (p.exact + wanted))
+    if "softcap" in settings:  # The derivative of tanh is conditioned by its argument.
+        error += (
+            rounding(call.precision)
+            * gradient.abs()
+            * (2 + 2 * logits.detach().abs() / settings["softcap"])
+        )
+    return values, [Bounded(gradient, error)]
 
 
 def _before_quantising(call):
@@ -373,8 +578,10 @@ def _bounds(case, inputs, results, grads, dtypes):
         precision,
         inputs[0].dtype if is_float(inputs[0]) else torch.float32,
     )
-    if case.name == "rms_norm":
-        return rms_norm(call, inputs[0].dtype)
+    if case.name in ("rms_norm", "rms_norm_rope"):
+        return globals()[case.name](call, inputs[0].dtype)
+    if case.name == "gated_rms_norm":
+        return gated_rms_norm(call, torch.result_type(*inputs[:2]))
     by_family = {"unary": unary, "bias": biased, "gated": gated, "arithmetic": arithmetic}
     return (by_family.get(case.family) or globals()[case.name])(call)
 

@@ -53,6 +53,13 @@ class Draw:
     def positive(self, shape, dtype=None):
         return (self._normal(shape).abs() + 0.25).to(dtype or self.dtype).to(self.device)
 
+    def targets(self, shape, classes, ignore_index):
+        """The first counts, and about one in five of the others is ignored."""
+        values = torch.randint(max(classes, 1), tuple(shape), generator=self.generator)
+        ignored = torch.rand(tuple(shape), generator=self.generator) < 0.2
+        ignored.view(-1)[:1] = False
+        return torch.where(ignored | (classes == 0), ignore_index, values).to(self.device)
+
     def integers(self, shape, bound):
         values = torch.randint(-bound, bound, tuple(shape), generator=self.generator)
         return values.to(self.device, torch.int32)
@@ -61,7 +68,7 @@ class Draw:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
     name: str  # Of the op.
-    family: str  # "unary", "bias", "gated", "arithmetic", "norm", "experts" or "quantised".
+    family: str  # unary, bias, gated, arithmetic, norm, rotary, experts, loss or quantised.
     inputs: Callable  # (draw, shape of the first result) -> the positional arguments.
     oracle_formula: Callable  # (*inputs, **settings) -> the results, from oracle.py.
     options: dict = dataclasses.field(default_factory=dict)  # The op's keywords.
@@ -116,7 +123,7 @@ class Case:
         dtype = float_tensors(inputs)[0].dtype
         wide = torch.promote_types(dtype, torch.float32)
         widened = [x.to(wide) if is_float(x) else x for x in inputs]
-        rounding = {"stored": dtype} if self.family == "norm" else {}
+        rounding = {"stored": dtype} if self.family in ("norm", "rotary") else {}
         results = as_tuple(self.oracle_formula(*widened, **self.settings, **rounding))
         rounded = tuple(r.to(t) for r, t in zip(results, self.result_dtypes(dtype), strict=True))
         return rounded if len(rounded) > 1 else rounded[0]
@@ -235,6 +242,70 @@ def norm(name, form="", **options):
     return Case(name, "norm", inputs, getattr(oracle, name), options, variant=form, **flags)
 
 
+def _by_row(name, family, inputs, options, form, results=1, **fields):
+    fields |= {"min_rank": 1, "by_row": True, "result_dtypes": lambda dtype: (dtype,) * results}
+    return Case(name, family, inputs, getattr(oracle, name), options, variant=form, **fields)
+
+
+def _following(kind, shape):
+    """The shape of an operand that broadcasts to `shape`."""
+    *rows, width = shape
+    return {
+        "column": [width],
+        "sample": [*rows[:1], *[1] * len(rows[1:]), width],
+        "position": [*rows[-1:], width],
+        "full": shape,
+        "row": [*rows, 1],
+    }[kind]
+
+
+def layer_norm(name, form="", kind="sample", **options):
+    """`form` names the inputs beside the data, and "float32" widens them. `kind` is the shape of
+    gate, scale and shift."""
+    given = set(form.split("-"))
+    adds = name == "add_layer_norm"
+
+    def inputs(draw, shape):
+        dtype = _wide(draw.dtype) if "float32" in given else None
+        data = [draw(shape) for _ in range(1 + adds)]
+        shapes = dict.fromkeys(["weight", "bias"], shape[-1:])
+        shapes |= dict.fromkeys(["gate"] * adds + ["scale", "shift"], _following(kind, shape))
+        return *data, *(draw(size, dtype) if key in given else None for key, size in shapes.items())
+
+    modulated = given & {"gate", "scale", "shift"}
+    return _by_row(name, "norm", inputs, options, f"{form}-{kind}" if modulated else form, 1 + adds)
+
+
+def gated_norm(form="", **options):
+    def inputs(draw, shape):
+        return draw(shape), draw(shape), None if form == "no_weight" else draw(shape[-1:])
+
+    fields = {"implied": {"act": "silu"}, "conditioned": True}
+    return _by_row("gated_rms_norm", "norm", inputs, options, form, **fields)
+
+
+def rotary(name, form="", kind="position", **options):
+    """`form` may have "partial", "float32" (for cos and sin) and "no_weight"."""
+
+    def inputs(draw, shape):
+        columns = shape[-1] // (4 if "partial" in form else 2) * 2
+        dtype = _wide(draw.dtype) if "float32" in form else None
+        angles = [draw(_following(kind, (*shape[:-1], columns)), dtype) / 2 for _ in range(2)]
+        weighted = name == "rms_norm_rope" and "no_weight" not in form
+        return draw(shape), *angles, *([draw(shape[-1:])] if weighted else [])
+
+    return _by_row(name, "rotary", inputs, options, "-".join(filter(None, [form, kind])))
+
+
+def loss(**options):
+    def inputs(draw, shape):
+        return draw(shape), draw.targets(shape[:-1], shape[-1], options.get("ignore_index", -100))
+
+    flags = {"min_rank": 1, "has_out": False, "has_out_dtype": False, "by_row": True}
+    flags |= {"conditioned": True, "result_dtypes": lambda dtype: (_wide(dtype),)}
+    return Case("cross_entropy", "loss", inputs, oracle.cross_entropy, options, **flags)
+
+
 def experts(name, inputs, **fields):
     flags = {"min_rank": 1, "has_out": False, "has_out_dtype": False}
     return Case(name, "experts", inputs, getattr(oracle, name), **flags, **fields)
@@ -256,7 +327,7 @@ def normalize_sum(**options):
     return experts("normalize_sum", inputs, options=options, by_row=True)
 
 
-def router(form, **options):
+def router(form, name="sigmoid_topk", **options):
     """`shape` is that of the logits, with the nearest number of experts that the options allow."""
     groups = options.get("groups", 1)
     smallest_group = -(-options["k"] // options.get("top_groups", 1))
@@ -267,7 +338,7 @@ def router(form, **options):
         return (logits, draw([count], _wide(draw.dtype)) / 8) if form else (logits,)
 
     fields = {"by_row": True, "result_dtypes": lambda dtype: (_wide(dtype), torch.int64)}
-    return experts("sigmoid_topk", inputs, options=options, variant=form, **fields)
+    return experts(name, inputs, options=options, variant=form, **fields)
 
 
 def quantised(name, form="", **options):
@@ -376,7 +447,37 @@ NORMS = [
     norm("add_rms_norm", "no_weight"),
     norm("add_rms_norm", "three", weight_offset=1.0, round_before_weight=True),
     norm("add_rms_norm", "broadcast"),
+    layer_norm("layer_norm", "weight-bias"),
+    layer_norm("layer_norm", eps=0.5),
+    layer_norm("layer_norm", "float32-scale-shift"),
+    layer_norm("layer_norm", "scale-shift", "full"),
+    layer_norm("layer_norm", "weight-bias-scale-shift", "position"),
+    layer_norm("layer_norm", "shift", "row"),
+    layer_norm("add_layer_norm", "weight-bias-gate", "column"),
+    layer_norm("add_layer_norm", "weight"),
+    layer_norm("add_layer_norm", "float32-gate-scale-shift"),
+    layer_norm("add_layer_norm", "bias-scale"),
+    gated_norm(),
+    gated_norm(act="sigmoid", round_before_weight=True),
+    gated_norm(gate_first=True),
+    gated_norm("no_weight", act="sigmoid", gate_first=True, eps=0.5),
 ]
+
+ROTARY = [
+    rotary("rope"),
+    rotary("rope", "float32", "sample", interleaved=True),
+    rotary("rope", "partial", "full"),
+    rotary("rms_norm_rope"),
+    rotary("rms_norm_rope", "partial-float32", weight_offset=1.0, round_before_weight=True),
+    rotary("rms_norm_rope", "partial-no_weight", interleaved=True),
+]
+
+LOSSES = [
+    loss(reduction="none"),
+    loss(reduction="none", softcap=3.0, label_smoothing=0.1, ignore_index=1),
+]
+# Their result is one number, so the tests that follow rows or layouts leave them out.
+REDUCED_LOSSES = [loss(), loss(reduction="sum", label_smoothing=0.2), loss(softcap=30.0)]
 
 EXPERTS = [
     experts(
@@ -391,6 +492,8 @@ EXPERTS = [
     normalize_sum(sigmoid=True, eps=0.25, scale=2.5),
     router("bias", k=3, groups=4, top_groups=2, scale=2.5),
     router("", k=2, normalize=False),
+    router("", "softmax_topk", k=3, scale=2.5),
+    router("", "softmax_topk", k=2, normalize=False),
 ]
 
 QUANTISED = [
@@ -436,7 +539,7 @@ QUANTISED = [
 ]
 
 ELEMENTWISE = [*UNARY, *BIASED, *GATED, *ARITHMETIC]
-CASES = [*ELEMENTWISE, *NORMS, *EXPERTS, *QUANTISED]
+CASES = [*ELEMENTWISE, *NORMS, *ROTARY, *EXPERTS, *LOSSES, *QUANTISED]
 ROUNDING_ONCE = [case for case in CASES if "round_steps" not in case.options]
 DIFFERENTIABLE = [case for case in CASES if case.differentiable]
 WITH_OUT = [case for case in CASES if case.has_out]

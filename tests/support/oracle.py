@@ -147,6 +147,45 @@ def add_rms_norm(x, residual, weight=None, residual2=None, **options):
     return rms_norm(h, weight, **options), h
 
 
+def gated_rms_norm(x, gate, weight=None, *, gate_first=False, **options):
+    factor = act_of(**options)(gate)
+    if gate_first:
+        return rms_norm(x * factor, weight, **options)
+    return rms_norm(x, weight, **options) * factor
+
+
+def layer_norm(x, weight=None, bias=None, scale=None, shift=None, *, eps=1e-5, **_):
+    y = add_bias(rms_norm(x - x.mean(-1, keepdim=True), weight, eps=eps), bias)
+    y = y if scale is None else y + y * scale
+    return y if shift is None else y + shift
+
+
+def add_layer_norm(x, residual, weight=None, bias=None, gate=None, *modulation, **options):
+    h = _rounded(residual + (x if gate is None else gate * x), **options)
+    return layer_norm(h, weight, bias, *modulation, **options), h
+
+
+def pairs(columns, interleaved=False, **_):
+    """For each column: its partner, and -1 if it is the first of its pair, else 1."""
+    firsts = range(0, columns, 2) if interleaved else range(columns // 2)
+    partners, signs = [0] * columns, [1] * columns
+    for first in firsts:
+        second = first + (1 if interleaved else columns // 2)
+        partners[first], partners[second], signs[first] = second, first, -1
+    return torch.tensor(partners, dtype=torch.int64), torch.tensor(signs)
+
+
+def rope(x, cos, sin, **options):
+    columns = cos.shape[-1]
+    partners, signs = (t.to(x.device) for t in pairs(columns, **options))
+    rotated = x[..., :columns] * cos + signs * x.index_select(-1, partners) * sin
+    return torch.cat([rotated, x[..., columns:]], -1)
+
+
+def rms_norm_rope(x, cos, sin, weight=None, **options):
+    return rope(rms_norm(x, weight, **options), cos, sin, **options)
+
+
 def multi_add(x, weights=None):
     return (x if weights is None else x * weights[..., None]).sum(-2)
 
@@ -179,6 +218,23 @@ def expert_weights(logits, indices, normalize=True, scale=1.0, **_):
 def sigmoid_topk(logits, bias=None, **options):
     indices, _ = choose_experts(add_bias(sigmoid(logits), bias).detach(), **options)
     return expert_weights(logits, indices, **options), indices
+
+
+def softmax_topk(logits, *, k, normalize=True, scale=1.0):
+    indices, _ = choose_experts(logits.detach(), k)
+    p = torch.exp(logits - logits.detach().amax(-1, keepdim=True))
+    chosen = p.gather(-1, indices)
+    return scale * chosen / (chosen if normalize else p).sum(-1, keepdim=True), indices
+
+
+def capped(logits, softcap=None, **_):
+    return logits if softcap is None else softcap * tanh(logits / softcap)
+
+
+def cross_entropy(logits, target, *, softcap=None, **options):
+    z = capped(logits, softcap).reshape(target.numel(), logits.shape[-1])
+    loss = F.cross_entropy(z, target.flatten(), **options)
+    return loss.view(target.shape) if options.get("reduction") == "none" else loss
 
 
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344}

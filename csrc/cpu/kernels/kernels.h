@@ -1,6 +1,7 @@
 // Instantiates every kernel for the instruction set that includes it.
 #pragma once
 
+#include "cpu/kernels/cross_entropy.h"
 #include "cpu/kernels/map.h"
 #include "cpu/kernels/quant_stages.h"
 #include "cpu/kernels/rows.h"
@@ -10,8 +11,11 @@ namespace fusewise::cpu::FUSEWISE_ISA {
 
 template <class Lanes, class ShortMath, class FullMath>
 constexpr Kernels kKernelsOver = {&MapTable<Lanes, ShortMath, FullMath>::find,
-                                  &RowTable<Lanes, FullMath>::find, &WeightedSumLoop<Lanes>::run,
-                                  &Dequantise::run, &Quantise<Lanes>::run};
+                                  &RowTable<Lanes, FullMath>::find,
+                                  &WeightedSumLoop<Lanes>::run,
+                                  &Dequantise::run,
+                                  &Quantise<Lanes>::run,
+                                  &run_loss<Lanes, FullMath>};
 
 using ShortMath = math::Approximate<Vec, math::Short>;
 using FullMath = math::Approximate<Vec, math::Full>;

@@ -1,4 +1,4 @@
-// sigmoid_topk and its backward. Vector kernels do the arithmetic; this picks and places the
+// The routers and their backward. Vector kernels do the arithmetic; this picks and places the
 // experts.
 #include <functional>
 #include <vector>
@@ -24,54 +24,68 @@ class Router {
         experts_(int(block.columns)) {}
 
   void forward() const {
-    std::vector<S> p(block_.rows * experts_);
-    std::vector<S> scores(p.size());
-    Block sigmoid = block_;
-    sigmoid.operand[slot::kOutput] = operand_on(p.data(), experts_);
-    sigmoid.operand[slot::kOutput + 1] = operand_on(scores.data(), experts_);
-    kernels_.map({Family::Arithmetic, int(ArithmeticRow::biased_sigmoid)}, Direction::Forward,
-                 plan_.precision)(sigmoid);
-
-    std::vector<S> picked(block_.rows * k_);
+    std::vector<S> p;
+    std::vector<S> scores;
+    if (plan_.scoring == Scoring::Sigmoid) {
+      p.resize(block_.rows * experts_);
+      scores.resize(p.size());
+      Block sigmoid = block_;
+      sigmoid.operand[slot::kOutput] = operand_on(p.data(), experts_);
+      sigmoid.operand[slot::kOutput + 1] = operand_on(scores.data(), experts_);
+      run_map(ArithmeticRow::biased_sigmoid, sigmoid);
+    } else {
+      p = scores = widened(block_.operand[slot::kLogits], experts_);
+    }
     std::vector<Key> keys(experts_ + plan_.sizes.groups);
     std::vector<int> best(experts_);
     for (int64_t row = 0; row < block_.rows; ++row) {
       for (int e = 0; e < experts_; ++e) keys[e] = Ranking::key_of(scores[row * experts_ + e]);
       choose(keys.data(), best.data());
-      for (int j = 0; j < k_; ++j) {
-        index(row, j) = best[j];
-        picked[row * k_ + j] = p[row * experts_ + best[j]];
-      }
+      for (int j = 0; j < k_; ++j) index(row, j) = best[j];
     }
-    run_on_chosen(RowFormula::NormalizeSum,
-                  {operand_on(picked.data(), k_), block_.operand[slot::kWeights]});
+
+    const BlockOperand all = operand_on(p.data(), experts_);
+    const BlockOperand& weights = block_.operand[slot::kWeights];
+    if (plan_.scoring == Scoring::SoftmaxOfAll) {
+      subtract_top(p, experts_);
+      run_rows(RowFormula::NormalizeExp, experts_, {all, all});
+      return pick(weights, all);
+    }
+    std::vector<S> picked(block_.rows * k_);
+    pick(operand_on(picked.data(), k_), all);
+    const bool softmax = plan_.scoring == Scoring::SoftmaxOfChosen;
+    if (softmax) subtract_top(picked, k_);
+    run_rows(softmax ? RowFormula::NormalizeExp : RowFormula::NormalizeSum, k_,
+             {operand_on(picked.data(), k_), weights});
   }
 
   void backward() const {
     const BlockOperand& logits = block_.operand[slot::kLogits];
+    const BlockOperand& grad = block_.operand[slot::kWeights];
     const BlockOperand& gradient = block_.operand[slot::kLogitsGradient];
+    if (plan_.scoring == Scoring::SoftmaxOfAll) {
+      std::vector<S> shifted = widened(logits, experts_);
+      subtract_top(shifted, experts_);
+      std::vector<S> of_all(shifted.size());
+      spread(operand_on(of_all.data(), experts_), operand_on(widened(grad, k_).data(), k_));
+      return run_rows(
+          RowFormula::NormalizeExpBackward, experts_,
+          {operand_on(shifted.data(), experts_), operand_on(of_all.data(), experts_), gradient});
+    }
     const int64_t size = size_of(logits.dtype);
     std::vector<double> room(block_.rows * k_);
     const BlockOperand picked{
         {reinterpret_cast<char*>(room.data()), logits.dtype}, size, k_ * size};
-    const auto expert = [&](int64_t row, int j) {
-      return std::clamp<int64_t>(index(row, j), 0, experts_ - 1);
-    };
-    for (int64_t row = 0; row < block_.rows; ++row) {
-      for (int j = 0; j < k_; ++j) {
-        std::memcpy(at(picked, row, j), at(logits, row, expert(row, j)), size);
-      }
+    pick(picked, logits);
+    if (plan_.scoring == Scoring::Sigmoid) {
+      run_rows(RowFormula::NormalizeSumBackward, k_, {picked, grad, picked});
+    } else {
+      std::vector<S> shifted = widened(picked, k_);
+      subtract_top(shifted, k_);
+      run_rows(RowFormula::NormalizeExpBackward, k_,
+               {operand_on(shifted.data(), k_), grad, picked});
     }
-
-    run_on_chosen(RowFormula::NormalizeSumBackward,
-                  {picked, block_.operand[slot::kWeights], picked});
-
-    for (int64_t row = 0; row < block_.rows; ++row) {
-      std::memset(at(gradient, row, 0), 0, experts_ * size);
-      for (int j = 0; j < k_; ++j) {
-        std::memcpy(at(gradient, row, expert(row, j)), at(picked, row, j), size);
-      }
-    }
+    spread(gradient, picked);
   }
 
  private:
@@ -86,13 +100,63 @@ class Router {
     return *reinterpret_cast<int64_t*>(at(block_.operand[slot::kIndices], row, j));
   }
 
-  // Runs a row formula on rows of k elements. `operands` are its inputs and then its outputs.
-  void run_on_chosen(RowFormula formula, std::initializer_list<BlockOperand> operands) const {
+  [[nodiscard]] int64_t expert(int64_t row, int j) const {
+    return std::clamp<int64_t>(index(row, j), 0, experts_ - 1);
+  }
+
+  // Copies the chosen experts' elements. The two operands have one dtype.
+  void pick(const BlockOperand& chosen, const BlockOperand& all) const {
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      for (int j = 0; j < k_; ++j) {
+        std::memcpy(at(chosen, row, j), at(all, row, expert(row, j)), size_of(all.dtype));
+      }
+    }
+  }
+
+  // The other way, with zeros for the others.
+  void spread(const BlockOperand& all, const BlockOperand& chosen) const {
+    const size_t size = size_of(all.dtype);
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      std::memset(at(all, row, 0), 0, experts_ * size);
+      for (int j = 0; j < k_; ++j)
+        std::memcpy(at(all, row, expert(row, j)), at(chosen, row, j), size);
+    }
+  }
+
+  // Of the logits of all experts, or else of the chosen ones.
+  void subtract_top(std::vector<S>& logits, int64_t columns) const {
+    for (int64_t row = 0; row < block_.rows; ++row) {
+      S* const values = logits.data() + row * columns;
+      const S top = values[plan_.scoring == Scoring::SoftmaxOfAll ? expert(row, 0) : 0];
+      for (int64_t c = 0; c < columns; ++c) values[c] -= top;
+    }
+  }
+
+  // It adds 0, which also lets -0 tie with 0.
+  [[nodiscard]] std::vector<S> widened(const BlockOperand& operand, int64_t columns) const {
+    std::vector<S> values(block_.rows * columns);
+    Block block = rows_of(columns, {operand});
+    block.operand[slot::kOutput] = operand_on(values.data(), columns);
+    run_map(ArithmeticRow::add, block);
+    return values;
+  }
+
+  [[nodiscard]] Block rows_of(int64_t columns, std::initializer_list<BlockOperand> operands) const {
     Block block;
     std::ranges::copy(operands, block.operand);
-    block.columns = k_;
+    block.columns = columns;
     block.rows = block_.rows;
-    kernels_.rows(formula)(block, plan_.row_options);
+    return block;
+  }
+
+  void run_map(ArithmeticRow formula, const Block& block) const {
+    kernels_.map({Family::Arithmetic, int(formula)}, Direction::Forward, plan_.precision)(block);
+  }
+
+  // `operands` are the formula's inputs and then its outputs.
+  void run_rows(RowFormula formula, int64_t columns,
+                std::initializer_list<BlockOperand> operands) const {
+    kernels_.rows(formula)(rows_of(columns, operands), plan_.row_options);
   }
 
   // Writes the k best experts to `best`, which has room for all. `keys` has spare room at its end,

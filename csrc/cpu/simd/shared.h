@@ -38,4 +38,4 @@
 #endif
 
 // Unrolled early, so that small arrays of vectors become registers.
-#define FUSEWISE_EACH(i, count) FUSEWISE_PRAGMA(GCC unroll 4) for (int i = 0; i < (count); ++i)
+#define FUSEWISE_EACH(i, count) FUSEWISE_PRAGMA(GCC unroll 8) for (int i = 0; i < (count); ++i)

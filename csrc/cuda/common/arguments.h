@@ -9,6 +9,7 @@
 namespace fusewise::cuda {
 
 constexpr int kWarp = 32;
+constexpr int kShare = 8;  // A lane's elements of a chunk of a row (row_fragment.cuh).
 
 // How a thread's consecutive elements of one operand lie in memory.
 enum class Form {

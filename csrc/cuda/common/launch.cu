@@ -70,7 +70,7 @@ std::vector<std::string> architectures() {
 void allow_pdl(bool allowed) { pdl_allowed = allowed; }
 
 bool Grid::launches_dependents() const {
-  return pdl_allowed && blocks_x * blocks_y <= tuning::kLaunchDependentsBlocks;
+  return pdl_allowed && blocks_x * blocks_y * blocks_z <= tuning::kLaunchDependentsBlocks;
 }
 
 int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
@@ -94,7 +94,7 @@ void launch(const void* kernel, const Grid& grid, const void* parameter, Stream 
   overlap.val.programmaticStreamSerializationAllowed = 1;
 
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(unsigned(grid.blocks_x), unsigned(grid.blocks_y));
+  config.gridDim = dim3(unsigned(grid.blocks_x), unsigned(grid.blocks_y), unsigned(grid.blocks_z));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);

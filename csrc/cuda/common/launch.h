@@ -13,6 +13,7 @@ struct Grid {
   int64_t blocks_y;
   int threads;
   size_t shared_bytes = 0;
+  int64_t blocks_z = 1;
 
   [[nodiscard]] bool launches_dependents() const;
 };

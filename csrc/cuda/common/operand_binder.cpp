@@ -28,15 +28,17 @@ int64_t walked_bytes(const Plan& plan, int slot) {
 }  // namespace
 
 void OperandBinder::reads(int first, int count, const OperandInfo& info, bool may_pair) {
-  const bool per_column = info.role == Role::PerColumn;
-  add(first, count,
-      {.read = true, .in_packs = is_data(info.role) || per_column, .any_dtype = per_column},
+  const bool follows = info.role == Role::PerColumn || info.role == Role::BroadcastTo;
+  add(first, count, {.read = true, .in_packs = is_data(info.role) || follows, .any_dtype = follows},
       may_pair);
 }
 
 void OperandBinder::writes(int first, int count, const OperandInfo& info, bool may_pair) {
+  const bool follows = info.role == Role::BroadcastTo;
   add(first, count,
-      {.read = false, .in_packs = is_data(info.role), .any_dtype = info.dtypes == Dtypes::Any},
+      {.read = false,
+       .in_packs = is_data(info.role) || follows,
+       .any_dtype = follows || info.dtypes == Dtypes::Any},
       may_pair);
 }
 
@@ -85,8 +87,9 @@ bool OperandBinder::fits(const Plan& plan, Variant variant, Pairing pairing) {
 void OperandBinder::fit(const Plan& plan, Pairing pairing, VariantLimits limits) {
   for (variant_ = 0;; ++variant_) {
     const Variant variant = kVariants[variant_];
-    const bool allowed =
-        variant.width <= limits.widest && (limits.may_be_fixed || !is_fixed(variant.storage));
+    const bool width_allowed =
+        variant.width == 1 || (limits.narrowest <= variant.width && variant.width <= limits.widest);
+    const bool allowed = width_allowed && (limits.may_be_fixed || !is_fixed(variant.storage));
     if (allowed && fits(plan, variant, pairing)) break;
   }
   if (!kVariants[variant_].paired) return;

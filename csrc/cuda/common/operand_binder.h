@@ -19,13 +19,14 @@ namespace fusewise::cuda {
 struct VariantLimits {
   bool may_be_fixed = true;
   int widest = kWidestPack;
+  int narrowest = 2;  // Of a pack; single elements are always allowed.
 };
 
 class OperandBinder {
  public:
   // Makes `count` slots the kernel's next operands. With `may_pair`, the first two may be
-  // interleaved. Data moves in packs of the variant's dtype, and per-column inputs in packs of any
-  // dtype. A kernel must move all else one element at a time.
+  // interleaved. Data moves in packs of the variant's dtype, and what broadcasts to it in packs of
+  // any dtype. A kernel must move all else one element at a time.
   void reads(int first, int count, const OperandInfo& info, bool may_pair = false);
   void writes(int first, int count, const OperandInfo& info, bool may_pair = false);
 

@@ -24,14 +24,20 @@ FUSEWISE_INLINE T warp_allreduce(T value, int lanes, Combine combine) {
   return value;
 }
 
-// Reduces one value from each warp of the block, and gives every thread the result. 0 must be
-// neutral. `handed` is shared memory with a place for each warp, free again after the next barrier.
-template <class T, class Combine>
-FUSEWISE_INLINE T block_allreduce(T value, T* handed, Combine combine) {
+// Reduces kCount values from each warp of the block, and gives every thread the results. `handed`
+// is shared memory, free again after the next barrier.
+template <int kCount, class T, class Combine>
+FUSEWISE_INLINE void block_allreduce(T* values, T (*handed)[kWarp], Combine combine,
+                                     T neutral = 0) {
   const unsigned lane = threadIdx.x % kWarp;
-  if (lane == 0) handed[threadIdx.x / kWarp] = value;
+  FUSEWISE_UNROLL(i, kCount) {
+    if (lane == 0) handed[i][threadIdx.x / kWarp] = values[i];
+  }
   __syncthreads();
-  return warp_allreduce(lane < blockDim.x / kWarp ? handed[lane] : T(0), kWarp, combine);
+  FUSEWISE_UNROLL(i, kCount) {
+    values[i] =
+        warp_allreduce(lane < blockDim.x / kWarp ? handed[i][lane] : neutral, kWarp, combine);
+  }
 }
 
 // Adds up `values` over `lanes` threads that lie `spacing` apart, in a fixed order, into lane 0.

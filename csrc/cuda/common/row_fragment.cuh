@@ -11,8 +11,6 @@
 
 namespace fusewise::cuda {
 
-constexpr int kShare = 8;
-
 // The lanes of a team whose chunk covers a row, if any does.
 constexpr int lanes_covering(int64_t width) {
   return power_of_two_covering(ceil_div(width, kShare), kWarp);
@@ -70,8 +68,18 @@ class RowFragment {
     if constexpr (kWidth == 1) {
       return row.at(walk_, operand, first_) + at * walk_.stride[operand];
     } else {
+      return address_of(row, operand, first_ + at);
+    }
+  }
+
+  // Of any column of the row.
+  FUSEWISE_INLINE char* address_of(const RowStart<kOperands>& row, int operand,
+                                   Column column) const {
+    if constexpr (kWidth == 1) {
+      return row.at(walk_, operand, column);
+    } else {
       return walk_.map.operand[operand].data +
-             (row.offset[0][operand] + (first_ + at) * uint32_t(walk_.stride[operand]));
+             (row.offset[0][operand] + column * uint32_t(walk_.stride[operand]));
     }
   }
 

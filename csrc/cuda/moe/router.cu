@@ -1,4 +1,4 @@
-// sigmoid_topk and its backward. A warp takes one token.
+// The routers and their backward. A warp takes one token.
 #include "cuda/common/precision.cuh"
 
 #include <bit>
@@ -19,6 +19,7 @@ enum RouterOperand : int { kLogits, kBias, kLogitsGradient, kWeights, kIndices, 
 struct RouterArguments {
   RowWalk<kRouterOperands> walk;
   RouterSizes sizes;
+  bool over_all;  // Whether a softmax is that of all experts, and not of the chosen.
   int group_packs;
   int team_bits;          // A team of 2^team_bits lanes takes a group.
   uint32_t shared_bytes;  // Of a warp.
@@ -43,7 +44,7 @@ struct alignas(sizeof(T) * kWidth) Pack {
   T at[kWidth];
 };
 
-template <int kVariant>
+template <int kVariant, bool kSoftmax>
 class Token {
  public:
   static constexpr Storage kStorage = kVariants[kVariant].storage;
@@ -59,60 +60,68 @@ class Token {
         lane_(threadIdx.x % kWarp),
         options_(in_precision<kStorage>(args.options32, args.options64)) {}
 
-  // `shared` has a key and a probability for each expert, then the chosen, then the groups' keys.
+  // `shared` has a key and a probability (or a logit) for each expert, then the chosen, then the
+  // groups' keys.
   FUSEWISE_INLINE void forward(Key* shared) const {
     Key* const keys = shared;
     S* const p = reinterpret_cast<S*>(keys + experts_);
     Key* const chosen = keys + 2 * experts_;
     score(packs(keys), packs(p));
-    if (args_.sizes.top_groups < args_.sizes.groups) {
+    if (!kSoftmax && args_.sizes.top_groups < args_.sizes.groups) {
       drop_groups(packs(keys), chosen + args_.sizes.k);
     }
     choose(keys, chosen);
 
+    const auto share_of = [&](int expert) {
+      const S shifted = p[expert] - p[chosen[0]];
+      return kSoftmax ? math::NormalizeExp::hold<M>(&shifted, options_) : p[expert];
+    };
     S sum = 0;
 #pragma unroll 1
-    for (int j = lane_; j < args_.sizes.k; j += kWarp) sum += p[chosen[j]];
+    for (int j = lane_; j < (over_all() ? experts_ : args_.sizes.k); j += kWarp) {
+      sum += share_of(over_all() ? j : int(chosen[j]));
+    }
     sum = warp_allreduce(sum, kWarp, Plus{});
     const auto factor = math::NormalizeSum::factors<M>(&sum, S(0), options_);
 #pragma unroll 1
     for (int j = lane_; j < args_.sizes.k; j += kWarp) {
-      math::NormalizeSum::outputs(p[chosen[j]], factor, options_,
+      math::NormalizeSum::outputs(share_of(int(chosen[j])), factor, options_,
                                   reinterpret_cast<S*>(at(kWeights, j)));
       index(j) = chosen[j];
     }
   }
 
   FUSEWISE_INLINE void backward() const {
-    using F = math::NormalizeSumBackward;
+    using F = std::conditional_t<kSoftmax, math::NormalizeExpBackward, math::NormalizeSumBackward>;
     const auto expert = [&](int j) {
       return min(max(index(j), int64_t{0}), int64_t{experts_ - 1});
     };
-    const auto hold = [&](int j) {
-      const S x[2] = {read(kLogits, expert(j)), read(kWeights, j)};
-      return F::hold<M>(x, options_);
+    const S top = kSoftmax ? read(kLogits, expert(0)) : 0;
+    const auto hold = [&](int64_t column, S grad) {
+      const S x[2] = {read(kLogits, column) - top, grad};
+      return F::template hold<M>(x, options_);
     };
-    for_each_fragment([&](const Fragment& fragment) {
-      const S zeros[kShare] = {};
-      Share::store(
-          operand(kLogitsGradient).dtype,
-          [&](int u) { return fragment.address(start_, kLogitsGradient, u); },
-          [&](int u) { return fragment.inside(u); }, zeros);
-    });
+    if (!over_all()) clear_gradient();
     S sums[F::kSums] = {};
     for (int j = lane_; j < args_.sizes.k; j += kWarp) {
       S terms[F::kSums];
-      F::terms(hold(j), terms);
+      F::terms(hold(expert(j), read(kWeights, j)), terms);
       FUSEWISE_UNROLL(s, F::kSums) sums[s] += terms[s];
     }
-    FUSEWISE_UNROLL(s, F::kSums) sums[s] = warp_allreduce(sums[s], kWarp, Plus{});
-    const auto factors = F::factors<M>(sums, S(0), options_);
-    __syncwarp();
-    for (int j = lane_; j < args_.sizes.k; j += kWarp) {
-      S gradient;
-      F::outputs(hold(j), factors, options_, &gradient);
-      write(kLogitsGradient, expert(j), gradient);
+    if (over_all()) {
+      sums[0] = 0;
+      for (int e = lane_; e < experts_; e += kWarp) sums[0] += hold(e, 0).p;
     }
+    FUSEWISE_UNROLL(s, F::kSums) sums[s] = warp_allreduce(sums[s], kWarp, Plus{});
+    const auto factors = F::template factors<M>(sums, S(0), options_);
+    const auto emit = [&](int64_t column, S grad) {
+      S gradient;
+      F::outputs(hold(column, grad), factors, options_, &gradient);
+      write(kLogitsGradient, column, gradient);
+    };
+    for (int e = lane_; over_all() && e < experts_; e += kWarp) emit(e, 0);
+    __syncwarp();
+    for (int j = lane_; j < args_.sizes.k; j += kWarp) emit(expert(j), read(kWeights, j));
   }
 
  private:
@@ -152,6 +161,18 @@ class Token {
     }
   }
 
+  FUSEWISE_INLINE bool over_all() const { return kSoftmax && args_.over_all; }
+
+  FUSEWISE_INLINE void clear_gradient() const {
+    for_each_fragment([&](const Fragment& fragment) {
+      const S zeros[kShare] = {};
+      Share::store(
+          operand(kLogitsGradient).dtype,
+          [&](int u) { return fragment.address(start_, kLogitsGradient, u); },
+          [&](int u) { return fragment.inside(u); }, zeros);
+    });
+  }
+
   FUSEWISE_INLINE void score(Keys* keys, Pack<S, kWidth>* p) const {
     for_each_fragment([&](const Fragment& fragment) {
       Share tiles[2];
@@ -165,8 +186,9 @@ class Token {
         Pack<S, kWidth> own_p;
         FUSEWISE_UNROLL(i, kWidth) {
           const S x[2] = {in[0][u * kWidth + i], in[1][u * kWidth + i]};
-          S y[2];
-          math::BiasedSigmoid::forward<M>(x, Options<S>{}, y);
+          // A softmax keeps the order of the logits. Adding 0 lets -0 tie with 0.
+          S y[2] = {x[0], x[0] + 0};
+          if constexpr (!kSoftmax) math::BiasedSigmoid::forward<M>(x, Options<S>{}, y);
           own_p.at[i] = y[0], own_keys.at[i] = Ranking::key_of(y[1]);
         }
         const uint32_t place = uint32_t(fragment.first() + fragment.column(u)) / kWidth;
@@ -267,33 +289,39 @@ class Token {
 
 constexpr int kMostThreads = tuning::router_warps(0) * kWarp;
 
-template <int kVariant, Direction kDirection>
+template <int kVariant, Direction kDirection, bool kSoftmax>
 __global__ void __launch_bounds__(kMostThreads)
     router_kernel(const __grid_constant__ RouterArguments args) {
   extern __shared__ __align__(16) char shared[];
   const uint32_t warp = threadIdx.x / kWarp;
   const uint32_t row = blockIdx.x * (blockDim.x / kWarp) + warp;
   if (row >= args.walk.map.offset_calc.count) return;
-  const Token<kVariant> token(args, row);
+  const Token<kVariant, kSoftmax> token(args, row);
   wait_for_inputs(args.walk.map, args);
   if constexpr (kDirection == Direction::Forward) {
     char* const own = shared + warp * args.shared_bytes;
-    token.forward(reinterpret_cast<typename Token<kVariant>::Key*>(own));
+    token.forward(reinterpret_cast<typename Token<kVariant, kSoftmax>::Key*>(own));
   } else {
     token.backward();
   }
 }
 
-template <Direction kDirection>
-const void* kernel_for(int variant) {
+template <Direction kDirection, bool kSoftmax>
+const void* router_kernel_of(int variant) {
   static const ByVariant kernels = by_variant([]<class V>(V) {
     if constexpr (is_fixed(kVariants[V::value].storage)) {
       return static_cast<const void*>(nullptr);
     } else {
-      return &router_kernel<V::value, kDirection>;
+      return &router_kernel<V::value, kDirection, kSoftmax>;
     }
   });
   return kernels[variant];
+}
+
+template <Direction kDirection>
+const void* kernel_for(Scoring scoring, int variant) {
+  return scoring == Scoring::Sigmoid ? router_kernel_of<kDirection, false>(variant)
+                                     : router_kernel_of<kDirection, true>(variant);
 }
 
 void launch_subplan(const RouterPlan& plan, const Plan& subplan, Stream stream) {
@@ -313,6 +341,7 @@ void launch_subplan(const RouterPlan& plan, const Plan& subplan, Stream stream) 
   RouterArguments args{};
   binder.fill(subplan, args.walk);
   args.sizes = sizes;
+  args.over_all = plan.scoring == Scoring::SoftmaxOfAll;
   args.group_packs = group_size / binder.width();
   args.team_bits = std::countr_zero(unsigned(kWarp / power_of_two_covering(sizes.groups, kWarp)));
   args.options32 = plan.row_options.as<float>();
@@ -327,7 +356,7 @@ void launch_subplan(const RouterPlan& plan, const Plan& subplan, Stream stream) 
                   warps * args.shared_bytes};
   args.walk.map.launch_dependents = grid.launches_dependents();
   const auto find = forward ? kernel_for<Direction::Forward> : kernel_for<Direction::Backward>;
-  launch(find(binder.variant()), grid, &args, stream);
+  launch(find(plan.scoring, binder.variant()), grid, &args, stream);
 }
 
 }  // namespace

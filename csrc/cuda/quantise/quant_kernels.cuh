@@ -111,7 +111,8 @@ __global__ void __launch_bounds__(most_row_threads(kInputs, kVariant))
       }
     }
     if (pass == 1) break;
-    amax = block_allreduce(warp_allreduce(amax, kWarp, Larger{}), handed, Larger{});
+    amax = warp_allreduce(amax, kWarp, Larger{});
+    block_allreduce<1>(&amax, &handed, Larger{});
     const math::DynamicScale<float> found(amax, thread.operand(Thread::kOutputOperand).dtype,
                                           args.options);
     if (threadIdx.x == 0) thread.scale(0) = found.scale;

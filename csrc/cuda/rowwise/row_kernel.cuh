@@ -6,34 +6,11 @@
 #include <algorithm>
 
 #include "cuda/common/row_fragment.cuh"
+#include "cuda/rowwise/partners.cuh"
+#include "cuda/rowwise/row_config.h"
 #include "math/rows.h"
 
 namespace fusewise::cuda {
-
-// Tiny rows are one thread's share. Held rows fit the registers of a block; long ones do not.
-enum class Length { Tiny, Held, Long };
-
-constexpr Length length_of(int64_t width) {
-  if (width <= kShare) return Length::Tiny;
-  return width <= tuning::kLongestHeldRow ? Length::Held : Length::Long;
-}
-
-constexpr int kMostHeld = tuning::kRowShares * kShare;  // Elements of a thread.
-
-// How threads share rows. It depends on the width alone, and so does the order of a row's sum.
-struct RowLaunchConfig {
-  int lanes;    // Of a team (row_fragment.cuh).
-  int threads;  // For one row.
-  int rows;     // Of a block.
-
-  static RowLaunchConfig of(int64_t width) {
-    if (length_of(width) == Length::Long) return {kWarp, tuning::kLongRowThreads, 1};
-    const int64_t wanted = ceil_div(width, kMostHeld);
-    if (wanted > kWarp) return {kWarp, int(ceil_div(wanted, kWarp) * kWarp), 1};
-    const int lanes = power_of_two_covering(wanted, kWarp);
-    return {lanes, lanes, tuning::kNarrowRowThreads / lanes};
-  }
-};
 
 // Where blocks share a long row (blockIdx.y), one launch finds the sums of each one's segment. In a
 // second, each block adds those up, and writes its segment's outputs.
@@ -46,21 +23,25 @@ struct RowArguments {
   RowLaunchConfig config;
   bool accumulates;     // Column sums are added to what their slice holds.
   uint32_t rows_ahead;  // How far ahead to prefetch; UINT32_MAX for not at all.
-  float per_column32;
-  double per_column64;
+  math::Centring<float> row32;
+  math::Centring<double> row64;
   RowOptions<float> options32;
   RowOptions<double> options64;
   Phase phase;
   int64_t segment;     // In columns.
   char* segment_sums;  // By row, then segment, then sum.
+  RotaryPairs pairs;
+  unsigned sum_slots;
+  uint32_t group_rows;  // blockIdx.z is a group of rows with column sums of its own.
+  int64_t slice_elements;
 };
 
 template <class F, class Traits = math::RowTraits<F>>
 constexpr int kPrefetchedInputs = std::min(
-    std::countr_one(Traits::kDataInputs),
-    tuning::prefetched_row_inputs(std::popcount(Traits::kDataInputs), Traits::kColumnSums > 0));
+    std::countr_one(Traits::kOwnData),
+    tuning::prefetched_row_inputs(std::popcount(Traits::kOwnData), Traits::kColumnSums > 0));
 
-template <class F, int kVariant, Length kLength>
+template <class F, int kVariant, Length kLength, Partners kPartners>
 class RowThread {
  public:
   FUSEWISE_INLINE explicit RowThread(const RowArguments<F>& args) : args_(args) {
@@ -75,19 +56,20 @@ class RowThread {
   }
 
   FUSEWISE_INLINE void run() {
-    const uint32_t rows = args_.walk.map.offset_calc.count;
+    const uint32_t rows = kColumnSums > 0 ? args_.group_rows : args_.walk.map.offset_calc.count;
+    const uint32_t group = kColumnSums > 0 ? blockIdx.z * rows : 0;
     uint32_t first = blockIdx.x * args_.config.rows;
-    Start start(args_.walk, first + place_);
+    Start start(args_.walk, group + first + place_);
     wait_for_inputs(args_.walk.map, args_);
     while (true) {
       const uint32_t row = first + place_;
-      if (row < rows && args_.rows_ahead < rows - row) prefetch_ahead(start);
-      run_row(start, row, row < rows);
+      if (row < rows && args_.rows_ahead < rows - row) prefetch_row(group + row + args_.rows_ahead);
+      run_row(start, group + row, row < rows);
       first += gridDim.x * args_.config.rows;
       if (kColumnSums == 0 || first >= rows) break;
-      start = Start(args_.walk, first + place_);
+      start = Start(args_.walk, group + first + place_);
     }
-    if constexpr (!kLong) flush_column_sums(fragment_at(0));
+    if constexpr (!kLong) flush_column_sums(Start(args_.walk, group), fragment_at(0));
   }
 
  private:
@@ -99,6 +81,7 @@ class RowThread {
   static constexpr int kOutputs = Traits::kOutputs;
   static constexpr int kStored = Traits::kStored;
   static constexpr int kColumnSums = Traits::kColumnSums;
+  static constexpr int kSums = F::kSums;
   using S = Scalar<kStorage>;
   using M = FullMath<kStorage>;
   using Fragment =
@@ -109,7 +92,18 @@ class RowThread {
   using Data = Tile<kStorage, kWidth, Fragment::kPacks>;
   using PerColumn = Tile<any_dtype(kStorage), kWidth, Fragment::kPacks>;
 
-  static FUSEWISE_INLINE bool is_data_input(int n) { return (Traits::kDataInputs >> n & 1) != 0; }
+  using Pairs = PairFinder<kPartners, Fragment>;
+
+  static FUSEWISE_INLINE bool has(unsigned mask, int n) { return (mask >> n & 1) != 0; }
+  static FUSEWISE_INLINE bool is_data_input(int n) { return has(Traits::kDataInputs, n); }
+
+  // The input that is loaded for input n: itself, unless its partners lie in another's registers.
+  static FUSEWISE_INLINE int source_of(int n) {
+    return kPartners == Partners::Loaded ? n : int(Traits::kFirstNamesakes >> 4 * n & 0xf);
+  }
+  static FUSEWISE_INLINE bool is_loaded(int n) {
+    return source_of(n) == n && !has(Traits::kSignInputs, n);
+  }
 
   FUSEWISE_INLINE const KernelOperand& operand(int p) const { return args_.walk.map.operand[p]; }
 
@@ -134,92 +128,132 @@ class RowThread {
   }
 
   FUSEWISE_INLINE void run_row(const Start& start, uint32_t row, bool live) {
-    S shares[F::kSums][kShare];
-    FUSEWISE_UNROLL(s, F::kSums) {
-      FUSEWISE_UNROLL(i, kShare) shares[s][i] = -0.0F;
-    }
     Held held[kHeld];
-    if (kLong && args_.phase == Phase::SegmentOutputs) {
-      for (uint32_t segment = thread_; segment < gridDim.y; segment += tuning::kLongRowThreads) {
-        FUSEWISE_UNROLL(s, F::kSums) shares[s][0] += sums_of(row, segment)[s];
-      }
-    } else {
+    // Calls body(fragment) with `held` filled. Only a long row has to be loaded again.
+    const auto pass = [&](auto body) {
       for_each_fragment([&](const Fragment& fragment) {
-        load(start, fragment, held);
-        add_terms(fragment, held, shares);
+        if constexpr (kLong) load(start, fragment, held);
+        body(fragment);
       });
-    }
-    if constexpr (!kLong && F::kEarlyOutput >= 0) {
-      if (live) emit_early(start, fragment_at(0), held);
-    }
-    S sums[F::kSums];
-    reduce(shares, sums);
-    if (kLong && args_.phase == Phase::SegmentSums) {
-      FUSEWISE_UNROLL(s, F::kSums) {
-        if (thread_ == 0) sums_of(row, blockIdx.y)[s] = sums[s];
+    };
+    if constexpr (!kLong) {
+      load(start, fragment_at(0), held);
+      if constexpr (Traits::kPartnerInputs != 0 && kPartners == Partners::Loaded) {
+        // In place, another thread would overwrite this one's partners.
+        args_.config.rows == 1 ? __syncthreads() : __syncwarp();
       }
-      return;
+      if constexpr (F::kEarlyOutput >= 0) {
+        if (live) emit_early(start, fragment_at(0), held);
+      }
     }
-    const S per_column = in_precision<kStorage>(args_.per_column32, args_.per_column64);
-    const auto factors = F::template factors<M>(sums, per_column, options_);
-    if (!live) return;
-    for_each_fragment([&](const Fragment& fragment) {
-      if constexpr (kLong) load(start, fragment, held);
-      emit(start, fragment, held, factors);
-    });
+    math::Centring<S> centring = in_precision<kStorage>(args_.row32, args_.row64);
+    if constexpr (F::kCentres) {
+      Shares<1> shares;
+      pass([&](const Fragment& fragment) {
+        shares.add(fragment, [&](int i, S* terms) { terms[0] = held[i].x; });
+      });
+      reduce(shares, &centring.mean);
+      centring.mean *= centring.per_column;
+    }
+    S sums[Traits::kSumPlaces];
+    if constexpr (kSums > 0) {
+      Shares<kSums> shares;
+      if (kLong && args_.phase == Phase::SegmentOutputs) {
+        for (uint32_t segment = thread_; segment < gridDim.y; segment += tuning::kLongRowThreads) {
+          FUSEWISE_UNROLL(s, kSums) shares.of[s][0] += sums_of(row, segment)[s];
+        }
+      } else {
+        pass([&](const Fragment& fragment) {
+          shares.add(fragment,
+                     [&](int i, S* terms) { math::row_terms<F>(held[i], centring, terms); });
+        });
+      }
+      reduce(shares, sums);
+      if (kLong && args_.phase == Phase::SegmentSums) {
+        FUSEWISE_UNROLL(s, kSums) {
+          if (thread_ == 0) sums_of(row, blockIdx.y)[s] = sums[s];
+        }
+        return;
+      }
+    }
+    const auto factors = math::row_factors<F, M>(sums, centring, options_);
+    if (live) pass([&](const Fragment& fragment) { emit(start, fragment, held, factors); });
   }
 
   FUSEWISE_INLINE void load(const Start& start, const Fragment& fragment, Held* held) const {
+    const Pairs pairs(args_.pairs, fragment);
     const auto packs_of = [&](int n) {
-      return [&, n](int u) { return fragment.address(start, n, u); };
+      return [&, n](int u) {
+        if (has(Traits::kPartnerInputs, n)) return fragment.address_of(start, n, pairs.partner(u));
+        if (has(Traits::kRotaryInputs, n)) return fragment.address_of(start, n, pairs.own(u));
+        return fragment.address(start, n, u);
+      };
     };
     Data data[kInputs];
     S in[kInputs][kHeld];
     FUSEWISE_UNROLL(n, kInputs) {
-      if (n > 0 && is_data_input(n)) Data::prefetch_if_unaligned(operand(n), packs_of(n));
+      if (n > 0 && has(Traits::kOwnData, n)) Data::prefetch_if_unaligned(operand(n), packs_of(n));
     }
     FUSEWISE_UNROLL(n, kInputs) {
-      if (is_data_input(n)) data[n].fetch_or_zero(operand(n), packs_of(n));
+      if (is_loaded(n) && is_data_input(n)) data[n].fetch_or_zero(operand(n), packs_of(n));
     }
     // These come from cache while the data is still on its way.
     FUSEWISE_UNROLL(n, kInputs) {
-      if (is_data_input(n)) continue;
+      if (!is_loaded(n) || is_data_input(n)) continue;
       PerColumn::load(operand(n), packs_of(n), in[n], /*in_loop=*/kLong || kColumnSums > 0);
     }
     FUSEWISE_UNROLL(n, kInputs) {
-      if (is_data_input(n)) data[n].decode_or_zero(operand(n), in[n]);
+      if (is_loaded(n) && is_data_input(n)) data[n].decode_or_zero(operand(n), in[n]);
     }
     FUSEWISE_UNROLL(i, kHeld) {
       S x[kInputs];
-      FUSEWISE_UNROLL(n, kInputs) x[n] = in[n][i];
+      FUSEWISE_UNROLL(n, kInputs) {
+        if (has(Traits::kSignInputs, n)) {
+          x[n] = pairs.sign(i);
+        } else {
+          x[n] =
+              in[source_of(n)][has(Traits::kPartnerInputs, n) ? Pairs::register_of_partner(i) : i];
+        }
+      }
       held[i] = F::template hold<M>(x, options_);
     }
   }
 
-  FUSEWISE_INLINE void add_terms(const Fragment& fragment, const Held* held,
-                                 S (&shares)[F::kSums][kShare]) const {
-    FUSEWISE_UNROLL(i, kHeld) {
-      S terms[F::kSums];
-      F::terms(held[i], terms);
-      if (fragment.inside(i / kWidth)) {
-        FUSEWISE_UNROLL(s, F::kSums) shares[s][i % kShare] += terms[s];
+  // A thread's part of kCount sums.
+  template <int kCount>
+  struct Shares {
+    S of[kCount][kShare];
+
+    FUSEWISE_INLINE Shares() {
+      FUSEWISE_UNROLL(s, kCount) {
+        FUSEWISE_UNROLL(i, kShare) of[s][i] = -0.0F;
       }
     }
-  }
+
+    template <class Terms>
+    FUSEWISE_INLINE void add(const Fragment& fragment, Terms terms_of) {
+      FUSEWISE_UNROLL(i, kHeld) {
+        S terms[kCount];
+        terms_of(i, terms);
+        if (fragment.inside(i / kWidth)) {
+          FUSEWISE_UNROLL(s, kCount) of[s][i % kShare] += terms[s];
+        }
+      }
+    }
+  };
 
   FUSEWISE_INLINE S* sums_of(uint32_t row, uint32_t segment) const {
     return reinterpret_cast<S*>(args_.segment_sums) +
            (int64_t{row} * gridDim.y + segment) * F::kSums;
   }
 
-  FUSEWISE_INLINE void reduce(S (&shares)[F::kSums][kShare], S* sums) {
-    // Two sets, so that a warp may be a row ahead of the others.
-    __shared__ S handed[2][F::kSums][kWarp];
+  template <int kCount>
+  FUSEWISE_INLINE void reduce(Shares<kCount>& shares, S* sums) {
+    // Two sets, so that a warp may be a round ahead of the others.
+    __shared__ S handed[2][kCount][kWarp];
     turn_ ^= 1;
-    FUSEWISE_UNROLL(s, F::kSums) sums[s] = chunk_sum<kWidth>(shares[s], args_.config.lanes);
-    if (args_.config.rows == 1) {
-      FUSEWISE_UNROLL(s, F::kSums) sums[s] = block_allreduce(sums[s], handed[turn_][s], Plus{});
-    }
+    FUSEWISE_UNROLL(s, kCount) sums[s] = chunk_sum<kWidth>(shares.of[s], args_.config.lanes);
+    if (args_.config.rows == 1) block_allreduce<kCount>(sums, handed[turn_], Plus{});
   }
 
   template <class Factors>
@@ -239,14 +273,20 @@ class RowThread {
       if (kLong || m != F::kEarlyOutput) store(start, fragment, p, out[m]);
     }
     FUSEWISE_UNROLL(c, kColumnSums) {
+      const int p = kInputs + kStored + c;
       FUSEWISE_UNROLL(i, kHeld) column_sums_[c][i] += out[kStored + c][i];
+      if (has(Traits::kBroadcastOutputs, kStored + c) && !has(args_.sum_slots, p) &&
+          operand(p).form != Form::Absent) {
+        store<PerColumn>(start, fragment, p, out[kStored + c]);
+      }
     }
-    if constexpr (kLong) flush_column_sums(fragment);
+    if constexpr (kLong) flush_column_sums(start, fragment);
   }
 
+  template <class Packs = Data>
   FUSEWISE_INLINE void store(const Start& start, const Fragment& fragment, int p,
                              const S* values) const {
-    Data::store(
+    Packs::store(
         operand(p).dtype, [&](int u) { return fragment.address(start, p, u); },
         [&](int u) { return fragment.inside(u); }, values);
   }
@@ -259,34 +299,32 @@ class RowThread {
     store(start, fragment, kInputs + F::kEarlyOutput, out);
   }
 
-  FUSEWISE_INLINE void prefetch_ahead(const Start& start) const {
+  FUSEWISE_INLINE void prefetch_row(uint32_t row) const {
     if constexpr (is_fixed(kStorage) && !kLong && kPrefetchedInputs<F> > 0) {
       // Each thread asks for one 32-byte sector, which is as much as it holds.
       const uint32_t column = min(uint32_t(thread_ * kHeld), uint32_t(args_.walk.width) - 1);
-      FUSEWISE_UNROLL(n, kPrefetchedInputs<F>) {
-        const uint32_t ahead = args_.rows_ahead * args_.walk.map.offset_calc.outer_stride[n];
-        prefetch(operand(n).data +
-                 (start.offset[0][n] + ahead + column * uint32_t(args_.walk.stride[n])));
-      }
+      const Start start(args_.walk, row);
+      FUSEWISE_UNROLL(n, kPrefetchedInputs<F>)
+        prefetch(fragment_at(0).address_of(start, n, column));
     }
   }
 
-  FUSEWISE_INLINE void flush_column_sums(const Fragment& fragment) {
+  FUSEWISE_INLINE void flush_column_sums(const Start& start, const Fragment& fragment) {
     FUSEWISE_UNROLL(c, kColumnSums) {
-      const KernelOperand& partials = operand(kInputs + kStored + c);
-      if (partials.form != Form::Absent) flush(fragment, partials, column_sums_[c]);
+      const int p = kInputs + kStored + c;
+      if (has(args_.sum_slots, p)) flush(fragment, start.at(args_.walk, p, 0), column_sums_[c]);
     }
   }
 
-  // Moves the thread's sums to its block's slice of `partials`.
-  FUSEWISE_INLINE void flush(const Fragment& fragment, const KernelOperand& partials,
+  // Moves the thread's sums to its block's slice of its group's `partials`.
+  FUSEWISE_INLINE void flush(const Fragment& fragment, char* partials,
                              S (&column_sums)[kHeld]) const {
     const RowLaunchConfig& config = args_.config;
     if (!kLong && config.rows > 1) {
       sum_lanes<tuning::kNarrowRowThreads>(column_sums, place_, config.rows, config.lanes);
     }
     S* const slice =
-        reinterpret_cast<S*>(partials.data) + blockIdx.x * args_.walk.width + fragment.first();
+        reinterpret_cast<S*>(partials) + blockIdx.x * args_.slice_elements + fragment.first();
     constexpr DType kPartial = kStorage == Storage::Any64 ? DType::Float64 : DType::Float32;
     FUSEWISE_UNROLL(u, Fragment::kPacks) {
       if (place_ != 0 || !fragment.inside(u)) continue;
@@ -305,23 +343,23 @@ class RowThread {
   int thread_;     // Within its row.
   int place_ = 0;  // Of its row, within the block.
   RowOptions<S> options_;
-  int turn_ = 0;  // Which set of `handed` this row uses.
+  int turn_ = 0;  // Which set of `handed` this round uses.
   S column_sums_[std::max(kColumnSums, 1)][kHeld] = {};
 };
 
 // How many threads an SM must hold, which limits the registers of each.
-constexpr int resident_threads(bool sums_columns, Length length, int variant) {
-  if (sums_columns && length == Length::Held) {
-    return tuning::column_sum_threads(is_fixed(kVariants[variant].storage));
+template <class F>
+constexpr int resident_threads(Length length, int variant) {
+  if (math::RowTraits<F>::kColumnSums > 0 && length == Length::Held) {
+    return column_sum_threads<F>(is_fixed(kVariants[variant].storage));
   }
   return std::max<int>(tuning::kLongRowThreads, tuning::kLongestHeldRow / kMostHeld);
 }
 
-template <class F, int kVariant, Length kLength>
-__global__ void __launch_bounds__(resident_threads(math::RowTraits<F>::kColumnSums > 0, kLength,
-                                                   kVariant))
+template <class F, int kVariant, Length kLength, Partners kPartners>
+__global__ void __launch_bounds__(resident_threads<F>(kLength, kVariant))
     row_kernel(const __grid_constant__ RowArguments<F> args) {
-  RowThread<F, kVariant, kLength>(args).run();
+  RowThread<F, kVariant, kLength, kPartners>(args).run();
 }
 
 }  // namespace fusewise::cuda

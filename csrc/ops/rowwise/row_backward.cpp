@@ -9,10 +9,9 @@ namespace {
 class RowBackward final : public Op {
  public:
   RowBackward(const Op& forward, const RowOpEntry& entry, const RowFormulaInfo& formula)
-      : Op(backward_declaration(forward.declaration(),
-                                {formula.inputs.begin(), formula.inputs.end()}, entry.options,
-                                {formula.outputs.begin(), formula.outputs.end()})),
-        parser_(*this, entry.backward) {
+      : Op(backward_declaration(forward.declaration(), tensor_inputs(entry.formulas.backward),
+                                entry.options, {formula.outputs.begin(), formula.outputs.end()})),
+        parser_(*this, entry, &RowFormulas::backward) {
     for (const OperandInfo& output : formula.outputs) {
       owners_.push_back(position_of(output.name));
       TORCH_CHECK(owners_.back() >= 0, name(), " must read ", output.name, " to give its gradient");
@@ -20,15 +19,17 @@ class RowBackward final : public Op {
   }
 
   [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
-    const auto [row, shape, dtype] = parse(call);
-    const Order order = result_order(call, int64_t(shape.size()));
+    RowParser::Parsed parsed = parse(call);
+    const auto rank = int64_t(parsed.shape.size());
+    const Order order = result_order(call, rank);
     Tensors gradients(results());
     for (int r = 0; r < results(); ++r) {
       if (const Tensor* input = wanted_input(call, r)) {
-        gradients[r] = context.empty_gradient(*input, order);
+        gradients[r] =
+            context.empty_gradient(*input, is_data(result(r).role) ? order : row_major(rank));
       }
     }
-    if (context.computes()) row.run(context, concrete(shape), order, gradients);
+    parser_.run(std::move(parsed), context, order, gradients);
     return gradients;
   }
 
@@ -61,7 +62,7 @@ class RowBackward final : public Op {
 }  // namespace
 
 std::unique_ptr<Op> make_row_backward(const Op& forward, const RowOpEntry& entry) {
-  return std::make_unique<RowBackward>(forward, entry, RowFormulaInfo::of(entry.backward));
+  return std::make_unique<RowBackward>(forward, entry, RowFormulaInfo::of(entry.formulas.backward));
 }
 
 }  // namespace fusewise::ops

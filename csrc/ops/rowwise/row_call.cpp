@@ -1,92 +1,78 @@
 #include "ops/rowwise/row_call.h"
 
-#include "tensor/tensor_value.h"
-
 #include "dispatch/checks.h"
-#include "math/row_table.h"
+#include "ops/rowwise/column_sums.h"
 #include "tensor/partial_sums.h"
 #include "tensor/staged_outputs.h"
 
 namespace fusewise::ops {
 namespace {
 
-struct RowFormulaInfoOf {
-  template <class F>
-  static RowFormulaInfo visit() {
-    static_assert(math::RowTraits<F>::kOperands <= slot::kCount, "a plan has too few slots");
-    static_assert(math::RowTraits<F>::kColumnSums <= kMostSums, "a plan has too few sums");
-    return {F::kInputs, F::kOutputs, F::kEarlyOutput};
-  }
-};
-
-struct DecomposeRows {
-  template <class F>
-  static Tensors visit(const RowCall& call) {
-    using Traits = math::RowTraits<F>;
-    const ScalarType dtype = compute_dtype(call.inputs);
-    std::array<TensorValue, Traits::kInputs> x;
-    for (int n = 0; n < Traits::kInputs; ++n) {
-      x[n] = call.inputs[n].defined() ? TensorValue(call.inputs[n].to(dtype))
-                                      : TensorValue(F::kInputs[n].absent);
+// Returns the tensors that the plan points into.
+Tensors place_inputs(const RowCall& call, const DeviceContext& context, PlanBuilder& builder,
+                     int64_t rank) {
+  const RowFormulaInfo formula = RowFormulaInfo::of(call.formula);
+  Tensors readable;
+  for (int n = 0; n < int(call.inputs.size()); ++n) {
+    const Tensor& input = call.inputs[n];
+    if (input.defined() && input.numel() > 0 && formula.inputs[n].reads != Reads::Nothing) {
+      builder.place(n, View::of(readable.emplace_back(context.on_device(input)), rank));
+    } else {
+      // Only -0 changes no sum, not even the sign of a zero.
+      const double absent = formula.inputs[n].absent;
+      builder.place(n, View::constant(absent == 0 ? -0.0 : absent, rank));
     }
-    const Tensor like = x[0].tensor({});
-    const auto held = F::template hold<TensorMath>(x.data(), call.options);
-    std::array<TensorValue, F::kSums> sums;
-    F::terms(held, sums.data());
-    const TensorValue per_column(like.new_full({}, sums[0].tensor(like).sym_size(-1)).reciprocal());
-    for (TensorValue& sum : sums) sum = TensorValue(sum.tensor(like).sum(-1, /*keepdim=*/true));
-
-    std::array<TensorValue, Traits::kOutputs> y;
-    F::outputs(held, F::template factors<TensorMath>(sums.data(), per_column, call.options),
-               call.options, y.data());
-    Tensors outputs;
-    for (const TensorValue& output : y) outputs.push_back(output.tensor(like));
-    return outputs;
   }
-};
+  return readable;
+}
+
+// A GPU does not hold a long row at once, so in place it would overwrite partners that it needs.
+bool loses_partners(const RowPlan& plan, const Tensors& inputs, const Tensor& output) {
+  const auto shares_memory = [&](const Tensor& input) {
+    return input.defined() && input.const_data_ptr() == output.const_data_ptr();
+  };
+  return plan.pairs.columns > 0 && output.size(-1) > cuda::tuning::kLongestHeldRow &&
+         std::ranges::any_of(inputs, shares_memory);
+}
 
 }  // namespace
 
-RowFormulaInfo RowFormulaInfo::of(RowFormula formula) {
-  return visit_row_formula<RowFormulaInfoOf>(formula);
+c10::SymInt RowCall::paired_columns() const {
+  const auto declared = RowFormulaInfo::of(formula).inputs;
+  const auto found = std::ranges::find_if(declared, &OperandInfo::rotary);
+  return found == declared.end() ? 0 : inputs[found - declared.begin()].sym_size(-1);
 }
 
 void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Order& order,
-                  const Tensors& outputs) const {
+                  Tensors outputs) const {
   if (c10::multiply_integers(shape) == 0) {
     for (const Tensor& output : outputs) {
       if (output.defined() && output.numel() > 0) output.zero_();  // Column sums of no rows.
     }
     return;
   }
-  const RowFormulaInfo info = RowFormulaInfo::of(formula);
   const auto rank = int64_t(shape.size());
-  const int first_output = int(inputs.size());
+  const ColumnSums sums(context, *this, shape, outputs);
   RowPlan plan;
   plan.row_formula = formula;
   plan.row_options = options;
-  plan.first_output = first_output;
-  PlanBuilder builder(plan, shape, order, /*rows=*/true);
+  plan.pairs = {paired_columns().expect_int(), interleaved};
+  plan.first_output = int(inputs.size());
+  plan.sum_slots = sums.summed() << plan.first_output;
+
+  PlanBuilder builder(plan, shape, sums.ordered(order), /*rows=*/true);
+  const Tensors readable = place_inputs(*this, context, builder, rank);
   StagedOutputs staged(context);
   for (int m = 0; m < int(outputs.size()); ++m) {
-    if (!outputs[m].defined()) continue;
-    if (is_data(info.outputs[m].role)) {
-      builder.place(first_output + m, View::to_write(staged.add(outputs[m]), rank));
-    } else {
-      plan.sum_slots |= 1U << (first_output + m);
-    }
+    if (!outputs[m].defined() || has_bit(sums.summed(), m)) continue;
+    const Tensor written = staged.add(outputs[m], loses_partners(plan, inputs, outputs[m]));
+    builder.place(plan.first_output + m, View::to_write(written, rank));
   }
-  Tensors readable;
-  for (int n = 0; n < first_output; ++n) {
-    if (inputs[n].defined()) {
-      builder.place(n, View::of(readable.emplace_back(context.on_device(inputs[n])), rank));
-    } else {
-      // Only -0 changes no sum, not even the sign of a zero.
-      const double absent = info.inputs[n].absent;
-      builder.place(n, View::constant(absent == 0 ? -0.0 : absent, rank));
-    }
+  for (unsigned left = plan.sum_slots; left != 0; left &= left - 1) {
+    builder.place(std::countr_zero(left), sums.partials(plan.precision));
   }
   builder.coalesce_dimensions();
+
   const Engine& engine = context.engine();
   Tensor scratch;
   if (const int64_t bytes = engine.row_scratch_bytes(plan); bytes > 0) {
@@ -95,16 +81,17 @@ void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Or
   }
   if (plan.sum_slots != 0) plan.slices = engine.row_slices(plan);
   PartialSumBuffers buffers(context, plan.precision);
-  for (int s = first_output; s < slot::kCount; ++s) {
-    if (!has_bit(plan.sum_slots, s)) continue;
-    plan.operand[s] = buffers.add(outputs[s - first_output], plan.slices);
+  for (unsigned left = sums.summed(); left != 0; left &= left - 1) {
+    const Tensor& result = outputs[std::countr_zero(left)];
+    // To a sum over all rows, each group's partial sums are further slices.
+    plan.operand[plan.first_output + std::countr_zero(left)] =
+        buffers.add(result, plan.slices * plan.slice_elements() / result.numel());
   }
   engine.rows(plan, context.stream());
   if (plan.sum_slots != 0) buffers.reduce();
   staged.write_back();
+  sums.add_up_terms();
 }
-
-Tensors RowCall::decompose() const { return visit_row_formula<DecomposeRows>(formula, *this); }
 
 RowKeywords::RowKeywords(const Op& op)
     : eps_(op.position_of("eps")),
@@ -112,8 +99,10 @@ RowKeywords::RowKeywords(const Op& op)
       weight_offset_(op.position_of("weight_offset")),
       round_before_weight_(op.position_of("round_before_weight")),
       sigmoid_(op.position_of("sigmoid")),
+      act_(op.position_of("act")),
       normalize_(op.position_of("normalize")),
-      scale_(op.position_of("scale")) {}
+      // LayerNorm's scale is a tensor.
+      scale_(op.position_of("scale") < op.inputs() ? -1 : op.position_of("scale")) {}
 
 RowOptions<double> RowKeywords::read(const Call& call, RowOptions<double> preset) const {
   const RowOptions<double> options{
@@ -122,7 +111,8 @@ RowOptions<double> RowKeywords::read(const Call& call, RowOptions<double> preset
       .scale = call.option(scale_, preset.scale),
       .dtype = preset.dtype,
       .rounds_before_weight = call.option(round_before_weight_, preset.rounds_before_weight),
-      .sigmoid = call.option(sigmoid_, preset.sigmoid),
+      .sigmoid = act_ < 0 ? call.option(sigmoid_, preset.sigmoid)
+                          : choice(call, act_, {"silu", "sigmoid"}) == 1,
       .normalizes = call.option(normalize_, preset.normalizes)};
   if (options.weight_offset != 0 && !call.tensor(weight_)) {
     fail(call, "weight_offset is ", options.weight_offset, ", but has no effect without a weight");

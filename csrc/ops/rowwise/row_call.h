@@ -1,20 +1,12 @@
 // Runs a formula of math/rows.h on tensors: as a kernel, or as differentiable ATen ops.
 #pragma once
 
-#include <span>
+#include "math/scalar.h"
 
+#include "math/row_table.h"
 #include "tensor/device_context.h"
 
 namespace fusewise::ops {
-
-// What a formula declares.
-struct RowFormulaInfo {
-  std::span<const OperandInfo> inputs;
-  std::span<const OperandInfo> outputs;
-  int early_output;
-
-  static RowFormulaInfo of(RowFormula formula);
-};
 
 // Inputs and outputs are in the formula's order. An undefined input has the value that the formula
 // declares for its absence, and an undefined output is not wanted.
@@ -22,12 +14,18 @@ struct RowCall {
   RowFormula formula;
   RowOptions<double> options;
   Tensors inputs;
+  c10::SymInt width;
+  bool interleaved = false;  // Of a rotary formula's pairs.
 
+  // An output that is no data must be dense, and so must its rows.
   void run(const DeviceContext& context, c10::IntArrayRef shape, const Order& order,
-           const Tensors& outputs) const;
+           Tensors outputs) const;
 
   // Every output, in float32 or float64. The column sums are not yet added up.
   [[nodiscard]] Tensors decompose() const;
+
+  // 0 unless the formula is rotary.
+  [[nodiscard]] c10::SymInt paired_columns() const;
 };
 
 // Reads RowOptions from those of their keywords that an op has.
@@ -44,6 +42,7 @@ class RowKeywords {
   int weight_offset_;
   int round_before_weight_;
   int sigmoid_;
+  int act_;
   int normalize_;
   int scale_;
 };

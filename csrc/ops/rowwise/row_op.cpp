@@ -8,25 +8,39 @@ namespace fusewise::ops {
 namespace {
 
 Declaration row_declaration(const RowOpEntry& entry) {
-  const RowFormulaInfo formula = RowFormulaInfo::of(entry.forward);
+  const RowFormulaInfo formula = RowFormulaInfo::of(entry.formulas.forward);
   return {.name = entry.name,
-          .inputs = {formula.inputs.begin(), formula.inputs.end()},
+          .inputs = tensor_inputs(entry.formulas.forward),
           .options = "*, " + entry.options + (entry.has_out ? ", ScalarType? out_dtype=None" : ""),
           .results = {formula.outputs.begin(), formula.outputs.end()},
           .reduction = kAlongRows,
           .has_out = entry.has_out};
 }
 
-// -1 if none has that name.
-int index_named(const std::vector<OperandInfo>& operands, std::string_view name) {
+}  // namespace
+
+int index_named(std::span<const OperandInfo> operands, std::string_view name) {
   const auto found = std::ranges::find(operands, name, &OperandInfo::name);
   return found == operands.end() ? -1 : int(found - operands.begin());
 }
 
-}  // namespace
-
-RowParser::RowParser(const Op& op, RowFormula formula) : formula_(formula), keywords_(op) {
+std::vector<OperandInfo> tensor_inputs(RowFormula formula) {
+  std::vector<OperandInfo> inputs;
   for (const OperandInfo& input : RowFormulaInfo::of(formula).inputs) {
+    if (input.reads != Reads::PairSign && index_named(inputs, input.name) < 0)
+      inputs.push_back(input);
+  }
+  return inputs;
+}
+
+RowParser::RowParser(const Op& op, const RowOpEntry& entry, RowFormula RowFormulas::* direction)
+    : formula_(entry.formulas.*direction),
+      with_flag_(entry.with_flag.*direction),
+      flag_(op.position_of(entry.flag)),
+      interleaved_(op.position_of("interleaved")),
+      simplify_(entry.simplify),
+      keywords_(op) {
+  for (const OperandInfo& input : RowFormulaInfo::of(formula_).inputs) {
     positions_.push_back(op.position_of(input.name));
   }
 }
@@ -37,24 +51,34 @@ RowParser::Parsed RowParser::parse(const Call& call) const {
   Shape shape = broadcast_shape(call);
   check_roles(call, shape);
   const ScalarType dtype = promoted_dtype(call);
-  RowCall row{formula_, keywords_.read(call, {.dtype = engine_dtype(dtype)}), {}};
+  RowCall row{call.option(flag_, false) ? with_flag_ : formula_,
+              keywords_.read(call, {.dtype = engine_dtype(dtype)}),
+              {},
+              shape.back(),
+              call.option(interleaved_, false)};
   for (const int position : positions_) row.inputs.push_back(call.tensor_or_undefined(position));
   return {std::move(row), std::move(shape), dtype};
 }
 
+void RowParser::run(Parsed parsed, const DeviceContext& context, const Order& order,
+                    Tensors results) const {
+  if (!context.computes()) return;
+  if (simplify_) simplify_(parsed.row, results);
+  parsed.row.run(context, concrete(parsed.shape), order, std::move(results));
+}
+
 RowOp::RowOp(const RowOpEntry& entry, const Ops& earlier)
     : PublicOp(row_declaration(entry)),
-      parser_(*this, entry.forward),
-      without_last_(entry.without_last),
+      parser_(*this, entry, &RowFormulas::forward),
       out_dtype_(position_of("out_dtype")) {
   if (entry.after_adding.empty()) {
     own_backward_ = make_row_backward(*this, entry);
     backward_ = own_backward_.get();
   } else {
     backward_ = find_op(earlier, entry.after_adding).backward_ops().at(0);
-    sum_result_ = RowFormulaInfo::of(entry.forward).early_output;
+    sum_result_ = RowFormulaInfo::of(entry.formulas.forward).early_output;
   }
-  link_backward();
+  link_backward(/*has_all_gradients=*/entry.make == nullptr);
 }
 
 std::vector<Op*> RowOp::backward_ops() {
@@ -62,30 +86,23 @@ std::vector<Op*> RowOp::backward_ops() {
   return {own_backward_.get()};
 }
 
-void RowOp::link_backward() {
+void RowOp::link_backward(bool has_all_gradients) {
   const Declaration& backward = backward_->declaration();
   for (const OperandInfo& read : backward.inputs) {
     if (read.kind == Kind::Gradient) continue;
     const bool is_sum = sum_result_ >= 0 && is_data(read.role);
     const int result = is_sum ? sum_result_ : index_named(declaration().results, read.name);
-    saved_.push_back(result >= 0 ? inputs() + result : position_of(read.name));
-    TORCH_CHECK(saved_.back() >= 0, "fusewise.", name(), " has no ", read.name, " for backward");
+    sources_.push_back(result >= 0 ? inputs() + result : position_of(read.name));
+    TORCH_CHECK(sources_.back() >= 0, "fusewise.", name(), " has no ", read.name, " for backward");
+    saves_ |= InputMask(read.reads != Reads::Nothing) << sources_.back();
   }
   for (const OperandInfo& input : declaration().inputs) {
     // Every addend has the gradient of the sum.
     const bool is_addend = sum_result_ >= 0 && is_data(input.role);
     gradient_of_.push_back(is_addend ? 0 : index_named(backward.results, input.name));
-    TORCH_CHECK(gradient_of_.back() >= 0, backward.name, " has no gradient of ", input.name);
+    TORCH_CHECK(gradient_of_.back() >= 0 || !has_all_gradients, backward.name,
+                " has no gradient of ", input.name);
   }
-}
-
-RowParser::Parsed RowOp::parse(const Call& call) const {
-  RowParser::Parsed parsed = parser_.parse(call);
-  if (without_last_ && !parsed.row.inputs.back().defined()) {
-    parsed.row.formula = *without_last_;
-    parsed.row.inputs.pop_back();
-  }
-  return parsed;
 }
 
 ScalarType RowOp::dtype_of_result(const Call& call, int r, ScalarType usual) const {
@@ -93,53 +110,51 @@ ScalarType RowOp::dtype_of_result(const Call& call, int r, ScalarType usual) con
 }
 
 Tensors RowOp::run(const Call& call, const DeviceContext& context) const {
-  const auto [row, shape, dtype] = parse(call);
-  const Order order = result_order(call, int64_t(shape.size()));
-  const Shape strides = strides_like(call.tensor(0), shape, order);
+  RowParser::Parsed parsed = parser_.parse(call);
+  const Order order = result_order(call, int64_t(parsed.shape.size()));
+  const Shape strides = strides_like(call.tensor(0), parsed.shape, order);
   Tensors made;
   for (int r = 0; r < results(); ++r) {
-    made.push_back(context.result(r, shape, strides, dtype_of_result(call, r, dtype)));
+    made.push_back(
+        context.result(r, parsed.shape, strides, dtype_of_result(call, r, parsed.dtype)));
   }
-  if (context.computes()) row.run(context, concrete(shape), order, made);
+  parser_.run(std::move(parsed), context, order, made);
   return made;
 }
 
 Tensors RowOp::decompose(const Call& call) const {
-  const RowParser::Parsed parsed = parse(call);
+  const RowParser::Parsed parsed = parser_.parse(call);
   Tensors made = parsed.row.decompose();
   for (int r = 0; r < results(); ++r) made[r] = made[r].to(dtype_of_result(call, r, parsed.dtype));
   return made;
 }
 
-InputMask RowOp::saves(const Call&, InputMask) const {
-  InputMask mask = 0;
-  for (const int source : saved_) mask |= 1U << source;
-  return mask;
-}
+InputMask RowOp::saves(const Call&, InputMask) const { return saves_; }
 
 Tensors RowOp::gradients(const Call& call, const Tensors& results, const Tensors& grads,
                          InputMask output_mask) const {
+  InputMask wanted = 0;
+  for (int i = 0; i < inputs(); ++i) {
+    if (gradient_of_[i] >= 0) wanted |= InputMask(has_bit(output_mask, i)) << gradient_of_[i];
+  }
   Tensors computed(backward_->results());
   if (sum_result_ >= 0 && !grads[0].defined()) {
     computed[0] = grads[sum_result_];
-  } else {
+  } else if (wanted != 0) {
     Stack others;
-    for (const int source : saved_) {
+    for (const int source : sources_) {
       others.push_back(source < inputs() ? call.args[source] : results[source - inputs()]);
     }
     const auto options_end = out_dtype_ < 0 ? call.args.end() : call.args.begin() + out_dtype_;
     others.insert(others.end(), call.args.begin() + inputs(), options_end);
-    InputMask wanted = 0;
-    for (int i = 0; i < inputs(); ++i)
-      wanted |= InputMask(has_bit(output_mask, i)) << gradient_of_[i];
     Tensors incoming = grads;
-    incoming.resize(backward_->inputs() - saved_.size());
+    incoming.resize(backward_->inputs() - sources_.size());
     computed = backward_->dispatch(backward_arguments(incoming, others, wanted));
   }
   Tensors found(inputs());
   for (int i = 0; i < inputs(); ++i) {
     // Autograd sums a gradient to a broadcast addend's shape, and casts it.
-    if (has_bit(output_mask, i)) found[i] = computed[gradient_of_[i]];
+    if (has_bit(output_mask, i) && gradient_of_[i] >= 0) found[i] = computed[gradient_of_[i]];
   }
   return found;
 }

@@ -16,8 +16,8 @@ from .._ops.registry import (
     backward_overloads,
     bind,
     declaration_of,
+    kernel_overloads,
     name_of,
-    public_overloads,
     with_defaults,
     writes_out,
 )
@@ -148,7 +148,7 @@ def _refuse_gradient(op: OpOverload, args: tuple[Any, ...], _: dict[str, Any]) -
 
 def _register() -> None:
     _rules.set_handler(torch.ops.fusewise._no_gradient.default, _refuse_gradient)
-    for op in (*public_overloads(), *backward_overloads()):
+    for op in (*kernel_overloads(), *backward_overloads()):
         if writes_out(op):
             _rules.set_handler(op, _write_out)
         else:

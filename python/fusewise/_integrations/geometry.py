@@ -18,8 +18,10 @@ class Geometry:
     """The tensors that differ from row to row, with the axis of each of their dimensions."""
     parameters: dict[str, Axes]
     """The per-column tensors, and single scales, which lie along no axis."""
+    missing: dict[str, int]
+    """How many leading axes each operand leaves out."""
     broadcasts: bool
-    """Whether an operand may leave out leading axes."""
+    """Whether any operand may decide the result's size along an axis."""
     result: Axes
     """The axis of each dimension of a result."""
     units: dict[int, int | None]
@@ -36,7 +38,7 @@ def geometry(op: Declaration, arguments: dict[str, Any]) -> Geometry:
     parameters: dict[str, Axes] = {}
     for name, n in ranks.items():
         match op.inputs[name]:
-            case "data" | "broadcast":
+            case "data" | "broadcast" | "broadcast_to":
                 operands[name] = space[rank - n :]
             case "per_row" | "index":
                 operands[name] = space[:n]
@@ -48,6 +50,10 @@ def geometry(op: Declaration, arguments: dict[str, Any]) -> Geometry:
         rank=rank,
         operands=operands,
         parameters=parameters,
+        missing={
+            name: 0 if op.inputs[name] in ("per_row", "index") else rank - ranks[name]
+            for name in operands
+        },
         broadcasts=all(op.inputs[name] == "broadcast" for name in operands),
         result=tuple(axis for axis in space if op.keepdim or axis != rank + op.reduced_axis),
         units=_units(op, arguments, rank, dim),

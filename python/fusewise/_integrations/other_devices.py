@@ -7,9 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
 from .._compat import OpOverload, arguments_of
-from .._ops.registry import backward_overloads, library, name_of, public_overloads, writes_out
+from .._ops.registry import (
+    backward_overloads,
+    checked_formula_of,
+    kernel_overloads,
+    library,
+    name_of,
+    writes_out,
+)
 
 _warned: set[str] = set()
 
@@ -58,7 +64,7 @@ def _kernel(op: OpOverload) -> Callable[..., Any]:
         if not any(isinstance(value, Tensor) for value in (*args, *keywords.values())):
             first = next(a.name for a in arguments_of(op) if str(a.type) == "Tensor")
             raise RuntimeError(f"fusewise.{name_of(op)}: {first} is None, but must be a tensor")
-        results = getattr(reference, name_of(op))(*args, **keywords)
+        results = checked_formula_of(op)(*args, **keywords)
         _warn_once((results[0] if isinstance(results, tuple) else results).device.type)
         return None if writes_out(op) else results
 
@@ -76,12 +82,12 @@ def _refusal(op: OpOverload, backend: str) -> Callable[..., Any]:
 
 
 def register() -> None:
-    for op in public_overloads():
+    for op in kernel_overloads():
         kernel = _kernel if writes_out(op) else _strided_kernel
         library.impl(op, kernel(op), "CompositeExplicitAutograd")
     # Below autograd these devices have no views, so a formula can run only above it.
     for backend in ("Lazy", "XLA"):
-        for op in public_overloads():
+        for op in kernel_overloads():
             library.impl(op, _kernel(op), f"Autograd{backend}")
-        for op in (*public_overloads(), *backward_overloads()):
+        for op in (*kernel_overloads(), *backward_overloads()):
             library.impl(op, _refusal(op, backend), backend)

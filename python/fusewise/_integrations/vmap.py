@@ -12,9 +12,9 @@ from .._ops.registry import (
     bind,
     declaration_of,
     formula_of,
+    kernel_overloads,
     library,
     name_of,
-    public_overloads,
     with_defaults,
     writes_out,
 )
@@ -64,7 +64,8 @@ def _fits_one_call(shape: Geometry, sample: dict[str, Any], batched: set[str]) -
         return False
     # A 0-d tensor has less say in the result's dtype than a batch of them would have.
     one_dtype = len({sample[name].dtype for name in shape.operands}) == 1
-    return one_dtype or all(sample[name].ndim > 0 for name in batched)
+    expanded = batched if shape.broadcasts else shape.operands
+    return one_dtype or all(sample[name].ndim > 0 for name in expanded)
 
 
 def _with_batch_first(
@@ -72,12 +73,11 @@ def _with_batch_first(
 ) -> dict[str, Any]:
     arguments = dict(sample)
     size = next(iter(batches.values())).shape[0]
-    for name, axes in shape.operands.items():
+    for name, missing in shape.missing.items():
         if name in batches:
-            missing = axes[0] if axes else shape.rank
             arguments[name] = batches[name][(slice(None), *[None] * missing)]
         elif not shape.broadcasts:
-            arguments[name] = sample[name].expand(size, *sample[name].shape)
+            arguments[name] = sample[name].expand(size, *[1] * missing, *sample[name].shape)
     if arguments.get("dim", -1) >= 0:
         arguments["dim"] += 1
     return arguments
@@ -101,6 +101,6 @@ def _refuse(op: OpOverload, *_: Any, **__: Any) -> None:
 
 
 def register() -> None:
-    for op in public_overloads():
+    for op in kernel_overloads():
         rule = _refuse if writes_out(op) else _rule
         library.impl(op, functools.partial(rule, op), "FuncTorchBatched")

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from .._extension import declarations
 
-Role = Literal["data", "broadcast", "per_column", "per_row", "per_tensor", "index"]
+Role = Literal["data", "broadcast", "broadcast_to", "per_column", "per_row", "per_tensor", "index"]
 
 
 class Declaration(NamedTuple):
@@ -19,6 +19,8 @@ class Declaration(NamedTuple):
     has_gate: bool
     """Whether the first input may hold both of a gate's, when the second is None."""
     backward_of: str
+    composite: bool
+    """Whether it only calls other ops, and so needs no rules of its own."""
 
     @property
     def outs(self) -> tuple[str, ...]:
@@ -34,4 +36,5 @@ class Declaration(NamedTuple):
         return tuple(name for name, role in self.inputs.items() if role in ("data", "broadcast"))
 
 
+# By NAME, or by NAME.OVERLOAD. An overload with `out` has the declaration of the one without.
 DECLARATIONS = {name: Declaration(**fields) for name, fields in declarations().items()}

@@ -7,9 +7,18 @@ import torch
 
 from .. import reference
 from .._compat import OpOverload, arguments_of
+from ..reference._loss import row_losses
 from .declarations import DECLARATIONS, Declaration
 
 library = torch.library.Library("fusewise", "FRAGMENT")
+
+
+def define_private(schema: str, kernel: Callable[..., Any], meta: Callable[..., Any]) -> OpOverload:
+    """An op written in Python, without autograd. A compiler calls it, and does not look inside."""
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    library.impl(name, kernel, "CompositeExplicitAutograd")
+    library.impl(name, meta, "Meta")
+    return getattr(torch.ops.fusewise, name).default
 
 
 def overloads(name: str) -> list[OpOverload]:
@@ -22,10 +31,15 @@ def public_overloads() -> Iterator[OpOverload]:
         yield from overloads(name)
 
 
+def kernel_overloads() -> Iterator[OpOverload]:
+    """The public ones that need rules of their own."""
+    return (op for op in public_overloads() if not declaration_of(op).composite)
+
+
 def backward_overloads() -> Iterator[OpOverload]:
     for name, declaration in DECLARATIONS.items():
-        if declaration.backward_of:
-            yield from overloads(name)
+        if declaration.backward_of and "." not in name:
+            yield from (op for op in overloads(name) if not writes_out(op))
 
 
 def _own_name(op: OpOverload) -> str:
@@ -33,7 +47,9 @@ def _own_name(op: OpOverload) -> str:
 
 
 def declaration_of(op: OpOverload) -> Declaration:
-    return DECLARATIONS[_own_name(op)]
+    return DECLARATIONS[
+        op.name().removeprefix("fusewise::").removesuffix(".out").removesuffix("_out")
+    ]
 
 
 def name_of(op: OpOverload) -> str:
@@ -47,7 +63,15 @@ def writes_out(op: OpOverload) -> bool:
 
 def formula_of(op: OpOverload) -> Callable[..., Any]:
     """The op in plain PyTorch, which does not check its arguments."""
-    return getattr(reference, name_of(op)).__wrapped__
+    return checked_formula_of(op) if _is_row_losses(op) else checked_formula_of(op).__wrapped__
+
+
+def checked_formula_of(op: OpOverload) -> Any:
+    return row_losses if _is_row_losses(op) else getattr(reference, name_of(op))
+
+
+def _is_row_losses(op: OpOverload) -> bool:
+    return op is torch.ops.fusewise.cross_entropy.rows
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

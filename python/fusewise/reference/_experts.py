@@ -8,7 +8,7 @@ from torch import Tensor
 from ._checks import checked
 from ._common import wide
 
-__all__ = ["biased_sigmoid", "multi_add", "normalize_sum", "sigmoid_topk"]
+__all__ = ["biased_sigmoid", "multi_add", "normalize_sum", "sigmoid_topk", "softmax_topk"]
 
 
 @checked
@@ -90,3 +90,19 @@ def sigmoid_topk(
     # Gathering first keeps a NaN that was not chosen out of the gradient.
     p = torch.sigmoid(wide_logits.gather(-1, indices))
     return _shares(p, 1e-20, scale) if normalize else p * scale, indices
+
+
+@checked
+def softmax_topk(
+    logits: Tensor, *, k: int, normalize: bool = True, scale: float = 1.0
+) -> tuple[Tensor, Tensor]:
+    """The router of Mixtral and Qwen3-MoE, for up to 1,024 experts: (weights, indices).
+
+    `weights` are the k largest of softmax(logits), divided by their sum if `normalize`, times
+    `scale`. Dtypes, order, ties and NaN are as in `sigmoid_topk`.
+    """
+    wide_logits = wide(logits)
+    indices = _best(wide_logits.detach(), k).contiguous()
+    if normalize:
+        return wide_logits.gather(-1, indices).softmax(-1) * scale, indices
+    return wide_logits.softmax(-1).gather(-1, indices) * scale, indices

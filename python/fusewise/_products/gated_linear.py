@@ -1,6 +1,5 @@
 """A gated unit and the linear layer after it, without keeping their product for backward."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -11,20 +10,9 @@ from typing_extensions import Unpack
 
 import fusewise
 
-from . import reference
-from ._compat import is_exporting, may_be_transformed
-from ._ops.arguments import check_constant
-from ._ops.unfused import is_unfused, switch
-from ._options import GateOptions
-
-_gate_backward = torch.ops.fusewise._gated_act_backward.default
-_round_steps_backward = torch.ops.fusewise._gated_act_round_steps_backward.default
-# In the order in which the backward ops take them. Only the second has the last, `round_steps`.
-_GATE_DEFAULTS = {
-    name: parameter.default
-    for name, parameter in inspect.signature(reference.gated_act).parameters.items()
-    if parameter.kind is parameter.KEYWORD_ONLY and name != "out"
-}
+from .._options import GateOptions
+from .common import autocasts, needs_plain_autograd
+from .gate import check_gate_options, gate_backward
 
 
 def gated_linear(
@@ -39,13 +27,7 @@ def gated_linear(
     Backward recomputes the gate's result from x and up instead of saving it. With `up=None`, x is
     packed. `bias` is the linear layer's, and autocast acts as on `F.linear`.
     """
-    for name, option in gate_options.items():
-        check_constant("gated_linear", name, option)
-        if name not in _GATE_DEFAULTS:
-            raise TypeError(
-                f"fusewise.gated_linear: {name} is no gate option; "
-                f"the options are {', '.join(_GATE_DEFAULTS)}"
-            )
+    check_gate_options("gated_linear", gate_options)
     if isinstance(x, torch.fx.Proxy):
         return F.linear(fusewise.gated_act(x, up, **gate_options), weight, bias)
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
@@ -68,10 +50,7 @@ def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | Non
         keeps_both
         and weight.ndim == 2
         and (bias is None or bias.ndim == 1)
-        and not (switch.blocks and is_unfused())
-        and not is_exporting()
-        # The two ops have rules for torch.func and forward mode, which the Function lacks.
-        and not may_be_transformed()
+        and not needs_plain_autograd()
     )
 
 
@@ -100,14 +79,11 @@ def _explain_misfit(product: Tensor, weight: Tensor, bias: Tensor | None) -> Non
     if bias is not None:
         rows = weight.shape[:-1]
         require(bias.shape == rows, "bias", list(bias.shape), f"{list(rows)} to fit weight")
-    autocasts = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
-        device.type
-    )
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is None:
             continue
         require(tensor.device == device, name, f"on {tensor.device}", f"on {device} like x")
-        fits = autocasts or tensor.dtype == product.dtype
+        fits = autocasts(device) or tensor.dtype == product.dtype
         require(fits, name, tensor.dtype, f"{product.dtype} like the gate's result")
 
 
@@ -144,11 +120,7 @@ class GatedLinear(torch.autograd.Function):
         grad_weight = flat.T @ product
         del product
         grad_product = (flat @ weight.to(grad.dtype)).view(*grad.shape[:-1], width)
-        *options, rounds = (_GATE_DEFAULTS | ctx.options).values()
-        backward = _round_steps_backward if rounds else _gate_backward
-        options += [True] if rounds else []
-        wanted = wants_x | wants_up << 1
-        grad_x, grad_up, _ = backward(grad_product, x, up, None, *options, wanted)
+        grad_x, grad_up = gate_backward(grad_product, x, up, ctx.options, wants_x | wants_up << 1)
         return (
             grad_x if wants_x else None,
             grad_up if wants_up else None,

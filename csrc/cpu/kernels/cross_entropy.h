@@ -1,0 +1,126 @@
+// Cross-entropy: a pass for a row's maximum and one, from cache, for its sums. Backward is one
+// pass.
+#pragma once
+
+#include "cpu/simd/lanes.h"
+#include "math/cross_entropy.h"
+
+namespace fusewise::cpu::FUSEWISE_ISA {
+
+template <class Lanes, class M>
+class LossLoop {
+ public:
+  // The op has checked the targets.
+  static void run(const Block& block, const LossPlan& plan) {
+    LossLoop loop(block, plan);
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const int64_t target = *loop.template at<int64_t>(slot::kTarget, row);
+      S* const statistics = loop.template at<S>(slot::kStatistics, row);
+      S& value = *loop.template at<S>(slot::kRowLoss, row);
+      loop.logits_.begin_reading_row();
+      if (plan.direction == Direction::Backward) {
+        loop.backward(target, statistics, value);
+      } else {
+        value = loop.forward(target, statistics);
+      }
+      loop.logits_.next_row();
+      loop.gradient_.next_row();
+    }
+  }
+
+ private:
+  using V = typename Lanes::V;
+  using S = typename Lanes::Scalar;
+  using Softmax = math::Softmax<V>;
+  static constexpr int64_t kRun = tuning::kRowRunVectors * Lanes::kCount;
+
+  FUSEWISE_INLINE LossLoop(const Block& block, const LossPlan& plan)
+      : block_(block),
+        logits_(block.operand[slot::kLogits]),
+        gradient_(block.operand[slot::kLogitsGradient]),
+        options_(plan.loss_options.as<S>()),
+        per_class_(1 / double(block.columns)) {}
+
+  template <class T>
+  [[nodiscard]] FUSEWISE_INLINE T* at(int slot, int64_t row) const {
+    return reinterpret_cast<T*>(block_.operand[slot].data + row * block_.operand[slot].row_stride);
+  }
+
+  FUSEWISE_INLINE S forward(int64_t target, S* statistics) const {
+    statistics[0] = statistics[1] = 0;
+    if (target == options_.ignore_index) return 0;
+    const V top = math::capped<M>(V(maximum()), options_);
+    double totals[2] = {};
+    for (int64_t run = 0; run < block_.columns; run += kRun) {
+      V sums[2] = {V(0), V(0)};
+      FUSEWISE_FOR_VECTORS(Lanes, run, std::min(run + kRun, block_.columns), true, add_terms, top,
+                           sums);
+      FUSEWISE_EACH(s, 2) totals[s] += Lanes::sum(sums[s]);
+    }
+    statistics[0] = Lanes::first(top);
+    statistics[1] = S(std::log(totals[0]));
+    const V z = math::capped<M>(logits_.template read<false>(target, 1), options_);
+    return Lanes::first(Softmax{top, V(statistics[1])}.loss(z, V(totals[1]), per_class_, options_));
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE S maximum() const {
+    V tops(-math::kInfinity);
+    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, true, raise, tops);
+    S lanes[Lanes::kCount];
+    std::memcpy(lanes, &tops, sizeof(V));
+    S top = lanes[0];
+    for (const S lane : lanes) top = lane > top ? lane : top;
+    return top;
+  }
+
+  template <bool kWhole>
+  FUSEWISE_INLINE void raise(int64_t first, int64_t count, V& tops) const {
+    using math::clamp_min;
+    const V x = logits_.template read<kWhole>(first, count);
+    tops = clamp_min(tops, kWhole ? x : Lanes::head(x, count, tops));
+  }
+
+  template <bool kWhole>
+  FUSEWISE_INLINE void add_terms(int64_t first, int64_t count, V top, V* sums) const {
+    const V z = math::capped<M>(logits_.template read<kWhole>(first, count), options_);
+    const V terms[] = {M::exp_factor(z - top), z};
+    FUSEWISE_EACH(s, 2)
+      sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
+  }
+
+  FUSEWISE_INLINE void backward(int64_t target, const S* statistics, S grad) const {
+    if (target == options_.ignore_index) {
+      const DType dtype = block_.operand[slot::kLogitsGradient].dtype;
+      std::memset(gradient_.data(), 0, block_.columns * size_of(dtype));
+      return;
+    }
+    const Softmax softmax{V(statistics[0]), V(statistics[1])};
+    // The gradient may take the logits' place.
+    const V of_target = logits_.template read<false>(target, 1);
+    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, true, emit, softmax, V(grad));
+    gradient_.template write<false>(
+        target, 1, softmax.template gradient<M>(of_target, V(1), V(grad), per_class_, options_));
+  }
+
+  template <bool kWhole>
+  FUSEWISE_INLINE void emit(int64_t first, int64_t count, const Softmax& softmax, V grad) const {
+    const V x = logits_.template read<kWhole>(first, count);
+    gradient_.template write<kWhole>(
+        first, count, softmax.template gradient<M>(x, V(0), grad, per_class_, options_));
+  }
+
+  const Block& block_;
+  Cursor<Lanes> logits_;
+  Cursor<Lanes> gradient_;
+  LossOptions<S> options_;
+  V per_class_;
+};
+
+template <class Lanes, class FullMath>
+void run_loss(const Block& block, const LossPlan& plan) {
+  size_of(block.operand[slot::kLogits].dtype) == 2
+      ? LossLoop<Lanes, typename FullMath::Cheaper>::run(block, plan)
+      : LossLoop<Lanes, FullMath>::run(block, plan);
+}
+
+}  // namespace fusewise::cpu::FUSEWISE_ISA
