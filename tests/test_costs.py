@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import fusewise
 from support.expectations import gradients_of
 from support.layouts import LAYOUTS
-from support.op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows
+from support.op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows, is_target
 
 SHAPE = (16, 128, 256)
 # A GPU's scratch grows with its number of threads, and is small only beside a larger input.
@@ -19,11 +19,13 @@ REPEATS = {"cpu": 1, "cuda": 64}
 def views_of(case, device, repeats=1):
     """Views with a dense last dimension, and for the elementwise ops dense permutations too."""
     inputs = [
-        x.repeat_interleave(repeats, dim=0) if has_rows(x) else x
+        x.repeat_interleave(repeats, dim=0) if has_rows(x) or is_target(x) else x
         for x in case.make(device, torch.bfloat16, SHAPE)
     ]
     for x in float_tensors(inputs):
         x.requires_grad_(case.differentiable)
+    if case.family == "rotary":  # ATen makes the gradients of cos and sin.
+        inputs[1:3] = inputs[1].detach(), inputs[2].detach()
     yield inputs
     for name in ["misaligned_rows", "channels_last"][: 2 if case in ELEMENTWISE else 1]:
         yield [LAYOUTS[name](x) for x in inputs]
@@ -42,7 +44,8 @@ def bytes_allocated(function, device):
     return returned, sum(max(event.nbytes(), 0) for event in events if event.name() == "[memory]")
 
 
-@each(CASES)
+# The gradient of a [..., 1] operand is added up by ATen, from its stored terms.
+@each([case for case in CASES if not case.variant.endswith("-row")])
 def test_memory(case, device):
     smallest_copy = 2 * math.prod(SHAPE) * REPEATS[device]
     for inputs in views_of(case, device, REPEATS[device]):

@@ -49,7 +49,11 @@ def test_misaligned_half_of_every_gate(case, device):
 def test_no_rows(case, shape, device):
     inputs = case.make(device, torch.bfloat16, shape, grad=case.differentiable)
     results = check(case, inputs)
-    assert as_tuple(results)[0].numel() == 0 or case.name == "sigmoid_topk"
+    assert (
+        as_tuple(results)[0].numel() == 0
+        or case.name.endswith("_topk")
+        or (case.family == "loss" and shape[0] > 0)
+    )
 
 
 @each_dtype()

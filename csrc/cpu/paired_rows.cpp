@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "math/scalar.h"
-
-#include "math/row_table.h"
+#include "math/row_info.h"
 
 namespace fusewise::cpu {
 namespace {

@@ -68,20 +68,4 @@ auto visit_row_formula(RowFormula formula, Args&&... args) {
   throw std::logic_error("fusewise: no such row formula");
 }
 
-// What a formula declares.
-struct RowFormulaInfo {
-  std::span<const OperandInfo> inputs;
-  std::span<const OperandInfo> outputs;
-  int early_output;
-
-  static RowFormulaInfo of(RowFormula formula) {
-    return visit_row_formula<RowFormulaInfo>(formula);
-  }
-
-  template <class F>
-  static RowFormulaInfo visit() {
-    return {F::kInputs, F::kOutputs, F::kEarlyOutput};
-  }
-};
-
 }  // namespace fusewise

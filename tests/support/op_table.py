@@ -137,6 +137,11 @@ def float_tensors(values):
     return [x for x in values if is_float(x)]
 
 
+def is_target(x):
+    """The loss's has one dimension less than its logits."""
+    return getattr(x, "dtype", None) == torch.int64
+
+
 def has_rows(x):
     """Of a case made with three dimensions: whether this input or result is split by batch."""
     return getattr(x, "ndim", 0) >= 3

@@ -29,13 +29,12 @@ class LossThread {
  public:
   FUSEWISE_INLINE explicit LossThread(const LossArguments& args)
       : args_(args),
-        row_((blockIdx.x * blockDim.x + threadIdx.x) >> (__ffs(args.threads) - 1)),
-        thread_(threadIdx.x & (args.threads - 1)),
-        start_(args.walk, args.threads > kWarp ? blockIdx.x : row_),
+        row_(own_row(args.threads)),
+        start_(args.walk, row_),
         per_class_(in_precision<kStorage>(args.per_class32, args.per_class64)),
         options_(in_precision<kStorage>(args.options32, args.options64)) {
     options_.caps = kCaps;
-    if (args.threads > kWarp) row_ = blockIdx.x;
+    thread_ = threadIdx.x & (args.threads - 1);
     wait_for_inputs(args.walk.map, args);
     target_ = *reinterpret_cast<const int64_t*>(at(kTarget, 0));
   }
@@ -136,6 +135,11 @@ class LossThread {
       total += own[1];
     }
   };
+
+  static FUSEWISE_INLINE uint32_t own_row(int threads) {
+    if (threads > kWarp) return blockIdx.x;
+    return (blockIdx.x * blockDim.x + threadIdx.x) >> (__ffs(threads) - 1);
+  }
 
   FUSEWISE_INLINE bool is_live() const { return row_ < args_.walk.map.offset_calc.count; }
   FUSEWISE_INLINE bool has_class() const { return uint64_t(target_) < uint64_t(args_.walk.width); }

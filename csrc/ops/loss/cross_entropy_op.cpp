@@ -14,7 +14,8 @@ namespace fusewise::ops {
 namespace {
 
 constexpr const char* kLossOptions = "float label_smoothing=0.0, float? softcap=None";
-const std::string kRowOptions = c10::str("*, int ignore_index=-100, ", kLossOptions);
+
+std::string row_loss_options() { return c10::str("*, int ignore_index=-100, ", kLossOptions); }
 
 // A checked call of the overload `rows`, or of its backward op.
 struct LossCall {
@@ -172,7 +173,7 @@ class LossBackward final : public Op {
         backward_declaration(forward,
                              {gradient_of(0, operands::kRowLoss), operands::kLogits,
                               operands::kTarget, operands::kStatistics},
-                             kRowOptions, {operands::kLogits});
+                             row_loss_options(), {operands::kLogits});
     backward.overload = "";
     backward.has_out = true;
     return backward;
@@ -184,7 +185,7 @@ class RowLosses final : public PublicOp {
   RowLosses()
       : PublicOp({.name = "cross_entropy",
                   .inputs = {operands::kLogits, operands::kTarget},
-                  .options = kRowOptions,
+                  .options = row_loss_options(),
                   .results = {operands::kRowLoss, operands::kStatistics},
                   .reduction = kAlongRows,
                   .overload = "rows"}),

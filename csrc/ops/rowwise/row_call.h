@@ -1,9 +1,7 @@
 // Runs a formula of math/rows.h on tensors: as a kernel, or as differentiable ATen ops.
 #pragma once
 
-#include "math/scalar.h"
-
-#include "math/row_table.h"
+#include "math/row_info.h"
 #include "tensor/device_context.h"
 
 namespace fusewise::ops {

@@ -169,8 +169,8 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """(y, h): h = residual + gate · x, rounded once, and y = `layer_norm` of h.
 
-    `gate` broadcasts to h, and never widens it. `out_dtype` and `out` are y's. `residual_out`, which
-    needs `out`, takes h.
+    `gate` broadcasts to h, and never widens it. `out_dtype` and `out` are y's. `residual_out`,
+    which needs `out`, takes h.
     """
 
     def total(branch: Tensor, wide: Tensor) -> Tensor:
