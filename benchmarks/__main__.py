@@ -3,6 +3,8 @@
 suites:
   headline  large tensors on the GPU: the main workloads
   large     large tensors on the GPU: all other workloads
+  widths    norms and RoPE at the widths of real models, on the GPU
+  products  linear_cross_entropy and gated_experts on the GPU: time and memory
   awkward   few rows, odd widths, misaligned storage and channels-last, on the GPU
   token     one token in a CUDA graph
   call      wall time of a call from Python, on the GPU
@@ -83,7 +85,6 @@ def _chosen_rows(arguments: argparse.Namespace) -> list[Row]:
         if row.dtype in arguments.dtypes
         and arguments.match.search(row.label)
         and hasattr(fusewise, row.workload.op)
-        and hasattr(torch.ops.fusewise, row.workload.op)
     ]
 
 

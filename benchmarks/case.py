@@ -52,7 +52,8 @@ class Case:
             assert first is not None
             return functools.partial(torch.nn.functional.silu, first.to(torch.bfloat16))
         kernel = liger.kernels().get(workload.name)
-        return self._bound(kernel, own_tensors=self.row.backward) if kernel else None
+        in_place = self.row.backward or workload.op == "rope"
+        return self._bound(kernel, own_tensors=in_place) if kernel else None
 
     def _bound(self, function: Callable[..., Any], own_tensors: bool = False) -> Step:
         inputs, gradients = self.inputs, self.gradients

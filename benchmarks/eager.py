@@ -108,6 +108,50 @@ def add_rms_norm(
     return rms_norm(h, weight), h
 
 
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+) -> Tensor:
+    y = F.layer_norm(x, x.shape[-1:], weight, bias)
+    return y if scale is None or shift is None else y * (1 + scale) + shift
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    gate: Tensor | None = None,
+    *modulation: Tensor,
+) -> tuple[Tensor, Tensor]:
+    h = residual + (x if gate is None else gate * x)
+    return layer_norm(h, weight, bias, *modulation), h
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+    return rms_norm(x, weight) * F.silu(gate)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
+
+
+def rms_norm_rope(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor) -> Tensor:
+    return rope(rms_norm(x, weight), cos, sin)
+
+
+def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float(), target)
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return cross_entropy(F.linear(x, weight), target)
+
+
 def multi_add(x: Tensor, weights: Tensor | None = None) -> Tensor:
     return (x if weights is None else x * weights.unsqueeze(-1)).sum(-2)
 
@@ -133,3 +177,8 @@ def sigmoid_topk(logits: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     allowed = grouped.masked_fill(~kept.unsqueeze(-1), -torch.inf).flatten(-2)
     indices = allowed.topk(ROUTER["k"]).indices
     return normalize_sum(p.gather(-1, indices)), indices
+
+
+def softmax_topk(logits: Tensor) -> tuple[Tensor, Tensor]:
+    weights, indices = logits.softmax(-1, dtype=torch.float32).topk(ROUTER["k"])
+    return weights / weights.sum(-1, keepdim=True), indices

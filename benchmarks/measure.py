@@ -18,7 +18,7 @@ import fusewise
 from . import liger, timing
 from .case import Case, as_tuple
 from .inputs import size_in_bytes
-from .suites import CPU_SUITES, LAYOUT_SUITES, Row
+from .suites import LARGE_SUITES, LAYOUT_SUITES, Row
 from .workloads import HEADLINE
 
 # Far above any rounding, FP8's included: this catches a kernel that is fast because it is wrong.
@@ -132,11 +132,19 @@ def _check_inductor_vectorises() -> None:
 
 
 def _times(case: Case, steps: dict[str, timing.Step], settings: Settings) -> dict[str, float]:
-    if settings.device == "cpu" or case.row.suite == "call":
+    if settings.device == "cpu" or case.row.suite in ("call", "products"):
         return timing.wall_times(steps, settings.device, 2 * settings.rounds)
     # Enough calls to hide the graph's own launch.
     calls = min(100, max(4, round(600 * _bandwidth(settings) / case.least_bytes)))
     return timing.graph_times(steps, calls, settings.rounds)
+
+
+def _peak_gib(step: timing.Step) -> float:
+    """Above the inputs."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return round((torch.cuda.max_memory_allocated() - before) / 2**30, 4)
 
 
 def _compare(row: Row, settings: Settings) -> dict[str, Any]:
@@ -149,14 +157,16 @@ def _compare(row: Row, settings: Settings) -> dict[str, Any]:
                 _check_inductor_vectorises()
             if step := case.step(name):
                 samples[name] = _samples(step())
-                if settings.device == "cuda":
+                if settings.device == "cuda" and row.suite != "products":
                     timing.check_capturable(step)
                 steps[name] = step
         except Exception as error:
             errors[name] = summary_of(error)
 
     result: dict[str, Any] = {"us": _times(case, steps, settings), "errors": errors}
-    if row.suite not in ("token", "call", *CPU_SUITES, *LAYOUT_SUITES):
+    if row.suite == "products" and settings.device == "cuda":
+        result["gib"] = {name: _peak_gib(step) for name, step in steps.items()}
+    if row.suite in (*LARGE_SUITES, "awkward"):
         result["us"]["floor"] = case.least_bytes / _bandwidth(settings)
     if "fusewise" in samples and "eager" in samples:
         difference = _difference(samples["fusewise"], samples["eager"])

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .layouts import LAYOUTS
+from .products import PRODUCTS
 from .workloads import HEADLINE, WORKLOADS, Size, Workload
 
 DTYPES = ("bfloat16", "float16", "float32")
 CPU_SIZE = (256, 4096)
+EVERY_WORKLOAD = WORKLOADS | LAYOUTS | PRODUCTS
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Row:
 
     @property
     def workload(self) -> Workload:
-        return WORKLOADS.get(self.name) or LAYOUTS[self.name]
+        return EVERY_WORKLOAD[self.name]
 
     @property
     def shape(self) -> str:
@@ -90,7 +92,27 @@ def _one_token(suite: str) -> Iterator[Row]:
 
 def _token() -> Iterator[Row]:
     yield from _one_token("token")
-    yield Row("token", "sigmoid_topk", (4096, 256))
+    for name in ("sigmoid_topk", "softmax_topk"):
+        yield Row("token", name, (4096, WORKLOADS[name].large[1]))
+
+
+def _widths() -> Iterator[Row]:
+    """Those of real models, less the one that each workload has in `large`."""
+    hidden = (768, 1152, 1536, 2880, 3072, 4096, 5120, 7168)
+    widths = dict.fromkeys(("rms_norm", "layer_norm", "add_layer_norm"), hidden)
+    widths |= {"layer_norm, DiT": (1152, 1536, 5120), "gated_rms_norm": (64, 4096)}
+    widths |= dict.fromkeys(("rope", "rms_norm_rope"), (64, 256))
+    for name, chosen in widths.items():
+        rows, usual = WORKLOADS[name].large
+        for width in (width for width in chosen if width != usual):
+            yield from _with_backward(
+                Row("widths", name, (rows * usual // width // 128 * 128, width))
+            )
+
+
+def _products() -> Iterator[Row]:
+    for name, workload in PRODUCTS.items():
+        yield Row("products", name, workload.large, backward=workload.differentiable)
 
 
 def _cpu(suite: str) -> Iterator[Row]:
@@ -116,6 +138,8 @@ def _scaling() -> Iterator[Row]:
 SUITES: dict[str, Callable[[], Iterator[Row]]] = {
     "headline": lambda: _large("headline", HEADLINE),
     "large": lambda: _large("large", [name for name in WORKLOADS if name not in HEADLINE]),
+    "widths": _widths,
+    "products": _products,
     "awkward": lambda: _in_each_dtype(_awkward()),
     "token": lambda: _in_each_dtype(_token()),
     "call": lambda: _one_token("call"),
@@ -126,6 +150,7 @@ SUITES: dict[str, Callable[[], Iterator[Row]]] = {
     "cpu-layouts": lambda: _layouts("cpu-layouts", CPU_SIZE),
 }
 CPU_SUITES = ("cpu", "avx2", "cpu-layouts")
+LARGE_SUITES = ("headline", "large", "widths")
 LAYOUT_SUITES = ("layouts", "cpu-layouts")
 
 

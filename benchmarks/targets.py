@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .suites import LAYOUT_SUITES, Row
+from .suites import LARGE_SUITES, LAYOUT_SUITES, Row
 
 PEERS = ("eager", "compile", "liger")
 # A target of parity allows this much for noise, but not on large tensors.
@@ -52,14 +52,20 @@ def checks(row: Row, result: Mapping[str, Any]) -> Iterator[Check]:
             return []
         return [Check(f"x {peer}'s speed", times[peer] / ours, bound, at_least=True)]
 
-    if row.suite in ("headline", "large"):
+    if row.workload.op == "linear_cross_entropy":
+        yield from time_over("compile", 1.03)
+        if "compile" in (memory := result.get("gib", {})):
+            yield Check("x compile's memory", memory["fusewise"] / memory["compile"], 0.4)
+    elif row.suite == "products":
+        yield from time_over(_fastest(times, PEERS) if row.backward else "eager", 1.0)
+    elif row.suite in LARGE_SUITES:
         yield from time_over("floor", 1.10 if row.backward else 1.05)
         yield from time_over(_fastest(times, PEERS), 1.02)
     elif row.suite == "awkward":
         yield from time_over(_fastest(times, ("eager", "compile")), NOISE)
     elif row.suite in LAYOUT_SUITES:
         yield from time_over("eager", NOISE if row.workload.options.get("round_steps") else 2)
-    elif row.suite == "token" and row.name == "sigmoid_topk":
+    elif row.suite == "token" and row.name.endswith("_topk"):
         yield from speedup_on("compile", 3)
     elif row.suite == "token":
         yield from time_over("compile", NOISE)

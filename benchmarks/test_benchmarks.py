@@ -13,10 +13,9 @@ import fusewise
 
 from . import measure
 from .case import Case
-from .layouts import LAYOUTS
 from .report import __main__ as report
 from .report.results import load
-from .suites import Row
+from .suites import EVERY_WORKLOAD, Row
 from .targets import checks
 from .workloads import WORKLOADS
 
@@ -28,7 +27,7 @@ def test_every_op_has_a_workload():
     assert {workload.op for workload in WORKLOADS.values()} == set(fusewise.reference.__all__)
 
 
-@pytest.mark.parametrize("workload", (WORKLOADS | LAYOUTS).values(), ids=WORKLOADS | LAYOUTS)
+@pytest.mark.parametrize("workload", EVERY_WORKLOAD.values(), ids=EVERY_WORKLOAD)
 def test_eager_formula_computes_the_op(workload):
     row = Row("large", workload.name, workload.large, "float32", workload.differentiable)
     assert measure.measure(row.tiny(), TRIAL)["errors"] == {}

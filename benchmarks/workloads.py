@@ -213,6 +213,71 @@ def _norms() -> Iterator[Workload]:
         yield Workload(name, "add_rms_norm", eager.add_rms_norm, inputs, RESIDUAL)
 
 
+def _layer_norms() -> Iterator[Workload]:
+    def affine(rows: int, width: int) -> list[Input | None]:
+        return [Input((rows, width)), Input((width,)), Input((width,))]
+
+    def added(rows: int, width: int) -> list[Input | None]:
+        x, *parameters = affine(rows, width)
+        return [x, _addend((rows, width)), *parameters]
+
+    def modulated(rows: int, width: int) -> list[Input | None]:
+        _, x, chunk = _modulated(chunk_of=6)(rows, width)
+        return [x, None, None, chunk, chunk]
+
+    # The gate's gradient needs x, and the norm's needs the sum, which the residual stands for.
+    def gated(rows: int, width: int) -> list[Input | None]:
+        _, x, chunk = _modulated(chunk_of=6)(rows, width)
+        return [x, x, None, None, chunk, chunk, chunk]
+
+    diffusion = (32768, 3072)
+    for op, formula, plain, of_a_dit in (
+        ("layer_norm", eager.layer_norm, affine, modulated),
+        ("add_layer_norm", eager.add_layer_norm, added, gated),
+    ):
+        yield Workload(op, op, formula, plain, RESIDUAL)
+        yield Workload(f"{op}, DiT", op, formula, of_a_dit, diffusion)
+
+
+def _heads() -> Iterator[Workload]:
+    """The ops on attention heads: [B, H, S, D] views of [B, S, H, D] memory."""
+
+    def rotated(reread: bool) -> Inputs:
+        def inputs(rows: int, width: int) -> list[Input | None]:
+            tokens = max(rows // 32, 1)
+            batch = min(4, tokens)
+            shape = (batch, tokens // batch, 32, width)
+            angles = Input((1, 1, shape[1], width), between=(-1, 1), trained=False)
+            return [Input(shape, view=lambda x: x.transpose(1, 2), reread=reread), angles, angles]
+
+        return inputs
+
+    def normed(rows: int, width: int) -> list[Input | None]:
+        return [*rotated(reread=True)(rows, width), Input((width,))]
+
+    def gated(rows: int, width: int) -> list[Input | None]:
+        return [Input((rows, width)), Input((rows, width)), Input((width,))]
+
+    for op, inputs in (
+        ("rope", rotated(False)),
+        ("rms_norm_rope", normed),
+        ("gated_rms_norm", gated),
+    ):
+        yield Workload(op, op, getattr(eager, op), inputs, (524288, 128), fixed_width=True)
+
+
+def targets(rows: int, classes: int) -> Input:
+    return Input((rows,), torch.int64, (0, classes), trained=False)
+
+
+def _losses() -> Iterator[Workload]:
+    def inputs(rows: int, classes: int) -> list[Input | None]:
+        return [Input((rows, classes)), targets(rows, classes)]
+
+    for name, large in ("cross_entropy", (4096, 128256)), ("cross_entropy, GPT-2", (8192, 50257)):
+        yield Workload(name, "cross_entropy", eager.cross_entropy, inputs, large, fixed_width=True)
+
+
 def _experts() -> Iterator[Workload]:
     # The gradient of a plain sum is a broadcast view of the incoming one.
     def unweighted(rows: int, width: int) -> list[Input | None]:
@@ -241,13 +306,15 @@ def _experts() -> Iterator[Workload]:
     yield router(
         "sigmoid_topk", "sigmoid_topk", eager.sigmoid_topk, logits(False), options=eager.ROUTER
     )
+    softmax = {"large": (1048576, 128), "options": {"k": eager.ROUTER["k"]}}
+    yield router(
+        "softmax_topk", "softmax_topk", eager.softmax_topk, _plain(reread=False), **softmax
+    )
 
 
-WORKLOADS = {
-    workload.name: workload
-    for family in (_activations, _gated, _biased, _arithmetic, _quantised, _norms, _experts)
-    for workload in family()
-}
+_ELEMENTWISE = (_activations, _gated, _biased, _arithmetic, _quantised)
+_BY_ROW = (_norms, _layer_norms, _heads, _experts, _losses)
+WORKLOADS = {workload.name: workload for family in _ELEMENTWISE + _BY_ROW for workload in family()}
 
 HEADLINE = (
     "gelu",

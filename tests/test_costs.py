@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import fusewise
 from support.expectations import gradients_of
 from support.layouts import LAYOUTS
-from support.op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows, is_target
+from support.op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows
 
 SHAPE = (16, 128, 256)
 # A GPU's scratch grows with its number of threads, and is small only beside a larger input.
@@ -19,7 +19,7 @@ REPEATS = {"cpu": 1, "cuda": 64}
 def views_of(case, device, repeats=1):
     """Views with a dense last dimension, and for the elementwise ops dense permutations too."""
     inputs = [
-        x.repeat_interleave(repeats, dim=0) if has_rows(x) or is_target(x) else x
+        x.repeat_interleave(repeats, dim=0) if has_rows(x) else x
         for x in case.make(device, torch.bfloat16, SHAPE)
     ]
     for x in float_tensors(inputs):

@@ -185,6 +185,44 @@ NORMS = [
         residual_out=X.half(),
         says="residual_out is float16, but must be float32",
     ),
+    refused("layer_norm", ones(), says="x has shape [], but must have at least 1 dimension"),
+    refused("layer_norm", X, X, says="weight has shape [4, 8], but must have shape [8]"),
+    refused("layer_norm", X, bias=ones(4), says="bias has shape [4], but must have shape [8]"),
+    refused("layer_norm", X, scale=ones(2, 4, 8), says="scale has shape [2, 4, 8], but must"),
+    refused("layer_norm", X, shift=ones(3, 8), says="shift has shape [3, 8], but must broadcast"),
+    refused("layer_norm", X, eps=-1.0, says="eps is -1, but must be zero or positive"),
+    refused("add_layer_norm", X, ones(4), says="residual has shape [4], but must broadcast"),
+    refused("add_layer_norm", X, X, gate=ones(2, 4, 8), says="gate has shape [2, 4, 8], but must"),
+    refused("gated_rms_norm", X, ones(4, 4), says="gate has shape [4, 4], but must"),
+    refused("gated_rms_norm", X, X, act="gelu", says="act is 'gelu', but must be"),
+]
+
+ROTARY = [
+    refused("rope", X, ones(3), ones(3), says="cos has shape [3], but must"),
+    refused("rope", X, ones(10), ones(10), says="cos has shape [10], but must"),
+    refused("rope", X, ROW, ones(4), says="sin has shape [4], but must"),
+    refused("rope", X, ones(3, 8), ROW, says="cos has shape [3, 8], but must"),
+    refused("rope", X, ROW, ones(2, 4, 8), says="sin has shape [2, 4, 8], but must"),
+    refused(
+        "rms_norm_rope", X, ROW, ROW, ones(4), says="weight has shape [4], but must have shape"
+    ),
+]
+
+TARGET = ones(4, dtype=torch.int64)
+LOSSES = [
+    refused("cross_entropy", ones(), TARGET, says="logits has shape [], but must have at least 1"),
+    refused("cross_entropy", X, TARGET[:3], says="target has shape [3], but must have shape [4]"),
+    refused("cross_entropy", X, TARGET.int(), says="target is int32, but must be int64"),
+    refused("cross_entropy", X, ones(4), says="target is float32, but must be int64"),
+    refused("cross_entropy", X, TARGET, reduction="avg", says="reduction is 'avg', but must be"),
+    refused(
+        "cross_entropy",
+        X,
+        TARGET,
+        label_smoothing=1.5,
+        says="label_smoothing is 1.5, but must be from 0 to 1",
+    ),
+    refused("cross_entropy", X, TARGET, softcap=0.0, says="softcap is 0, but must be from 1e-30"),
 ]
 
 EXPERTS = [
@@ -234,6 +272,8 @@ EXPERTS = [
         says="top_groups is 2, but must be from 1 to groups, which is 1",
     ),
     refused("sigmoid_topk", X, k=1, top_groups=0, says="top_groups is 0, but must be from 1"),
+    refused("softmax_topk", X, k=9, says="k is 9, but must be from 1 to 8"),
+    refused("softmax_topk", ones(1025), k=1, says="logits has 1025 experts, but must have from 1"),
 ]
 
 INT32, ONE = X.int(), ones(1)
@@ -386,7 +426,8 @@ def moved(value, device):
 
 @both_implementations
 @pytest.mark.parametrize(
-    ("name", "inputs", "keywords", "says", "error"), ELEMENTWISE + NORMS + EXPERTS + QUANTISED
+    ("name", "inputs", "keywords", "says", "error"),
+    ELEMENTWISE + NORMS + ROTARY + EXPERTS + LOSSES + QUANTISED,
 )
 def test_message(module, name, inputs, keywords, says, error, device):
     inputs = [moved(x, device) for x in inputs]

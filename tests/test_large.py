@@ -41,11 +41,13 @@ def check_repeated_rows(case, short, layouts=({},), **keywords):
     results = as_tuple(check(case, short, **keywords))
     times = SMALL // results[0].numel() + 2
 
+    def tiled(x, **layout):
+        return laid_out(x.detach().repeat(times, *[1] * (x.ndim - 1)), **layout)
+
     def repeated(x, **layout):
         if not has_rows(x):
             return x
-        rows = x.detach().repeat(times, *[1] * (x.ndim - 1))
-        return laid_out(rows, **layout).requires_grad_(x.requires_grad and case.differentiable)
+        return tiled(x, **layout).requires_grad_(x.requires_grad and case.differentiable)
 
     def run(inputs, grads):
         results = as_tuple(case.fused(*inputs, **keywords))
@@ -54,10 +56,10 @@ def check_repeated_rows(case, short, layouts=({},), **keywords):
         return [*results, *[g for g in gradients if has_rows(g) and g.numel() == size]]
 
     grads = draw_grads(results) if case.differentiable else []
-    expected = [repeated(t.detach()) for t in run(short, grads)]
+    expected = [tiled(t) for t in run(short, grads)]
     for layout in layouts:
         long = [repeated(x, **layout) for x in short]
-        assert_same_bits(run(long, [repeated(g, **layout) for g in grads]), expected, str(layout))
+        assert_same_bits(run(long, [tiled(g, **layout) for g in grads]), expected, str(layout))
         if case.has_out:
             shape, offset = expected[0].shape, layout.get("offset", 0)
             strides = strides_for(shape, gaps=layout.get("gaps"))
@@ -69,7 +71,7 @@ def check_repeated_rows(case, short, layouts=({},), **keywords):
 
 
 @each_dtype()
-@each([case for case in CASES if "dim" not in case.options and case.name != "sigmoid_topk"])
+@each([case for case in CASES if "dim" not in case.options and not case.name.endswith("_topk")])
 def test_widths_and_alignments(case, dtype, device):
     """Widths that divide by 8, 4, 2 and nothing. Only CUDA picks its kernels by these."""
     moved = [{"offset": n} for n in range(1, 8)] + [{"gaps": [n]} for n in (1, 2, 4, 8)]

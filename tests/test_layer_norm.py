@@ -70,7 +70,9 @@ def test_y_has_the_bits_of_the_norm_of_h_also_in_place(case, width, backend):
     assert_same_bits((x, residual), (y, h))
 
 
-@pytest.mark.parametrize("shape", [(3, 700, 40), (2, 300, 1152), (150, 3, 8), (2, 70, 8200)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 700, 40), (2, 300, 1152), (150, 3, 8), (2, 70, 8200)], ids=str
+)
 @pytest.mark.parametrize("kind", ["column", "sample", "position"])
 def test_modulation_as_chunks_with_gradients_summed_over_many_rows(kind, shape, device):
     for form in ("float32-gate-scale-shift", "weight-bias-scale"):
@@ -123,4 +125,6 @@ def test_a_forked_norm_adds_the_residuals_gradient_itself(norm, used, device):
         for pair in [(y, residual), (getattr(fusewise, norm)(x, weight, eps=0.1), x)]
     )
     torch.testing.assert_close(found, expected)
-    assert torch.autograd.gradgradcheck(lambda *inputs: fork_norm(norm, *inputs), (x, weight), fast_mode=True)
+    assert torch.autograd.gradgradcheck(
+        lambda *inputs: fork_norm(norm, *inputs), (x, weight), fast_mode=True
+    )

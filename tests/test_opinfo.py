@@ -1,5 +1,6 @@
 """PyTorch's own sample and reference inputs, through each op that has a namesake in torch."""
 
+import functools
 import math
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import fusewise
 from support.expectations import check
-from support.op_table import FLOATS, arithmetic, each_dtype, float_tensors, is_float, unary
+from support.op_table import FLOATS, Draw, arithmetic, each_dtype, float_tensors, is_float, unary
 
 pytest.importorskip("expecttest")
 
@@ -83,3 +84,57 @@ def test_namesake(name, dtype, device, op_infos):
             case = (arithmetic if name in ARITHMETIC else unary)(name, **keywords)
             check(case, [x.detach().requires_grad_() if is_float(x) else x for x in inputs])
     assert count > 0
+
+
+def assert_same_with_gradients(ours, theirs, tensors):
+    """Both take `tensors`. torch computes in float64."""
+    found = []
+    for function, dtype in ((ours, tensors[0].dtype), (theirs, torch.float64)):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in tensors]
+        y = function(*leaves)
+        grad = Draw(y.device, tensors[0].dtype)(y.shape).to(y.dtype)
+        found.append([y, *torch.autograd.grad(y, leaves, grad)])
+    for value, exact in zip(*found, strict=True):
+        # A gradient is a difference of terms as large as the incoming one.
+        scale = max([1, *exact.abs().nan_to_num(0, 0).flatten().tolist()])
+        atol = 32 * torch.finfo(torch.promote_types(value.dtype, torch.float32)).eps * scale
+        rtol = torch.finfo(value.dtype).eps
+        torch.testing.assert_close(value.double(), exact, rtol=rtol, atol=atol, equal_nan=True)
+
+
+@each_dtype(FLOATS)
+def test_layer_norm(dtype, device, op_infos):
+    info = op_infos["nn.functional.layer_norm"]
+    inputs = list(info.reference_inputs(device, dtype))
+    assert inputs
+    for sample in inputs:
+        shape, weight, bias = (*sample.args, None, None)[:3]
+        given = {name: x for name, x in (("weight", weight), ("bias", bias)) if x is not None}
+
+        def ours(x, *affine, shape=shape, given=given, options=sample.kwargs):
+            flat = {name: value.flatten() for name, value in zip(given, affine, strict=True)}
+            return fusewise.layer_norm(x.flatten(-len(shape)), **flat, **options).view(x.shape)
+
+        def theirs(x, *affine, shape=shape, given=given, options=sample.kwargs):
+            return info.op(x, shape, **dict(zip(given, affine, strict=True)), **options)
+
+        assert_same_with_gradients(ours, theirs, [sample.input, *given.values()])
+
+
+@each_dtype(FLOATS)
+def test_cross_entropy(dtype, device, op_infos):
+    """Less the samples with class weights, or with probabilities for targets."""
+    info = op_infos["nn.functional.cross_entropy"]
+    inputs = [
+        sample
+        for sample in info.reference_inputs(device, dtype)
+        if "weight" not in sample.kwargs and not is_float(sample.args[0])
+    ]
+    assert inputs
+    for sample in inputs:
+        options = {"target": sample.args[0], **sample.kwargs}
+        assert_same_with_gradients(
+            lambda x, options=options: fusewise.cross_entropy(x.movedim(1, -1), **options),
+            functools.partial(info.op, **options),
+            [sample.input],
+        )

@@ -54,5 +54,7 @@ def test_heads_of_a_packed_projection_keep_their_layout(name, interleaved, devic
 def test_a_gradient_is_as_wide_as_x(device):
     x, cos, sin = rotary("rope").make(device, grad=True)
     ones = torch.ones_like(x)
-    (narrow,) = torch.autograd.grad(fusewise.rope(x, cos, sin, out_dtype=torch.bfloat16), x, ones.bfloat16())
+    (narrow,) = torch.autograd.grad(
+        fusewise.rope(x, cos, sin, out_dtype=torch.bfloat16), x, ones.bfloat16()
+    )
     assert_same_bits(narrow, torch.autograd.grad(fusewise.rope(x, cos, sin), x, ones)[0])

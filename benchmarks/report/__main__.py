@@ -28,6 +28,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "highlights": tables.highlights,
     "summary": tables.summary,
     "headline": tables.headline,
+    "products": tables.products,
     "models": tables.models,
     "footprint": tables.footprint,
     "misses": tables.misses,

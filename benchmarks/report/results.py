@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..suites import LARGE_SUITES
 from ..targets import NOISE, PEERS
 
 Result = dict[str, Any]
@@ -54,7 +55,7 @@ def outcome(row: Result) -> str | None:
     gain = speedup(row)
     if gain is None:
         return None
-    noise = 1.02 if row["suite"] in ("headline", "large") else NOISE
+    noise = 1.02 if row["suite"] in LARGE_SUITES else NOISE
     return "win" if gain > noise else "loss" if gain < 1 / noise else "tie"
 
 

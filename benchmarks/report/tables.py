@@ -10,6 +10,8 @@ from .results import Result, Results, hardware, outcome, ran, speedup
 TITLES = {
     "headline": "GPU, large tensors, main workloads",
     "large": "GPU, large tensors, other workloads",
+    "widths": "GPU, norms and RoPE at the widths of real models",
+    "products": "GPU, the loss and the experts with their matrix products",
     "awkward": "GPU, awkward shapes",
     "token": "GPU, one token in a CUDA graph",
     "call": "GPU, a call from Python",
@@ -88,6 +90,10 @@ def _times(rows: Sequence[Result]) -> str:
         )
     if all("scratch_percent" in row for row in rows):
         extra["scratch"] = lambda row: f"{row['scratch_percent']:.1f}% of the inputs"
+    if all("gib" in row for row in rows):
+        extra["peak GiB above the inputs"] = lambda row: ", ".join(
+            f"{COLUMNS[name]} {gib:.2f}" for name, gib in row["gib"].items()
+        )
     extra["target"] = _target
 
     def line(row: Result) -> list[str]:
@@ -118,6 +124,10 @@ def every_row(results: Results) -> str:
 
 def headline(results: Results) -> str:
     return _suite(results.of("headline", dtype="bfloat16"))
+
+
+def products(results: Results) -> str:
+    return _suite(results.of("products"))
 
 
 def summary(results: Results) -> str:

@@ -21,7 +21,12 @@ def make(device="cpu", dtype=F64, tokens=37, experts=6, k=3, hidden=32, width=16
     indices = Draw()((tokens, experts)).topk(k).indices.to(device)
     shapes = [(experts, 2 * width, hidden), (experts, hidden, width)]
     shapes += [(experts, 2 * width), (experts, hidden)] * biases
-    inputs = [draw((tokens, hidden)), indices, draw((tokens, k)) / 4, *(draw(s) / 12 for s in shapes)]
+    inputs = [
+        draw((tokens, hidden)),
+        indices,
+        draw((tokens, k)) / 4,
+        *(draw(s) / 12 for s in shapes),
+    ]
     for x in float_tensors(inputs):
         x.requires_grad_()
     return inputs
@@ -29,13 +34,17 @@ def make(device="cpu", dtype=F64, tokens=37, experts=6, k=3, hidden=32, width=16
 
 def by_token(x, indices, weights, gate_up, down, gate_up_bias=None, down_bias=None, **options):
     # The zeros tie every input into the graph.
-    zero = sum(t[:0].sum() for t in float_tensors([x, weights, gate_up, down, gate_up_bias, down_bias]))
+    zero = sum(
+        t[:0].sum() for t in float_tensors([x, weights, gate_up, down, gate_up_bias, down_bias])
+    )
     rows = [x.new_zeros(x.shape[1]) + zero for _ in range(len(x) + 1)]
     for t, chosen in enumerate(indices.tolist()):
         for j, e in enumerate(chosen):
             if 0 <= e < len(down):
                 biases = [None if bias is None else bias[e] for bias in (gate_up_bias, down_bias)]
-                product = oracle.gated_act(F.linear(x[t], gate_up[e], biases[0]), **{"act": "silu"} | options)
+                product = oracle.gated_act(
+                    F.linear(x[t], gate_up[e], biases[0]), **{"act": "silu"} | options
+                )
                 rows[t] = rows[t] + weights[t, j] * F.linear(product, down[e], biases[1])
     return torch.stack(rows)[:-1]
 
@@ -54,7 +63,10 @@ def poison_the_allocator(device):
 def assert_right(inputs, function=fusewise.gated_experts, **options):
     poison_the_allocator(inputs[0].device)
     found = outcome(function, inputs, **options)
-    wide = [x.detach().cpu().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
+    wide = [
+        x.detach().cpu().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        for x in inputs
+    ]
     # Each of the three steps, forward and backward, rounds once.
     unit = max(4 * torch.finfo(found[0].dtype).eps, 1e-12)
     for i, (ours, exact) in enumerate(zip(found, outcome(by_token, wide, **options), strict=True)):
@@ -64,7 +76,9 @@ def assert_right(inputs, function=fusewise.gated_experts, **options):
 
 
 @each_dtype(FLOATS)
-@pytest.mark.parametrize("sizes", [{}, {"hidden": 10, "width": 3}, {"tokens": 1}, {"tokens": 300}], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [{}, {"hidden": 10, "width": 3}, {"tokens": 1}, {"tokens": 300}], ids=str
+)
 def test_results_and_gradients(sizes, dtype, device):
     assert assert_right(make(device, dtype, **sizes))[0].dtype == dtype
 
@@ -189,7 +203,10 @@ def test_the_grouped_route_repeats_its_bits_without_synchronising():
     grad = torch.randn_like(inputs[0])
     torch.cuda.set_sync_debug_mode("error")
     try:
-        runs = [torch.autograd.grad(fusewise.gated_experts(*inputs), float_tensors(inputs), grad) for _ in range(2)]
+        runs = [
+            torch.autograd.grad(fusewise.gated_experts(*inputs), float_tensors(inputs), grad)
+            for _ in range(2)
+        ]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same_bits(*runs)
@@ -198,13 +215,20 @@ def test_the_grouped_route_repeats_its_bits_without_synchronising():
 @pytest.mark.huge
 @pytest.mark.cuda
 def test_more_than_two_to_the_31_gathered_elements():
-    x, indices, weights, *experts = make("cuda", torch.bfloat16, tokens=8, experts=8, k=8, hidden=8192, width=8)
+    x, indices, weights, *experts = make(
+        "cuda", torch.bfloat16, tokens=8, experts=8, k=8, hidden=8192, width=8
+    )
     long = [t.detach().repeat(4100, 1) for t in (x, indices, weights)]
     long[0].requires_grad_()
     assert long[1].numel() * 8192 > 2**31
-    found, expected = (fusewise.gated_experts(*given, *experts) for given in (long, (x, indices, weights)))
+    found, expected = (
+        fusewise.gated_experts(*given, *experts) for given in (long, (x, indices, weights))
+    )
     torch.testing.assert_close(found[-8:], expected)
-    gradients = [torch.autograd.grad(y, t, torch.ones_like(y))[0] for y, t in [(found, long[0]), (expected, x)]]
+    gradients = [
+        torch.autograd.grad(y, t, torch.ones_like(y))[0]
+        for y, t in [(found, long[0]), (expected, x)]
+    ]
     torch.testing.assert_close(gradients[0][-8:], gradients[1])
 
 

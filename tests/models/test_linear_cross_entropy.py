@@ -36,12 +36,17 @@ def whole(x, weight, target, bias=None, **options):
 def outcome(function, inputs, scale=1.0):
     loss = function(*inputs)
     grad = Draw(loss.device, seed=1)(loss.shape).to(loss.dtype) * scale
-    return loss, *torch.autograd.grad(loss, [x for x in float_tensors(inputs) if x.requires_grad], grad)
+    return loss, *torch.autograd.grad(
+        loss, [x for x in float_tensors(inputs) if x.requires_grad], grad
+    )
 
 
 def errors(inputs, function=fusewise.linear_cross_entropy, scale=1.0, **options):
     """Of the loss and of each gradient, in units of the dtype's epsilon."""
-    wide = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
+    wide = [
+        x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x
+        for x in inputs
+    ]
     found = outcome(functools.partial(function, **options), inputs, scale)
     exact = outcome(functools.partial(whole, **options), wide, scale)
     assert [t.shape for t in found] == [t.shape for t in exact]
@@ -82,7 +87,9 @@ def test_many_chunks_cost_no_accuracy(device, chunks_of):
 
 
 def test_a_loss_scale_keeps_small_float16_gradients(device):
-    inputs = make(device, torch.float16, rows=(8192,), hidden=8, classes=4000 if device == "cuda" else 500)
+    inputs = make(
+        device, torch.float16, rows=(8192,), hidden=8, classes=4000 if device == "cuda" else 500
+    )
     assert_right(inputs, scale=2.0**15)
 
 
@@ -107,7 +114,10 @@ def test_a_weight_tied_to_the_embedding(device):
 def test_nothing_to_average(rows, reduction, device):
     inputs = make(device, rows=(rows,))
     inputs[2].fill_(-100)
-    found, expected = (outcome(functools.partial(f, reduction=reduction), inputs) for f in (fusewise.linear_cross_entropy, whole))
+    found, expected = (
+        outcome(functools.partial(f, reduction=reduction), inputs)
+        for f in (fusewise.linear_cross_entropy, whole)
+    )
     torch.testing.assert_close(found, expected, equal_nan=True)
 
 
@@ -140,7 +150,10 @@ def test_the_whole_logits_never_exist(device, chunks_of):
 
 
 def test_checkpointing(device):
-    assert_right(make(device), functools.partial(checkpoint, fusewise.linear_cross_entropy, use_reentrant=False))
+    assert_right(
+        make(device),
+        functools.partial(checkpoint, fusewise.linear_cross_entropy, use_reentrant=False),
+    )
 
 
 @pytest.mark.compiles

@@ -1,4 +1,4 @@
-"""GatedMLP and a patched model under FSDP2."""
+"""The functions with a matrix product, and a patched model, under FSDP2."""
 
 import copy
 import os
@@ -54,6 +54,35 @@ def check_gated_mlps(mesh, case):
     assert count_saved(sharded, x[rank], size=TOKENS * INNER) == 2 * kept
 
 
+class ExpertsAndLoss(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = torch.nn.Linear(HIDDEN, 4)
+        self.gate_up = torch.nn.Parameter(torch.empty(4, 2 * INNER, HIDDEN))
+        self.down = torch.nn.Parameter(torch.empty(4, HIDDEN, INNER))
+        self.head = torch.nn.Parameter(torch.empty(TOKENS, HIDDEN))
+
+    def forward(self, x):
+        weights, indices = fusewise.softmax_topk(self.router(x), k=2)
+        x = fusewise.gated_experts(x, indices, weights, self.gate_up, self.down)
+        return fusewise.linear_cross_entropy(x, self.head, torch.arange(TOKENS, device=x.device))
+
+
+def check_experts_and_loss(mesh):
+    whole = randomize(ExpertsAndLoss()).to(mesh.device_type)
+    sharded = fully_shard(copy.deepcopy(whole), mesh=mesh, reshard_after_forward=True)
+    x = randn(mesh.size(), TOKENS, HIDDEN, device=mesh.device_type)
+    for _ in range(2):
+        sharded(x[mesh.get_rank()]).backward()
+        with fusewise.unfused():
+            torch.stack([whole(part) for part in x]).mean().backward()
+    assert_close(gradients(sharded), gradients(whole))
+
+
+def test_experts_and_loss(mesh):
+    check_experts_and_loss(mesh)
+
+
 CASES = ["plain", "frozen", "bfloat16", "each projection"]
 
 
@@ -67,10 +96,11 @@ def run_rank(rank, folder):
     mesh = join_group(folder, rank, 2, "cpu")
     for case in CASES:
         check_gated_mlps(mesh, case)
+    check_experts_and_loss(mesh)
     dist.destroy_process_group()
 
 
-def test_gated_mlp_on_two_ranks(tmp_path):
+def test_two_ranks(tmp_path):
     torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
 
 

@@ -143,8 +143,8 @@ def is_target(x):
 
 
 def has_rows(x):
-    """Of a case made with three dimensions: whether this input or result is split by batch."""
-    return getattr(x, "ndim", 0) >= 3
+    """Of a case made with three dimensions: whether this input is split by batch."""
+    return getattr(x, "ndim", 0) >= 3 or is_target(x)
 
 
 def each(cases):
