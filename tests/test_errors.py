@@ -198,8 +198,8 @@ NORMS = [
 ]
 
 ROTARY = [
-    refused("rope", X, ones(3), ones(3), says="cos has shape [3], but must"),
-    refused("rope", X, ones(10), ones(10), says="cos has shape [10], but must"),
+    refused("rope", X, ones(3), ones(3), says="cos has 3 columns, but must have an even number"),
+    refused("rope", X, ones(10), ones(10), says="cos has 10 columns, but must have an even"),
     refused("rope", X, ROW, ones(4), says="sin has shape [4], but must"),
     refused("rope", X, ones(3, 8), ROW, says="cos has shape [3, 8], but must"),
     refused("rope", X, ROW, ones(2, 4, 8), says="sin has shape [2, 4, 8], but must"),

@@ -301,3 +301,19 @@ def test_inductor_writes_to_a_view_at_an_offset(module, device):
         compiled(x, found)
         write(x, expected)
         assert_same(found, expected)
+
+
+def test_an_op_inside_the_backward_of_a_function(device):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return fusewise.mul(2 * grad, ctx.saved_tensors[0])
+
+    x = torch.arange(4.0, device=device, requires_grad=True)
+    y = torch.compile(lambda x: Square.apply(x), fullgraph=True, backend="aot_eager")(x)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [0, 2, 4, 6]

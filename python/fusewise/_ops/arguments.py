@@ -34,7 +34,9 @@ def _unless_dense(tensor: Tensor) -> str | None:
         return "a nested tensor"
     if tensor.is_quantized:
         return f"a quantized tensor ({tensor.dtype})"
-    return None if tensor.layout == torch.strided else str(tensor.layout)
+    # Dynamo traces no sparse tensor, and inside a backward pass may not read a layout.
+    dense = torch.compiler.is_dynamo_compiling() or tensor.layout == torch.strided
+    return None if dense else str(tensor.layout)
 
 
 def without_numpy(value: Any) -> Any:

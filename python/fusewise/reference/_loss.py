@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._ops.arguments import check_kinds
 from .._options import Reduction
 from ._checks import checked
 from ._common import wide
@@ -21,6 +22,7 @@ def row_losses(
     softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The overload `cross_entropy.rows`: each row's loss, and two terms of its logsumexp."""
+    check_kinds("cross_entropy", ("logits", "target"), {"logits": logits, "target": target})
     counts = target != ignore_index
     z = torch.where(counts.unsqueeze(-1), wide(logits), 0)
     if softcap is not None:
