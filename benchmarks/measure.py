@@ -156,7 +156,7 @@ def _compare(row: Row, settings: Settings) -> dict[str, Any]:
             if name == "compile" and settings.device == "cpu":
                 _check_inductor_vectorises()
             if step := case.step(name):
-                samples[name] = _samples(step())
+                samples[name] = _samples(step())[: 1 if row.workload.ties else None]
                 if settings.device == "cuda" and row.suite != "products":
                     timing.check_capturable(step)
                 steps[name] = step

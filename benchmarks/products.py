@@ -1,7 +1,7 @@
 """The functions that hold a matrix product. They are timed by the host's clock, as some peers wait
 for the GPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor, int64
@@ -39,16 +39,6 @@ def _routed(rows: int, width: int) -> list[Input | None]:
     ]
 
 
-def _transformers_experts(implementation: str) -> Callable[..., Tensor]:
-    def run(x: Tensor, indices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        from transformers.integrations import moe
-
-        module = _Experts(gate_up_proj=gate_up, down_proj=down)
-        return getattr(moe, f"{implementation}_experts_forward")(module, x, indices, weights)
-
-    return run
-
-
 class _Experts:
     """What transformers' implementations read of their module."""
 
@@ -60,6 +50,18 @@ class _Experts:
         self.gate_up_proj, self.down_proj = gate_up_proj, down_proj
 
 
+def _grouped(x: Tensor, indices: Tensor, weights: Tensor, *matrices: Tensor) -> Tensor:
+    from transformers.integrations.moe import grouped_mm_experts_forward
+
+    return grouped_mm_experts_forward(_Experts(*matrices), x, indices, weights)
+
+
+def _batched(x: Tensor, indices: Tensor, weights: Tensor, *matrices: Tensor) -> Tensor:
+    from transformers.integrations.moe import batched_mm_experts_forward
+
+    return batched_mm_experts_forward(_Experts(*matrices), x, indices, weights)
+
+
 def _workloads() -> Iterator[Workload]:
     op = "linear_cross_entropy"
     for hidden, classes in ((1024, 151936), (2048, 128256), (4096, 128256)):
@@ -68,12 +70,9 @@ def _workloads() -> Iterator[Workload]:
     yield replace(WORKLOADS["cross_entropy"], name="cross_entropy, host included")
 
     # transformers trains with the first, and `generate` decodes with the second.
-    op, grouped, batched = (
-        "gated_experts",
-        *map(_transformers_experts, ("grouped_mm", "batched_mm")),
-    )
-    yield Workload(op, op, grouped, _routed, (TOKENS, HIDDEN))
-    yield Workload(f"{op}, one token", op, batched, _routed, (1, HIDDEN), differentiable=False)
+    op = "gated_experts"
+    yield Workload(op, op, _grouped, _routed, (TOKENS, HIDDEN))
+    yield Workload(f"{op}, one token", op, _batched, _routed, (1, HIDDEN), differentiable=False)
 
 
 PRODUCTS = {workload.name: workload for workload in _workloads()}

@@ -32,6 +32,7 @@ class Workload:
     differentiable: bool = True
     flat: bool = False  # its derivative is 0, so backward reads nothing
     fixed_width: bool = False  # the width is part of the workload, as a count of experts is
+    ties: bool = False  # its gradient depends on how ties are broken, which torch leaves open
     images: bool = False
     shorthand: bool = False  # or an activation: these have the tighter target for a call
 
@@ -306,7 +307,7 @@ def _experts() -> Iterator[Workload]:
     yield router(
         "sigmoid_topk", "sigmoid_topk", eager.sigmoid_topk, logits(False), options=eager.ROUTER
     )
-    softmax = {"large": (1048576, 128), "options": {"k": eager.ROUTER["k"]}}
+    softmax = {"large": (1048576, 128), "ties": True, "options": {"k": eager.ROUTER["k"]}}
     yield router(
         "softmax_topk", "softmax_topk", eager.softmax_topk, _plain(reread=False), **softmax
     )
