@@ -2,12 +2,12 @@
 // needs.
 #include "tensor/tensor_value.h"
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/stack.h>
 
 #include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
 #include "math/cross_entropy.h"
+#include "tensor/column_indices.h"
 #include "tensor/device_context.h"
 
 namespace fusewise::ops {
@@ -97,8 +97,7 @@ class TensorLoss {
         counts_(loss.counts()),
         logits_(at::where(counts_.unsqueeze(-1), loss.logits.to(compute_dtype(loss.logits)), 0)),
         z_(math::capped<TensorMath>(TensorValue(logits_), loss.options).tensor({})),
-        is_target_(at::arange(z_.sym_size(-1), loss.target.options().device(z_.device()))
-                       .eq(loss.target.unsqueeze(-1))),
+        is_target_(column_indices(z_).eq(loss.target.unsqueeze(-1))),
         per_class_(z_.new_full({}, z_.sym_size(-1)).reciprocal()),
         log_sum_(z_.logsumexp(-1, /*keepdim=*/true)) {}
 
