@@ -43,7 +43,7 @@ class _Experts:
     """What transformers' implementations read of their module."""
 
     num_experts, has_gate, has_bias, is_transposed = EXPERTS, True, False, False
-    _is_expert_parallel = False
+    is_concatenated, has_post_expert_norm, _is_expert_parallel = True, False, False
     _apply_gate = staticmethod(eager.gated("silu"))
 
     def __init__(self, gate_up_proj: Tensor, down_proj: Tensor) -> None:

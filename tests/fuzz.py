@@ -222,6 +222,13 @@ def has_flushed_factor(case, inputs, result):
     return (with_infinity_as(large) - with_infinity_as(large / 2)).abs() < 1
 
 
+def has_infinite_factor(case, inputs):
+    """Where a LayerNorm's weight, bias or scale is infinite: it multiplies these out first."""
+    first = 2 if case.name == "add_layer_norm" else 1
+    factors = float_tensors([*inputs[first : first + 2], inputs[-2]])
+    return sum((x.detach().cpu().isinf() for x in factors), torch.tensor(0)).bool()
+
+
 def check_non_finite(case, inputs, results):
     """NaN and infinities are where the reference has them."""
     for r, expected in enumerate(as_tuple(case.reference(*inputs))):
@@ -233,6 +240,8 @@ def check_non_finite(case, inputs, results):
         differ |= found.isinf() & (found != expected)
         if case.family in ("gated", "quantised") and differ.any():
             differ &= ~(found.isnan() & expected.isinf() & has_flushed_factor(case, inputs, r))
+        if case.name.endswith("layer_norm") and differ.any():
+            differ &= ~(found.isnan() & expected.isinf() & has_infinite_factor(case, inputs))
         assert_none(differ & ~near_overflow, "non-finite values", got=found, reference=expected)
 
 

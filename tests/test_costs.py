@@ -55,7 +55,10 @@ def test_memory(case, device):
         if case.differentiable and (case.id, device) != ("add_rms_norm-broadcast", "cuda"):
             arguments = inputs, results, [torch.ones_like(r) for r in float_tensors(results)]
             gradients, taken = bytes_allocated(lambda a=arguments: gradients_of(*a), device)
-            assert taken - sum(g.nbytes for g in float_tensors(gradients)) <= smallest_copy // 2
+            taken -= sum(g.nbytes for g in float_tensors(gradients))
+            # An operand with a row for each position has float32 sums of its own size.
+            taken -= sum(4 * g.numel() for g in float_tensors(gradients) if g.ndim == 2)
+            assert taken <= smallest_copy // 2
 
 
 @pytest.mark.cuda

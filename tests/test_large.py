@@ -178,7 +178,7 @@ def test_transposed_operand(device):
 def test_a_few_long_rows_with_a_given_scale(case, dtype, device):
     """CUDA has a kernel of its own for these."""
     for width in (1032, 1030):
-        check_repeated_rows(case, case.make(device, dtype, (3, width)))
+        check_repeated_rows(case, case.make(device, dtype, (3, 1, width)))
 
 
 @pytest.mark.parametrize("rows", [32, 67, 70])

@@ -104,8 +104,9 @@ def assert_same_with_gradients(ours, theirs, tensors):
 
 @each_dtype(FLOATS)
 def test_layer_norm(dtype, device, op_infos):
+    """Less the samples with a negative eps, which is an error here."""
     info = op_infos["nn.functional.layer_norm"]
-    inputs = list(info.reference_inputs(device, dtype))
+    inputs = [s for s in info.reference_inputs(device, dtype) if s.kwargs.get("eps", 0) >= 0]
     assert inputs
     for sample in inputs:
         shape, weight, bias = (*sample.args, None, None)[:3]

@@ -81,7 +81,7 @@ def test_expanded_incoming_gradient(case, dtype, device):
     inputs = case.make(device, dtype, grad=True)
     for part in [(0, 0, 0), (0, 0), (..., slice(1))]:
         results = case.fused(*inputs)
-        grads = [grad[part].expand(grad.shape) for grad in draw_grads(results)]
+        grads = [grad[part[: grad.ndim]].expand(grad.shape) for grad in draw_grads(results)]
         check_gradients(case, inputs, results, grads, gradients_of(inputs, results, grads))
 
 

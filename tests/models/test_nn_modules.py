@@ -55,7 +55,7 @@ def each(pairs):
 
 def test_every_module_is_tested():
     tested = {type(module).__name__ for module, _ in ACTIVATIONS + GATES}
-    assert tested | {"RMSNorm", "GatedMLP"} == set(nn.__all__)
+    assert tested | {"LayerNorm", "RMSNorm", "GatedMLP"} == set(nn.__all__)
 
 
 @each(ACTIVATIONS)

@@ -29,6 +29,7 @@ from support.op_table import (
     as_tuple,
     each,
     float_tensors,
+    has_rows,
 )
 
 # No other dimension has these sizes, or Dynamo would take the two to be always equal.
@@ -108,7 +109,9 @@ def test_ops_stay_fused_in_both_graphs(cases, device):
     assert_same(train(compiled), train(together(cases)))
     assert sorted(fused_ops(*backend.fw_graphs)) == sorted(case.name for case in cases)
     backward = flat(map(fused_ops, backend.bw_graphs))
-    assert all(name.endswith("_backward") for name in backward)
+    # The gradients of cos and sin need the rows as they were before the rotation.
+    recomputed = ["rms_norm" for case in cases if case.name == "rms_norm_rope"]
+    assert [name for name in backward if not name.endswith("_backward")] == recomputed
     sums = ("add", "sub", "multi_add")  # Their gradient may be the incoming one.
     assert len(backward) >= sum(c.differentiable and c.name not in sums for c in cases)
 
@@ -178,7 +181,7 @@ def test_numbers_and_options_may_change_between_calls(device):
 def test_a_row_count_that_depends_on_data(cases, device):
     def run(inputs, keep):
         rows = keep.nonzero()[:, 0]
-        chosen = [on_tensors(lambda x: x[rows] if x.ndim >= 3 else x, given) for given in inputs]
+        chosen = [on_tensors(lambda x: x[rows] if has_rows(x) else x, given) for given in inputs]
         return flat(together(cases)(chosen))
 
     inputs = make_all(cases, device, batch=4)

@@ -30,6 +30,7 @@ from support.op_table import (
     Draw,
     as_tuple,
     float_tensors,
+    has_rows,
 )
 
 ONE_PER_FAMILY = list({case.family: case for case in DIFFERENTIABLE}.values())
@@ -89,7 +90,7 @@ def every_dimension_of_every_op(mesh):
                 assert (communication.get_total_counts() > 0) == is_coupled(case, plain, dim)
                 if dim == 0:
                     assert all(r.placements == (Shard(0),) for r in results)
-                    wanted = [Shard(0) if g.ndim > 1 else Partial() for g in found]
+                    wanted = [Shard(0) if has_rows(g) else Partial() for g in found]
                     count = 1 if case.name == "sigmoid_topk" else None  # Its bias gets none.
                     assert [g.placements[0] for g in found][:count] == wanted[:count]
 

@@ -62,6 +62,11 @@ def test_aot_dispatch_with_dynamic_shapes(op, case_of_overload, device):
         x = torch.randn(3, 8, device=device)
         check(op, (x,), {"out_dtype": E4M3}, test_utils="test_aot_dispatch_dynamic")
         return
+    if op is torch.ops.fusewise.cross_entropy.default:  # It decomposes before any mode sees it.
+        logits = torch.randn(3, 8, device=device, requires_grad=True)
+        target = torch.tensor([7, -100, 0], device=device)
+        check(op, (logits, target), {}, test_utils="test_aot_dispatch_dynamic")
+        return
     if op not in case_of_overload:
         # Their gradient is the incoming one, unless out_dtype differs.
         assert op.name().startswith(("fusewise::_add_backward.", "fusewise::_sub_backward."))

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import fusewise
-from support.op_table import DIFFERENTIABLE, Draw, as_tuple, is_float
+from support.op_table import DIFFERENTIABLE, Draw, as_tuple, has_rows, is_float
 
 SHAPE = (4, 6, 24)
 
@@ -35,7 +35,7 @@ class EveryOp(nn.Module):
                 f"{c}_{i}": nn.Parameter(x.reshape(-1).clone())
                 for c, inputs in enumerate(self.inputs)
                 for i, x in enumerate(inputs)
-                if is_float(x) and x.ndim < 2
+                if is_float(x) and not has_rows(x)
             }
         )
 
@@ -50,7 +50,9 @@ class EveryOp(nn.Module):
     def _input(self, c, i, x, rows):
         if not is_tensor(x):
             return x
-        return x[rows] * self.gains[c] if x.ndim > 1 else self.small[f"{c}_{i}"].view(x.shape)
+        if not has_rows(x):
+            return self.small[f"{c}_{i}"].view(x.shape)
+        return x[rows] * self.gains[c] if is_float(x) else x[rows]
 
 
 def assert_same_gradients(model, alone):

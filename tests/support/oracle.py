@@ -233,6 +233,8 @@ def capped(logits, softcap=None, **_):
 
 def cross_entropy(logits, target, *, softcap=None, **options):
     z = capped(logits, softcap).reshape(target.numel(), logits.shape[-1])
+    if logits.shape[-1] == 0:  # torch would divide the smoothing by the number of classes.
+        options.pop("label_smoothing", None)
     loss = F.cross_entropy(z, target.flatten(), **options)
     return loss.view(target.shape) if options.get("reduction") == "none" else loss
 
