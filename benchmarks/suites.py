@@ -98,7 +98,7 @@ def _token() -> Iterator[Row]:
 
 def _widths() -> Iterator[Row]:
     """Those of real models, less the one that each workload has in `large`."""
-    hidden = (768, 1152, 1536, 2880, 3072, 4096, 5120, 7168)
+    hidden: tuple[int, ...] = (768, 1152, 1536, 2880, 3072, 4096, 5120, 7168)
     widths = dict.fromkeys(("rms_norm", "layer_norm", "add_layer_norm"), hidden)
     widths |= {"layer_norm, DiT": (1152, 1536, 5120), "gated_rms_norm": (64, 4096)}
     widths |= dict.fromkeys(("rope", "rms_norm_rope"), (64, 256))

@@ -307,7 +307,11 @@ def _experts() -> Iterator[Workload]:
     yield router(
         "sigmoid_topk", "sigmoid_topk", eager.sigmoid_topk, logits(False), options=eager.ROUTER
     )
-    softmax = {"large": (1048576, 128), "ties": True, "options": {"k": eager.ROUTER["k"]}}
+    softmax: dict[str, Any] = {
+        "large": (1048576, 128),
+        "ties": True,
+        "options": {"k": eager.ROUTER["k"]},
+    }
     yield router(
         "softmax_topk", "softmax_topk", eager.softmax_topk, _plain(reread=False), **softmax
     )

@@ -28,7 +28,9 @@ def row_losses(
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
     surprisals = -z.log_softmax(-1)
-    is_target = torch.arange(z.shape[-1], device=z.device) == target.unsqueeze(-1)
+    # torch.arange would give a plain tensor, which a DTensor refuses.
+    classes = z.new_ones(z.shape[-1], dtype=torch.int64).cumsum(0) - 1
+    is_target = classes == target.unsqueeze(-1)
     losses = torch.where(is_target, surprisals, 0).sum(-1)
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * surprisals.mean(-1)
