@@ -80,8 +80,9 @@ def test_side_stream(case):
     with torch.cuda.stream(torch.cuda.Stream()):
         # A kernel on any other stream would run before the new values are in.
         torch.cuda._sleep(20_000_000)
-        for x, value in zip(float_tensors(inputs), float_tensors(values), strict=True):
-            x.detach().copy_(value.detach())
+        for x, value in zip(inputs, values, strict=True):
+            if isinstance(x, torch.Tensor):
+                x.detach().copy_(value.detach())
         found = forward_and_backward(case, inputs, grads)
     torch.cuda.synchronize()
     assert_same_bits(found, expected)

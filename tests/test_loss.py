@@ -97,6 +97,7 @@ def test_a_reduced_loss_under_pytorchs_transforms(case, device):
 
     assert torch.autograd.gradcheck(loss, logits, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(loss, logits, fast_mode=True)
+    torch.compiler.reset()  # torch 2.11 does not guard `|` of dicts, and would reuse another case.
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(with_gradient(compiled, logits), with_gradient(loss, logits))
     expected = torch.stack([case.fused(*row) for row in zip(logits, target, strict=True)])

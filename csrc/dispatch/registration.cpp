@@ -223,11 +223,14 @@ void define(torch::Library& library, Op& op, bool with_outs, Handlers handlers) 
     registered().push_back(&op.declaration());
   }
 
-  handlers.emplace_back(c10::DispatchKey::CPU, run);
-  handlers.emplace_back(c10::DispatchKey::Meta, run);
+  // torch.export never decomposes an op that has a device's kernel.
+  if (!op.declaration().composite) {
+    handlers.emplace_back(c10::DispatchKey::CPU, run);
+    handlers.emplace_back(c10::DispatchKey::Meta, run);
 #ifdef FUSEWISE_WITH_CUDA
-  handlers.emplace_back(c10::DispatchKey::CUDA, run);
+    handlers.emplace_back(c10::DispatchKey::CUDA, run);
 #endif
+  }
   const size_t outs = with_outs ? op.results() : 0;
   for (const auto& [key, handler] : handlers) {
     auto kernel = std::make_unique<BoxedKernel>(op, outs, handler);

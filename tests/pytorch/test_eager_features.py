@@ -180,7 +180,7 @@ def described(tensors):
 def test_meta_and_fake_tensors_predict_results_and_gradients(case, transposed, device):
     def laid_out(x):
         x = x.transpose(0, 1).contiguous().transpose(0, 1) if transposed and x.ndim > 1 else x
-        return x.requires_grad_(case.differentiable)
+        return x.requires_grad_(case.differentiable and x.is_floating_point())
 
     def run(inputs):
         results = as_tuple(case.fused(*inputs))

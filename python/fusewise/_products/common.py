@@ -34,7 +34,9 @@ def runs_separately(*tensors: Tensor | None) -> bool:
 
 
 def autocasts(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    # Dynamo cannot trace is_autocast_available in torch 2.11.
+    available = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    return available and torch.is_autocast_enabled(device.type)
 
 
 def autocast(tensor: Any) -> Any:

@@ -14,9 +14,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     columns = cos.shape[-1]
     paired, rest = x[..., :columns], x[..., columns:]
     side = -1 if interleaved else -2
-    a, b = paired.unflatten(-1, (columns // 2, 2) if interleaved else (2, columns // 2)).unbind(
-        side
-    )
+    pairs = paired.unflatten(-1, (columns // 2, 2) if interleaved else (2, columns // 2))
+    a, b = pairs.select(side, 0), pairs.select(side, 1)
     turned = torch.stack([-b, a], side).flatten(-2)
     return torch.cat([paired * cos.to(x.dtype) + turned * sin.to(x.dtype), rest], -1)
 
