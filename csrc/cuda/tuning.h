@@ -60,6 +60,10 @@ constexpr int prefetched_row_inputs(int data_inputs, bool sums_columns) {
   return sums_columns ? 2 : 0;
 }
 
+// The threads that an SM holds of a 16-bit LayerNorm. Its two rounds of sums take so long that
+// about 900 must be at work, and at some widths a quarter of a block's have nothing to do.
+constexpr int resuming_row_threads(int inputs) { return inputs <= 3 ? 1280 : 1024; }
+
 // Whether blocks that take many rows in turn prefetch. Narrow rows have enough loads on their way,
 // unless the formula is so large that few of its threads fit an SM.
 constexpr bool prefetches_turns(int block_rows, int operands) {

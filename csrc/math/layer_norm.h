@@ -40,6 +40,7 @@ struct LayerNorm : RowFormulaBase {
   static constexpr std::span<const OperandInfo> kInputs{kAll, kModulated ? 5 : 3};
   static constexpr OperandInfo kOutputs[] = {kOut};
   static constexpr bool kCentres = true;
+  static constexpr bool kResumes = true;
   static constexpr int kSums = 2;
 
   // The modulation is folded into the weight and the bias.
@@ -63,7 +64,11 @@ struct LayerNorm : RowFormulaBase {
 
   template <class M, class V, class S>
   static FUSEWISE_INLINE Held<V> hold(const V* x, const RowOptions<S>& options) {
-    return fold(x[0], x + 1, x + 3, options);
+    return resume(x[0], x, options);
+  }
+  template <class V, class S>
+  static FUSEWISE_INLINE Held<V> resume(V value, const V* x, const RowOptions<S>& options) {
+    return fold(value, x + 1, x + 3, options);
   }
   template <class V>
   static FUSEWISE_INLINE void terms(const Held<V>& held, V mean, V* t) {

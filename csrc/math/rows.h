@@ -48,6 +48,11 @@ struct RowFormulaBase {
   //   resume(early, x, options)       `held` again, from that value and x's other inputs
   static constexpr int kEarlyOutput = -1;
 
+  // Whether the sums need only `held.x`, and resume() takes it. An engine that is short of
+  // registers may then keep that alone, and read the inputs that are no data when it makes the
+  // outputs.
+  static constexpr bool kResumes = false;
+
   // Calls body(options). A formula whose outputs() test a flag may branch on it here, once for all
   // of a thread's elements, and pass it on as a constant.
   template <class S, class Body>

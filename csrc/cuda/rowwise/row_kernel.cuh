@@ -142,7 +142,8 @@ class RowThread {
         // In place, another thread would overwrite this one's partners.
         args_.config.rows == 1 ? __syncthreads() : __syncwarp();
       }
-      if constexpr (F::kEarlyOutput >= 0) {
+      // An early output might be written over an input that is yet to be read.
+      if constexpr (F::kEarlyOutput >= 0 && !F::kResumes) {
         if (live) emit_early(start, fragment_at(0), held);
       }
     }
@@ -177,7 +178,12 @@ class RowThread {
       }
     }
     const auto factors = math::row_factors<F, M>(sums, centring, options_);
-    if (live) pass([&](const Fragment& fragment) { emit(start, fragment, held, factors); });
+    if (!live) return;
+    if constexpr (F::kResumes && !kLong) {
+      resume_and_emit(start, fragment_at(0), held, factors);
+    } else {
+      pass([&](const Fragment& fragment) { emit(start, fragment, held, factors); });
+    }
   }
 
   FUSEWISE_INLINE void load(const Start& start, const Fragment& fragment, Held* held) const {
@@ -252,8 +258,13 @@ class RowThread {
     // Two sets, so that a warp may be a round ahead of the others.
     __shared__ S handed[2][kCount][kWarp];
     turn_ ^= 1;
-    FUSEWISE_UNROLL(s, kCount) sums[s] = chunk_sum<kWidth>(shares.of[s], args_.config.lanes);
-    if (args_.config.rows == 1) block_allreduce<kCount>(sums, handed[turn_], Plus{});
+    if (args_.config.rows == 1) {
+      // With a constant number of lanes there are no branches, and the sums' shuffles overlap.
+      FUSEWISE_UNROLL(s, kCount) sums[s] = chunk_sum<kWidth>(shares.of[s], kWarp);
+      block_allreduce<kCount>(sums, handed[turn_], Plus{});
+    } else {
+      FUSEWISE_UNROLL(s, kCount) sums[s] = chunk_sum<kWidth>(shares.of[s], args_.config.lanes);
+    }
   }
 
   template <class Factors>
@@ -281,6 +292,38 @@ class RowThread {
       }
     }
     if constexpr (kLong) flush_column_sums(start, fragment);
+  }
+
+  // One share at a time, so that few registers are needed and more rows fit an SM.
+  template <class Factors>
+  FUSEWISE_INLINE void resume_and_emit(const Start& start, const Fragment& fragment,
+                                       const Held* held, const Factors& factors) const {
+    constexpr int kPacks = Fragment::kPacksInShare;
+    FUSEWISE_UNROLL(share, kHeld / kShare) {
+      const auto packs_of = [&](int p) {
+        return [&, p](int u) { return fragment.address(start, p, share * kPacks + u); };
+      };
+      Tile<any_dtype(kStorage), kWidth, kPacks> tiles[kInputs];
+      S in[kInputs][kShare] = {};
+      FUSEWISE_UNROLL(n, kInputs) {
+        if (!is_data_input(n)) tiles[n].fetch(operand(n), packs_of(n));
+      }
+      FUSEWISE_UNROLL(n, kInputs) {
+        if (!is_data_input(n)) tiles[n].decode(operand(n), in[n]);
+      }
+      S out[kOutputs][kShare];
+      FUSEWISE_UNROLL(i, kShare) {
+        S x[kInputs], y[kOutputs];
+        FUSEWISE_UNROLL(n, kInputs) x[n] = in[n][i];
+        F::outputs(F::resume(held[share * kShare + i].x, x, options_), factors, options_, y);
+        FUSEWISE_UNROLL(m, kOutputs) out[m][i] = y[m];
+      }
+      FUSEWISE_UNROLL(m, kOutputs) {
+        Tile<kStorage, kWidth, kPacks>::store(
+            operand(kInputs + m).dtype, packs_of(kInputs + m),
+            [&](int u) { return fragment.inside(share * kPacks + u); }, out[m]);
+      }
+    }
   }
 
   template <class Packs = Data>
@@ -353,11 +396,19 @@ constexpr int resident_threads(Length length, int variant) {
   if (math::RowTraits<F>::kColumnSums > 0 && length == Length::Held) {
     return column_sum_threads<F>(is_fixed(kVariants[variant].storage));
   }
+  if (F::kResumes && length == Length::Held && kVariants[variant].width == kWidestPack) {
+    return tuning::resuming_row_threads(math::RowTraits<F>::kInputs);
+  }
   return std::max<int>(tuning::kLongRowThreads, tuning::kLongestHeldRow / kMostHeld);
 }
 
+// The same as launch bounds, of which the first is at most a block's threads. 0 is no bound.
+constexpr int bound_threads(int resident) { return resident > 1024 ? resident / 2 : resident; }
+constexpr int bound_blocks(int resident) { return resident > 1024 ? 2 : 0; }
+
 template <class F, int kVariant, Length kLength, Partners kPartners>
-__global__ void __launch_bounds__(resident_threads<F>(kLength, kVariant))
+__global__ void __launch_bounds__(bound_threads(resident_threads<F>(kLength, kVariant)),
+                                  bound_blocks(resident_threads<F>(kLength, kVariant)))
     row_kernel(const __grid_constant__ RowArguments<F> args) {
   RowThread<F, kVariant, kLength, kPartners>(args).run();
 }
