@@ -404,7 +404,13 @@ constexpr int resident_threads(Length length, int variant) {
 
 // The same as launch bounds, of which the first is at most a block's threads. 0 is no bound.
 constexpr int bound_threads(int resident) { return resident > 1024 ? resident / 2 : resident; }
-constexpr int bound_blocks(int resident) { return resident > 1024 ? 2 : 0; }
+constexpr int bound_blocks([[maybe_unused]] int resident) {
+#if __CUDA_ARCH__ == 750
+  return 0;  // Its SMs hold no more than 1,024 threads.
+#else
+  return resident > 1024 ? 2 : 0;
+#endif
+}
 
 template <class F, int kVariant, Length kLength, Partners kPartners>
 __global__ void __launch_bounds__(bound_threads(resident_threads<F>(kLength, kVariant)),
