@@ -117,6 +117,8 @@ def test_layer_norm(dtype, device, op_infos):
             return fusewise.layer_norm(x.flatten(-len(shape)), **flat, **options).view(x.shape)
 
         def theirs(x, *affine, shape=shape, given=given, options=sample.kwargs):
+            # The shift changes nothing, but without it torch's gradients cancel badly.
+            x = x - x.mean(tuple(range(-len(shape), 0)), keepdim=True)
             return info.op(x, shape, **dict(zip(given, affine, strict=True)), **options)
 
         assert_same_with_gradients(ours, theirs, [sample.input, *given.values()])

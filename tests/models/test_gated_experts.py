@@ -171,12 +171,13 @@ def test_other_routes(function, device):
 
 
 @pytest.mark.compiles
-def test_one_compiled_graph_serves_any_number_of_tokens(device):
+@pytest.mark.parametrize("biases", [False, True])
+def test_one_compiled_graph_serves_any_number_of_tokens(biases, device):
     torch.compiler.reset()
     compiled = torch.compile(fusewise.gated_experts, fullgraph=True, dynamic=True)
-    assert_right(make(device, torch.bfloat16, biases=True), compiled)
+    assert_right(make(device, torch.bfloat16, biases=biases), compiled)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_right(make(device, torch.bfloat16, tokens=50, biases=True), compiled)
+        assert_right(make(device, torch.bfloat16, tokens=50, biases=biases), compiled)
 
 
 def test_higher_derivatives_vmap_and_export(device):

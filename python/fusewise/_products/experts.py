@@ -108,7 +108,8 @@ def _forward(
     rows = grouped_product(fusewise.gated_act(packed, **options), down.mT, ends)
     y = _gather_add(rows, places, weights)
     if down_bias is not None:
-        y += _gather_add(down_bias, indices, weights)
+        # Dynamo in torch 2.11 zeroes the gradient of a Function's output that is made in place.
+        y = y + _gather_add(down_bias, indices, weights)
     return y, packed, ends, places, pairs, tokens
 
 
