@@ -25,7 +25,7 @@ struct Softmax {
   template <class S>
   [[nodiscard]] FUSEWISE_INLINE V loss(V z_of_target, V total, V per_class,
                                        const LossOptions<S>& options) const {
-    const V plain = -log_probability(z_of_target);
+    V plain = -log_probability(z_of_target);
     if (options.smoothing == 0) return plain;  // `total` may be infinite.
     const V uniform = -log_probability(total * per_class);
     return fma(V(1 - options.smoothing), plain, V(options.smoothing) * uniform);
@@ -37,7 +37,7 @@ struct Softmax {
                                            const LossOptions<S>& options) const {
     const V p = M::exp_factor(log_probability(capped<M>(logit, options)));
     const V wanted = fma(is_target, V(1 - options.smoothing), V(options.smoothing) * per_class);
-    const V of_z = (p - wanted) * grad;
+    V of_z = (p - wanted) * grad;
     if (!options.caps) return of_z;
     return Tanh<M, V>::gradient(logit * V(options.inverse_softcap), V(0), of_z);
   }
