@@ -474,7 +474,7 @@ def test_unfused_reaches_a_patched_model(model):
 
 
 @pytest.mark.parametrize("function", [fusewise.patch, fusewise.unpatch])
-def test_only_a_module_is_accepted(function):
+def test_what_holds_no_modules_is_refused(function):
     with pytest.raises(
         TypeError, match=rf"{function.__name__}: model is a str, but must be a torch\.nn\.Module"
     ):

@@ -1,5 +1,7 @@
 """Switches the modules of a model to the fused ops, and back."""
 
+from collections.abc import Iterable
+
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
@@ -7,22 +9,29 @@ from . import classes
 from .probe import probe
 from .report import Entry, PatchReport
 from .rule import Rule
+from .selection import Exclusion, Pipeline, excluded_modules, named_modules, roots_of
 from .table import find_rule
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
 
-def patch(model: nn.Module) -> PatchReport:
+def patch(
+    model: nn.Module | Pipeline, *, exclude: Exclusion | Iterable[Exclusion] = ()
+) -> PatchReport:
     """Makes this model's gated MLPs, RMSNorms, expert gates, routers and activations run fused ops.
 
     The model is changed in place and computes the same function, up to rounding. Its modules,
     parameters and hooks stay the same objects. The report says what was replaced, and what was
     left and why.
+
+    `model` is a module or a diffusers pipeline. `exclude` holds names of modules, with wildcards,
+    and classes: those modules, and all inside them, run their own code.
     """
-    _check_model("patch", model)
+    roots = roots_of("patch", model)
+    excluded = excluded_modules(roots, exclude)
     report = PatchReport()
     in_gates: set[nn.Module] = set()
-    for name, module in model.named_modules():
+    for name, module in named_modules(roots):
         if module in in_gates:
             continue
         kind = type(module).__name__
@@ -32,6 +41,11 @@ def patch(model: nn.Module) -> PatchReport:
                 report.left[name] = Entry(kind, "fusewise has no rule for this class")
             continue
         rule, known = found
+        if reason := _exclusion(module, excluded):
+            if classes.is_fused(module):
+                classes.restore(module)
+            report.left[name] = Entry(kind, reason)
+            continue
         if not classes.is_fused(module):
             reason = (
                 _own_code(rule, known, module)
@@ -48,19 +62,19 @@ def patch(model: nn.Module) -> PatchReport:
     return report
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: nn.Module | Pipeline) -> None:
     """Undoes `patch`."""
-    _check_model("unpatch", model)
-    for module in model.modules():
+    for _, module in named_modules(roots_of("unpatch", model)):
         if classes.is_fused(module):
             classes.restore(module)
 
 
-def _check_model(function: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"fusewise.{function}: model is a {type(model).__name__}, but must be a torch.nn.Module"
-        )
+def _exclusion(module: nn.Module, excluded: set[nn.Module]) -> str | None:
+    if module in excluded:
+        return "it is excluded"
+    # Fused code takes over the work of submodules, such as a gate's activation.
+    held = (name for name, child in module.named_children() if child in excluded)
+    return next((f"its {name} is excluded" for name in held), None)
 
 
 def _own_code(rule: Rule, known: type, module: nn.Module) -> str | None:

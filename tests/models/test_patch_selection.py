@@ -1,0 +1,115 @@
+"""Which modules patch reaches: those of a pipeline, and none that are excluded."""
+
+import pytest
+import torch
+from model_checks import FusedCalls, assert_close
+from tiny_models import HIDDEN, logits, randomize, tiny
+from torch import nn
+
+import fusewise
+
+llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+MLP = "model.layers.0.mlp"
+EVERYTHING = {"gated_act": 2, "rms_norm": 5}
+
+
+@pytest.fixture
+def model():
+    return tiny("llama")
+
+
+def calls_of(model):
+    with FusedCalls() as calls:
+        logits(model)
+    return calls
+
+
+@pytest.mark.parametrize("patched_before", [False, True])
+@pytest.mark.parametrize(
+    ("exclude", "calls"),
+    [
+        ([], EVERYTHING),
+        (["model.norm"], {"gated_act": 2, "rms_norm": 4}),
+        ("model.norm", {"gated_act": 2, "rms_norm": 4}),
+        (["model.layers.0"], {"gated_act": 1, "rms_norm": 3}),
+        (["*.mlp"], {"rms_norm": 5}),
+        (["*.act_fn"], {"rms_norm": 5}),
+        (["*.down_proj"], {"silu": 2, "rms_norm": 5}),
+        (llama.LlamaRMSNorm, {"gated_act": 2}),
+        ((llama.LlamaMLP, "*.input_layernorm"), {"rms_norm": 3}),
+        ([nn.Conv2d], EVERYTHING),
+        (["*"], {}),
+    ],
+)
+def test_excluded_modules_run_their_own_code(model, exclude, calls, patched_before):
+    expected = logits(model)
+    if patched_before:
+        fusewise.patch(model)
+    fusewise.patch(model, exclude=exclude)
+    assert calls_of(model) == calls
+    assert_close(logits(model), expected)
+    assert fusewise.patch(model) == fusewise.patch(tiny("llama"))
+    assert calls_of(model) == EVERYTHING
+
+
+def test_the_report_gives_the_reason(model):
+    report = fusewise.patch(model, exclude=[f"{MLP}.act_fn"])
+    assert {name: entry.detail for name, entry in report.left.items()} == {
+        MLP: "its act_fn is excluded",
+        f"{MLP}.act_fn": "it is excluded",
+    }
+    assert MLP not in report.replaced
+
+
+def test_a_shared_module_is_excluded_by_any_of_its_names():
+    shared = nn.SiLU()
+    model = nn.Sequential(shared, nn.GELU(), shared)
+    assert list(fusewise.patch(model, exclude=["2"]).replaced) == ["1"]
+    assert type(shared) is nn.SiLU
+
+
+def test_a_name_that_matches_nothing_warns_the_caller(model):
+    with pytest.warns(UserWarning, match="no module is named 'mlp'") as caught:
+        fusewise.patch(model, exclude=["mlp"])
+    assert caught[0].filename == __file__
+    assert calls_of(model) == EVERYTHING
+
+
+@pytest.mark.parametrize(
+    ("exclude", "what"),
+    [([nn.SiLU()], "a SiLU"), ([MLP, 0.5], "a float"), (None, "a NoneType"), ([float], "float")],
+)
+def test_a_wrong_exclusion_changes_nothing(model, exclude, what):
+    with pytest.raises(TypeError, match=f"exclude holds {what}, but takes only names"):
+        fusewise.patch(model, exclude=exclude)
+    assert not calls_of(model)
+
+
+def test_a_pipeline():
+    diffusers = pytest.importorskip("diffusers")
+    unet = diffusers.UNet2DModel(
+        sample_size=4,
+        block_out_channels=(HIDDEN,),
+        layers_per_block=1,
+        norm_num_groups=4,
+        down_block_types=("DownBlock2D",),
+        up_block_types=("UpBlock2D",),
+    )
+    pipeline = diffusers.DDPMPipeline(randomize(unet), diffusers.DDPMScheduler())
+    pipeline.set_progress_bar_config(disable=True)
+
+    def generate():
+        generator = torch.Generator().manual_seed(0)
+        with FusedCalls() as calls:
+            result = pipeline(generator=generator, num_inference_steps=2, output_type="np")
+        return torch.from_numpy(result.images), calls
+
+    expected, _ = generate()
+    assert "unet.conv_act" in fusewise.patch(pipeline).replaced
+    images, calls = generate()
+    assert_close(images, expected)
+    assert calls["silu"] > 0
+
+    assert fusewise.patch(pipeline, exclude="unet.conv_act").left["unet.conv_act"].kind == "SiLU"
+    fusewise.unpatch(pipeline)
+    assert not generate()[1]
