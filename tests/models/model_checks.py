@@ -79,3 +79,9 @@ def count_saved(call, *inputs, size):
         result = call(*inputs)
     assert result.requires_grad
     return sum(elements // size for elements in sizes.values() if elements in (size, 2 * size))
+
+
+def fused_calls(function, *args):
+    with FusedCalls() as calls:
+        function(*args)
+    return calls

@@ -12,7 +12,7 @@ from types import MethodType
 
 import pytest
 import torch
-from model_checks import FusedCalls, assert_close, randn, results_and_gradients
+from model_checks import assert_close, fused_calls, randn, results_and_gradients
 from tiny_models import (
     FAMILIES,
     HIDDEN,
@@ -48,12 +48,6 @@ def mlp(model):
 @pytest.fixture
 def x():
     return randn(TOKENS, HIDDEN, grad=True)
-
-
-def fused_calls(function, *args):
-    with FusedCalls() as calls:
-        function(*args)
-    return calls
 
 
 def classes(model):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from model_checks import FusedCalls, assert_close
+from model_checks import FusedCalls, assert_close, fused_calls
 from tiny_models import HIDDEN, logits, randomize, tiny
 from torch import nn
 
@@ -16,12 +16,6 @@ EVERYTHING = {"gated_act": 2, "rms_norm": 5}
 @pytest.fixture
 def model():
     return tiny("llama")
-
-
-def calls_of(model):
-    with FusedCalls() as calls:
-        logits(model)
-    return calls
 
 
 @pytest.mark.parametrize("patched_before", [False, True])
@@ -46,10 +40,10 @@ def test_excluded_modules_run_their_own_code(model, exclude, calls, patched_befo
     if patched_before:
         fusewise.patch(model)
     fusewise.patch(model, exclude=exclude)
-    assert calls_of(model) == calls
+    assert fused_calls(logits, model) == calls
     assert_close(logits(model), expected)
     assert fusewise.patch(model) == fusewise.patch(tiny("llama"))
-    assert calls_of(model) == EVERYTHING
+    assert fused_calls(logits, model) == EVERYTHING
 
 
 def test_the_report_gives_the_reason(model):
@@ -72,7 +66,7 @@ def test_a_name_that_matches_nothing_warns_the_caller(model):
     with pytest.warns(UserWarning, match="no module is named 'mlp'") as caught:
         fusewise.patch(model, exclude=["mlp"])
     assert caught[0].filename == __file__
-    assert calls_of(model) == EVERYTHING
+    assert fused_calls(logits, model) == EVERYTHING
 
 
 @pytest.mark.parametrize(
@@ -82,7 +76,7 @@ def test_a_name_that_matches_nothing_warns_the_caller(model):
 def test_a_wrong_exclusion_changes_nothing(model, exclude, what):
     with pytest.raises(TypeError, match=f"exclude holds {what}, but takes only names"):
         fusewise.patch(model, exclude=exclude)
-    assert not calls_of(model)
+    assert not fused_calls(logits, model)
 
 
 def test_a_pipeline():

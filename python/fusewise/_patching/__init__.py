@@ -42,8 +42,7 @@ def patch(
             continue
         rule, known = found
         if reason := _exclusion(module, excluded):
-            if classes.is_fused(module):
-                classes.restore(module)
+            classes.restore(module)
             report.left[name] = Entry(kind, reason)
             continue
         if not classes.is_fused(module):
@@ -65,8 +64,7 @@ def patch(
 def unpatch(model: nn.Module | Pipeline) -> None:
     """Undoes `patch`."""
     for _, module in named_modules(roots_of("unpatch", model)):
-        if classes.is_fused(module):
-            classes.restore(module)
+        classes.restore(module)
 
 
 def _exclusion(module: nn.Module, excluded: set[nn.Module]) -> str | None:

@@ -31,7 +31,8 @@ def fuse(module: nn.Module) -> None:
 
 
 def restore(module: nn.Module) -> None:
-    _switch(module, original_class(type(module)))
+    if is_fused(module):
+        _switch(module, original_class(type(module)))
 
 
 def original_class(cls: type) -> type:
