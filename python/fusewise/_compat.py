@@ -76,6 +76,28 @@ def mark_thread(on: bool) -> None:
     _need("_C._dispatch_tls_set_dispatch_key_excluded", "unfused()")(_mark(), on)
 
 
+# Tensors.
+
+_is_alias_of = _find("_C._is_alias_of")
+
+
+def is_alias_of(a: Tensor, b: Tensor) -> bool:
+    """Whether they have one storage."""
+    if _is_alias_of is None or torch.compiler.is_compiling():
+        return (a if a._base is None else a._base) is (b if b._base is None else b._base)
+    return _is_alias_of(a, b)
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with each change in place."""
+    return tensor._version
+
+
+def has_cuda_autocast_rule(op: str) -> bool:
+    ask = _need("_C._dispatch_has_kernel_for_dispatch_key", "patch")
+    return ask(f"aten::{op}", "AutocastCUDA")
+
+
 # Autograd.
 
 _top_saved_tensors_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
@@ -108,6 +130,11 @@ def may_be_transformed() -> bool:
     )
 
 
+def without_compile(function: Any) -> Any:
+    """The function that `torch.compile` was given, or else this one."""
+    return getattr(function, "_torchdynamo_orig_callable", function)
+
+
 def is_exporting() -> bool:
     # In torch 2.11, is_exporting() is true under torch.compile too; the flag behind it is right.
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
@@ -135,7 +162,7 @@ class VmapLevel:
 # Modules. Their tables are several times as fast to read as their attributes.
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_SEES_MODULES = {*_HOOKS, "_parameters", "_modules"} <= vars(nn.Module()).keys() and all(
+_SEES_MODULES = {*_HOOKS, "_parameters", "_buffers", "_modules"} <= vars(nn.Module()).keys() and all(
     hasattr(every_module, f"_global{hooks}") for hooks in _HOOKS
 )
 # Where `Module.compile` keeps its function on the instance.
@@ -158,6 +185,10 @@ def may_have_hooks(module: nn.Module) -> bool:
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters if _SEES_MODULES else dict(module.named_parameters(recurse=False))
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers if _SEES_MODULES else dict(module.named_buffers(recurse=False))
 
 
 def submodules_of(module: nn.Module) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import fusewise
 from ._compat import arguments_of
 from ._ops.declarations import DECLARATIONS
 from ._ops.registry import with_defaults
-from ._products.common import needs_plain_autograd
+from ._products.common import runs_separately
 
 Norm = Literal["rms_norm", "layer_norm"]
 
@@ -26,7 +26,7 @@ def fork_norm(
 ) -> tuple[Tensor, Tensor]:
     """The norm of x, and the x to use from here on, which must not be changed in place."""
     trains = torch.is_grad_enabled() and x.requires_grad
-    if not trains or torch.compiler.is_compiling() or needs_plain_autograd():
+    if not trains or torch.compiler.is_compiling() or runs_separately(x, *parameters):
         return getattr(fusewise, norm)(x, *parameters, **options), x
     absent = [None] * (len(DECLARATIONS[norm].inputs) - 1 - len(parameters))
     return ForkedNorm.apply(norm, options, x, *parameters, *absent)

@@ -13,11 +13,15 @@ class Entry(NamedTuple):
 
 
 class PatchReport:
-    """`replaced` and `left` map the names of modules to entries. It prints a summary."""
+    """`replaced` and `left` map the names of modules to entries. It prints a summary.
+
+    `code` maps the name of each module whose `forward` was rewritten to the new source.
+    """
 
     def __init__(self) -> None:
         self.replaced: dict[str, Entry] = {}
         self.left: dict[str, Entry] = {}
+        self.code: dict[str, str] = {}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PatchReport) and vars(self) == vars(other)

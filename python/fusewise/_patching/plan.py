@@ -1,0 +1,114 @@
+"""What to do with one module, whose submodules have been dealt with."""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from . import experts
+from .formulas import Formula, formula_of_method
+from .formulas.activations import ONLY_IN_GATES
+from .probe import probe
+from .rewrites import rewrite
+from .source import Unsupported
+from .subclass import Method, has_own_method, original_class
+
+
+class Settings(NamedTuple):
+    keep_logits: bool
+    excluded: tuple[str, ...]
+    """Submodules that must be called, by their names in the module."""
+
+
+class Plan(NamedTuple):
+    methods: tuple[Method, ...] = ()
+    fused: tuple[str, ...] = ()
+    left: tuple[str, ...] = ()
+    """Why something that could be fused is not."""
+    absorbed: tuple[tuple[str, str], ...] = ()
+    """The submodules whose work an op takes over, and that op."""
+    code: str | None = None
+    unreadable: str | None = None
+    """Why it is not known what the module computes."""
+
+
+def plan_for(module: nn.Module, settings: Settings) -> Plan:
+    if type(module).__module__.startswith("fusewise."):
+        return Plan()
+    try:
+        if formula := formula_of_method(module):
+            plan = _whole(module, formula)
+        else:
+            plan = _of_experts(module, settings) or _rewritten(module, settings)
+    except Unsupported as error:
+        return Plan(unreadable=str(error))
+    if not plan.methods:
+        return plan
+    # Removing a parametrization takes away the module's most derived class.
+    if is_parametrized(module):
+        return Plan(left=("it has a parametrization",))
+    if all(has_own_method(module, method.name) for method in plan.methods):
+        return Plan(left=(f"its {plan.methods[0].name} was replaced on this instance",))
+    return plan
+
+
+def _whole(module: nn.Module, formula: Formula) -> Plan:
+    """For a module that is one op."""
+    try:
+        name, in_place = probe(module, formula)
+    except Unsupported as error:
+        return Plan(left=(str(error),))
+    if name in ONLY_IN_GATES:
+        return Plan(left=("it is one kernel already, and keeps only its result for backward",))
+    if in_place:
+        return Plan(left=("it works in place",))
+    return Plan((_method(module, "forward", formula),), (name,))
+
+
+def _method(module: nn.Module, name: str, formula: Formula) -> Method:
+    original = getattr(original_class(type(module)), name)
+    return Method(name, original, _through(formula.prepare, original))
+
+
+@functools.cache
+def _through(prepare: Any, original: Any) -> Any:
+    def fused(module: nn.Module, /, *args: Any, **keywords: Any) -> Any:
+        call = prepare(module, *args, **keywords) if args else None
+        if call is None or getattr(call, "in_place", False):
+            return original(module, *args, **keywords)
+        return call.run()
+
+    return fused
+
+
+def _of_experts(module: nn.Module, settings: Settings) -> Plan | None:
+    formula = formula_of_method(module, experts.GATE)
+    if formula is None or formula.kind != "gate":
+        return None
+    if settings.excluded:
+        return Plan(left=(f"its {settings.excluded[0]} is excluded",))
+    gate = _method(module, experts.GATE, formula)
+    absorbed = [name for name, child in module.named_children() if formula_of_method(child)]
+    try:
+        forward = experts.fused_forward(module, formula)
+    except Unsupported as error:
+        if experts.implementation_of(module) == "eager":
+            return None
+        plan = Plan((gate,), ("gated_act",), (f"not gated_experts, because {error}",))
+    else:
+        plan = Plan((forward, gate), ("gated_experts",))
+    return plan._replace(absorbed=tuple((name, plan.fused[0]) for name in absorbed))
+
+
+def _rewritten(module: nn.Module, settings: Settings) -> Plan:
+    original = original_class(type(module)).forward
+    function, code, sites = rewrite(original, module, *settings)
+    working = [site for site in sites if site.obstacle is None]
+    return Plan(
+        () if function is None else (Method("forward", original, function),),
+        tuple(dict.fromkeys(site.op for site in working)),
+        tuple(dict.fromkeys(site.obstacle for site in sites if site.obstacle)),
+        tuple((name, site.op) for site in working for name in site.absorbed),
+        code,
+    )

@@ -1,0 +1,181 @@
+"""A function that is being rewritten: what a pattern may ask about it, and do to it."""
+
+import ast
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .callees import Callee, Role
+from .flow import VIEW_METHODS, Flow
+
+
+class Site(NamedTuple):
+    """One fusion in one function, for the report."""
+
+    op: str
+    obstacle: str | None = None
+    absorbed: tuple[str, ...] = ()
+
+
+def path_of(node: ast.expr) -> tuple[str, ...] | None:
+    """The parts of a dotted name."""
+    match node:
+        case ast.Name(name):
+            return (name,)
+        case ast.Attribute(owner, name) if path := path_of(owner):
+            return (*path, name)
+    return None
+
+
+class Body:
+    def __init__(self, definition: ast.FunctionDef, callees: Mapping[Any, Callee | None]) -> None:
+        self._definition = copy.deepcopy(definition)
+        self.flow = Flow(self._definition)
+        self.self_name = next(iter(self.flow.parameters))
+        self.sites: list[Site] = []
+        self.values: dict[str, Any] = {}
+        """The helpers and constants that the new code names."""
+        self.shared: dict[ast.AST, State] = {}
+        """For a pattern whose sites have a node in common."""
+        self._callees = callees
+        self._replacements: dict[ast.AST, ast.expr] = {}
+        self._wrappers: dict[ast.AST, ast.expr] = {}
+        self._prologue: list[ast.stmt] = []
+        names = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
+        self._taken = {*names, *self.flow.parameters}
+
+    # Questions.
+
+    def callee(self, node: Any, *roles: Role) -> Callee | None:
+        """That of a call that no pattern has taken yet, if it has one of these roles."""
+        if not isinstance(node, ast.Call) or not node.args or node in self._replacements:
+            return None
+        callee = self._callees.get(path_of(node.func))
+        if callee is None or callee.role not in roles or isinstance(node.args[0], ast.Starred):
+            return None
+        # Only a function's options may follow the data.
+        return callee if callee.submodule is None or len(node.args + node.keywords) == 1 else None
+
+    def calls(self, *roles: Role) -> Iterator[tuple[ast.Call, Callee]]:
+        for node in self.flow.order:
+            if isinstance(node, ast.Call) and (callee := self.callee(node, *roles)):
+                yield node, callee
+
+    def operations(self, op: type[ast.operator]) -> Iterator[ast.BinOp]:
+        for node in self.flow.order:
+            if isinstance(node, ast.BinOp) and isinstance(node.op, op) and self.is_free(node):
+                yield node
+
+    def is_free(self, node: ast.AST) -> bool:
+        return node not in self._replacements
+
+    def makers(self, node: ast.expr) -> list[ast.expr]:
+        """The calls and operations that made a value which nothing else in the function can see."""
+        origins, makers = self.flow.origins(node), []
+        if len(origins) != len(self.flow.sources(node)):
+            return []
+        for origin in origins:
+            match origin:
+                case ast.Call(ast.Attribute(viewed, method)) if method in VIEW_METHODS:
+                    found = self.makers(viewed)
+                case ast.Call() | ast.BinOp():
+                    found = [origin]
+                case _:
+                    found = []
+            if not found:
+                return []
+            makers += found
+        return makers
+
+    def exposed(self, call: ast.Call, consumer: ast.AST) -> ast.expr | None:
+        """What a call must not share its operand with, if it is to wait for the consumer.
+
+        None if it may not wait, since code in between might change that operand in place.
+        """
+        names: list[str] | None = []
+        if not self.flow.is_quiet(call, consumer):
+            names = self.flow.exposed(call, consumer) if self.makers(call.args[0]) else None
+        if names is None:
+            return None
+        return ast.Tuple([ast.Name(n, ast.Load()) for n in names if n != self.self_name], ast.Load())
+
+    def projects(self, node: ast.expr) -> bool:
+        """Whether it is the result of a projection, which no one else has."""
+        makers = [self._callees.get(path_of(m.func)) for m in self.makers(node) if isinstance(m, ast.Call)]
+        return bool(makers) and all(m is not None and m.role == "projection" for m in makers)
+
+    # Changes.
+
+    def note(self, op: str, *callees: Callee) -> None:
+        obstacle = next((callee.obstacle for callee in callees if callee.obstacle), None)
+        absorbed = tuple(c.submodule for c in callees if c.submodule and c.formula)
+        self.sites.append(Site(op, obstacle and f"no {op} while {obstacle}", absorbed))
+
+    def replace(self, node: ast.expr, helper: Any, *args: Any, keywords: Any = ()) -> None:
+        """Puts a call in its place. What is not a node is passed as a constant."""
+        call = ast.Call(self._node(helper), [self._node(a) for a in args], list(keywords))
+        self._replacements[node] = ast.copy_location(call, node)
+
+    def wrap(self, node: ast.expr, helper: Any) -> None:
+        """Passes its value through the helper, whatever else happens to it."""
+        self._wrappers[node] = self._node(helper)
+
+    def state(self, cls: type, *args: Any) -> "State":
+        """A new instance of `cls` for each call of the function."""
+        name = self._fresh(f"_{cls.__name__.lower()}")
+        value = ast.Call(self._node(cls), [self._node(a) for a in args], [])
+        statement = ast.Assign([ast.Name(name, ast.Store())], value)
+        self._prologue.append(ast.copy_location(statement, self._definition.body[0]))
+        return State(name)
+
+    def _node(self, value: Any) -> ast.expr:
+        if isinstance(value, ast.expr):
+            return value
+        if value is None or isinstance(value, bool | str | tuple):
+            return ast.Constant(value)
+        name = next((name for name, known in self.values.items() if known is value), None)
+        name = name or self._fresh(f"_{value.__name__.strip('_')}")
+        self.values[name] = value
+        return ast.Name(name, ast.Load())
+
+    def _fresh(self, stem: str) -> str:
+        names = (f"{stem}{number or ''}" for number in range(len(self._taken) + 1))
+        name = next(name for name in names if name not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def finish(self) -> ast.FunctionDef | None:
+        """The new definition, unless nothing changed."""
+        if not self._replacements:
+            return None
+        definition = _Replacer(self._replacements, self._wrappers).visit(self._definition)
+        definition.body[: bool(ast.get_docstring(definition))] = self._prologue
+        definition.decorator_list, definition.returns = [], None
+        for node in ast.walk(definition.args):
+            if isinstance(node, ast.arg):
+                node.annotation = None
+        return ast.fix_missing_locations(definition)
+
+
+class State(NamedTuple):
+    variable: str
+
+    @property
+    def node(self) -> ast.expr:
+        return ast.Name(self.variable, ast.Load())
+
+    def method(self, name: str) -> ast.expr:
+        return ast.Attribute(self.node, name, ast.Load())
+
+
+@dataclass
+class _Replacer(ast.NodeTransformer):
+    replacements: dict[ast.AST, ast.expr]
+    wrappers: dict[ast.AST, ast.expr]
+
+    def visit(self, node: ast.AST) -> Any:
+        new: Any = self.generic_visit(self.replacements.get(node, node))
+        if node in self.wrappers:
+            return ast.copy_location(ast.Call(self.wrappers[node], [new], []), node)
+        return new

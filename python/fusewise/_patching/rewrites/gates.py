@@ -1,0 +1,185 @@
+"""`act(a) * b`, and the projection after it.
+
+    self.down(self.act(a) * b)   →   project_gate(self.down, gate(activate_later(self.act, a), b))
+
+Each helper stands where the original operation did, and either runs it or hands on a stand-in.
+"""
+
+import ast
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import fusewise
+
+from ..._submodules import does_nothing, gate_and_project
+from ..formulas.activations import Activation
+from ..operands import broadcasts_to, converts, is_dense_float, shares_memory
+from .body import Body, Site, State
+from .callees import Callee, Prepare
+from .flow import Binding
+
+
+def rewrite(body: Body) -> None:
+    gates: dict[ast.expr, tuple[ast.Call, Callee, ast.expr, ast.expr]] = {}
+    for product in body.operations(ast.Mult):
+        if found := _activated(body, product):
+            gates[product] = found
+    projections = {}
+    for call, projection in body.calls("projection"):
+        for product, dropouts in _gates_before(body, call, gates):
+            projections[product] = [*dropouts, (call, projection)]
+
+    for product, (call, activation, up, exposed) in gates.items():
+        may_overwrite = body.projects(call.args[0])
+        checks = activation.prepare, may_overwrite, exposed
+        body.replace(call, activate_later, *checks, call.func, *call.args, keywords=call.keywords)
+        halves = _halves(body, call.args[0], up)
+        after = projections.get(product, [])
+        helper = gate_later if after else gate
+        body.replace(product, helper, product.left, product.right, halves and halves.node)
+        for step, callee in after:
+            step_helper = project_gate if callee.role == "projection" else drop_from_gate
+            body.replace(step, step_helper, step.func, step.args[0])
+        called = [callee.submodule for _, callee in after if callee.obstacle]
+        op = "gated_linear" if after and not called else "gated_act"
+        before = f" before the module {called[0]}" if called else ""
+        body.note(f"{op}({activation.name}){before}", activation)
+
+
+def _activated(body: Body, product: ast.BinOp) -> tuple[ast.Call, Callee, ast.expr, ast.expr] | None:
+    for side, up in ((product.left, product.right), (product.right, product.left)):
+        origins = body.flow.origins(side)
+        if len(origins) != 1 or not all(map(_is_computed, body.flow.sources(up))):
+            continue
+        call = origins[0]
+        if isinstance(call, ast.Call) and (activation := body.callee(call, "activation")):
+            if exposed := body.exposed(call, product):
+                return call, activation, up, exposed
+        elif isinstance(call, ast.Call) and (other := body.callee(call, "other")):  # noqa: SIM102
+            if body.projects(call.args[0]) and body.projects(up):
+                body.sites.append(Site("", f"no fused gate has its activation, {other.name}"))
+    return None
+
+
+def _is_computed(source: ast.expr | Binding) -> bool:
+    """An argument or an attribute is more likely a scale than the other half of a gate."""
+    if isinstance(source, Binding):
+        return source.unpacked is not None
+    return isinstance(source, ast.Call | ast.BinOp | ast.Subscript)
+
+
+def _gates_before(body: Body, call: ast.Call, gates: Any) -> Any:
+    """Each gate that only this call gets, with the dropouts on the way."""
+    for origin in body.flow.origins(call.args[0], tolerated=("dtype", "to")):
+        if not body.flow.is_quiet(origin, call):
+            continue
+        if origin in gates:
+            yield origin, []
+        elif isinstance(origin, ast.Call) and (dropout := body.callee(origin, "dropout")):
+            for product, earlier in _gates_before(body, origin, gates):
+                yield product, [*earlier, (origin, dropout)]
+
+
+def _halves(body: Body, a: ast.expr, b: ast.expr) -> State | None:
+    """If the two come from one `chunk`, the op can take the whole, and make one gradient."""
+    chunks = set()
+    for source in body.flow.sources(a) | body.flow.sources(b):
+        if isinstance(source, ast.Subscript):
+            chunks |= body.flow.sources(source.value)
+        else:
+            chunks.add(source.unpacked if isinstance(source, Binding) else None)
+    match [*chunks]:
+        case [ast.Call(ast.Attribute(owner, "chunk"), args, keywords) as call]:
+            if call not in body.shared:
+                body.shared[call] = halves = body.state(Halves)
+                whole = () if isinstance(owner, ast.Name) and owner.id == "torch" else (owner,)
+                body.replace(call, halves.method("chunk"), *whole, *args, keywords=keywords)
+            return body.shared[call]
+    return None
+
+
+class Halves:
+    """Remembers what was cut in two."""
+
+    def __init__(self) -> None:
+        self.cut: tuple[Any, int, Any] | None = None
+
+    def chunk(self, input: Any, chunks: int, dim: int = 0) -> Any:
+        parts = input.chunk(chunks, dim)
+        if chunks == 2 and is_dense_float(input) and input.shape[dim] % 2 == 0:
+            self.cut = input, dim, parts
+        return parts
+
+
+class Gated(NamedTuple):
+    """A gate that has not run yet."""
+
+    x: Tensor
+    up: Tensor | None
+    options: dict[str, Any]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.options["out_dtype"]
+
+    def run(self) -> Tensor:
+        return fusewise.gated_act(self.x, self.up, **self.options)
+
+    def to(self, *args: Any, **keywords: Any) -> Tensor:
+        return self.run().to(*args, **keywords)
+
+
+def activate_later(
+    prepare: Prepare, may_overwrite: bool, exposed: Any, activation: Any, /, *args: Any, **keys: Any
+) -> Any:
+    call = prepare(activation, *args, **keys)
+    if call is None or (call.in_place and not may_overwrite) or shares_memory(call.x, exposed):
+        return activation(*args, **keys)
+    return call
+
+
+def gate_later(left: Any, right: Any, halves: Halves | None) -> Any:
+    cut = None
+    if halves is not None:
+        cut, halves.cut = halves.cut, None
+    is_left = isinstance(left, Activation)
+    if not (is_left or isinstance(right, Activation)):
+        return left * right
+    activation, up = (left, right) if is_left else (right, left)
+    if not _can_gate(activation.x, up):
+        return activation.run() * up if is_left else up * activation.run()
+    dtype = activation.dtype
+    dtype = dtype if dtype is up.dtype else torch.promote_types(dtype, up.dtype)
+    options = {"act": activation.name, "beta": activation.beta, "out_dtype": dtype}
+    if cut is not None:
+        whole, dim, (first, second) = cut
+        swap = activation.x is second and up is first
+        if swap or (activation.x is first and up is second):
+            return Gated(whole, None, {**options, "dim": dim, "swap": swap})
+    return Gated(activation.x, up, options)
+
+
+def _can_gate(x: Tensor, up: Any) -> bool:
+    if not (is_dense_float(up) and up.device == x.device and converts(x.dtype, up.dtype)):
+        return False
+    a, b = x.shape, up.shape
+    return a == b or (len(a) > 0 and len(b) > 0 and (broadcasts_to(a, b) or broadcasts_to(b, a)))
+
+
+def gate(left: Any, right: Any, halves: Halves | None) -> Any:
+    product = gate_later(left, right, halves)
+    return product.run() if isinstance(product, Gated) else product
+
+
+def drop_from_gate(dropout: Any, x: Any) -> Any:
+    if isinstance(x, Gated):
+        return x if does_nothing(dropout) else dropout(x.run())
+    return dropout(x)
+
+
+def project_gate(projection: Any, x: Any) -> Any:
+    if isinstance(x, Gated):
+        return gate_and_project(x.x, x.up, projection, **x.options)
+    return projection(x)

@@ -1,0 +1,65 @@
+"""Projections of one input, such as Q, K and V.
+
+The first call computes them all, as one node of autograd's graph. Its backward adds up the input's
+gradient inside the matrix products.
+"""
+
+import ast
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from ..._compat import parameters_of, submodules_of, version_of
+from ..._products.common import runs_separately
+from ..._products.linears import linears
+from ..._submodules import is_stock_linear, project
+from ..operands import is_dense_float
+from .body import Body
+
+
+def rewrite(body: Body) -> None:
+    groups = defaultdict(list)
+    for call, projection in body.calls("projection"):
+        if isinstance(call.args[0], ast.Name) and "." not in str(projection.submodule):
+            groups[body.flow.sources(call.args[0])].append((call, projection))
+    for (first, projection), *others in groups.values():
+        group = [(first, projection)]
+        group += [pair for pair in others if body.flow.always_leads_to(first, pair[0])]
+        names = tuple(dict.fromkeys(callee.submodule for _, callee in group))
+        if len(names) < 2:
+            continue
+        shared = body.state(SharedInput, ast.Name(body.self_name, ast.Load()), names)
+        for call, _ in group:
+            body.replace(call, shared.method("project"), call.func, call.args[0])
+        if not any(callee.obstacle for _, callee in group):
+            body.note("shared input gradient")
+
+
+class SharedInput:
+    def __init__(self, module: nn.Module, names: tuple[str, ...]) -> None:
+        self._module, self._names = module, names
+        self._ready: list[tuple[nn.Module, Tensor]] = []
+        self._input: tuple[Tensor, int] | None = None
+
+    def project(self, projection: Any, x: Any) -> Any:
+        if self._names and torch.is_grad_enabled() and not is_compiling():
+            self._project_all(x)
+        if self._input is not None and self._ready:
+            (expected, y), (source, version) = self._ready.pop(), self._input
+            if projection is expected and x is source and version_of(x) == version:
+                return y
+        return project(projection, x)
+
+    def _project_all(self, x: Any) -> None:
+        submodules, names, self._names = submodules_of(self._module), self._names, ()
+        if not (is_dense_float(x) and x.requires_grad and x.ndim > 0) or runs_separately(x):
+            return
+        projections = [submodules.get(name) for name in names]
+        if all([is_stock_linear(projection) for projection in projections]):  # noqa: C419
+            parameters = [parameters_of(projection) for projection in projections]
+            results = linears(x, [p["weight"] for p in parameters], [p["bias"] for p in parameters])
+            self._ready = list(zip(projections, results, strict=True))[::-1]
+            self._input = x, version_of(x)

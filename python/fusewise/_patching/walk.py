@@ -1,0 +1,64 @@
+"""Plans and patches each module of a model, and writes the report."""
+
+import re
+from collections.abc import Mapping
+
+from torch import nn
+
+from . import classes
+from .plan import Plan, Settings, plan_for
+from .report import Entry, PatchReport
+
+_NO_PATTERN = "its code is none that fusewise knows"
+
+
+def patch_modules(
+    modules: Mapping[str, nn.Module], keep_logits: bool, excluded: set[nn.Module]
+) -> PatchReport:
+    plans: dict[nn.Module, Plan] = {}
+    absorbed: dict[nn.Module, str] = {}
+
+    def visit(module: nn.Module) -> None:
+        if module in plans:
+            return
+        plans[module] = Plan()
+        # A block's rewrite names the classes that its submodules end up with.
+        for child in module.children():
+            visit(child)
+        inside = module.named_modules(remove_duplicate=False) if excluded else ()
+        settings = Settings(keep_logits, tuple(name for name, each in inside if each in excluded))
+        plan = plan_for(module, settings)
+        if module in excluded:
+            is_listed = plan.methods or plan.left or looks_fusable(module)
+            plan = Plan(left=("it is excluded",) if is_listed else ())
+        classes.apply(module, plan, settings)
+        plans[module] = plan
+        absorbed.update({module.get_submodule(name): op for name, op in plan.absorbed})
+
+    for module in modules.values():
+        visit(module)
+
+    report = PatchReport()
+    for name, module in modules.items():
+        plan, kind = plans[module], type(module).__name__
+        if module in absorbed:
+            report.replaced[name] = Entry(kind, f"part of {absorbed[module]}")
+        elif plan.fused:
+            report.replaced[name] = Entry(kind, "; ".join([", ".join(plan.fused), *plan.left]))
+        elif plan.left or looks_fusable(module):
+            report.left[name] = Entry(kind, "; ".join(plan.left) or plan.unreadable or _NO_PATTERN)
+        if plan.code:
+            report.code[name] = plan.code
+    return report
+
+
+def looks_fusable(module: nn.Module) -> bool:
+    """Whether a user would look for this module in the report."""
+    cls = type(module)
+    if cls.__module__.startswith("fusewise."):
+        return False
+    is_leaf = next(module.children(), None) is None
+    is_gated = any(hasattr(module, name) for name in ("gate_proj", "gate_up_proj", "w3"))
+    is_named = re.search(r"(RMS|Rms|Layer)Norm(Gated)?$", cls.__name__) and is_leaf
+    is_router = cls.__name__.endswith("Router")
+    return bool(is_gated or is_named or is_router or (is_leaf and "activation" in cls.__module__))
