@@ -1,0 +1,1 @@
+"""Times whole models after fusewise.patch, against eager PyTorch, Liger and torch.compile."""

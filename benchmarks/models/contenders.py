@@ -1,0 +1,62 @@
+"""The contenders, each switched on as its users would do it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .workloads import Built, Workload
+
+
+@dataclass(frozen=True)
+class Contender:
+    # The kinds of workload that it runs.
+    kinds: tuple[str, ...]
+    # The arguments of fusewise.patch and of Liger's patching, where they are called.
+    patch: dict[str, Any] | None = None
+    liger: dict[str, Any] | None = None
+    compiles: bool = False
+
+    def runs(self, workload: Workload) -> bool:
+        return workload.kind in self.kinds
+
+
+_CAUSAL = ("causal training",)
+_COMPILABLE = (*_CAUSAL, "training", "inference")
+_ALL = (*_COMPILABLE, "generation", "cpu")
+_NO_LOGITS = {"keep_logits": False}
+
+# In the order of a run. Liger is last, as it is the likeliest to use up its time limit.
+CONTENDERS = {
+    "eager": Contender(_ALL),
+    "fusewise": Contender(_ALL, patch=_NO_LOGITS),
+    "fusewise-logits": Contender(_CAUSAL, patch={}),
+    "compile": Contender(_COMPILABLE, compiles=True),
+    "compile+fusewise": Contender(_COMPILABLE, patch=_NO_LOGITS, compiles=True),
+    "liger": Contender((*_CAUSAL, "generation"), liger={}),
+    "liger-ce": Contender(
+        _CAUSAL, liger={"cross_entropy": True, "fused_linear_cross_entropy": False}
+    ),
+}
+
+
+def apply_liger(built: Built, options: dict[str, Any]) -> None:
+    """What Trainer's use_liger_kernel calls. It changes transformers for the whole process."""
+    import torch.distributed.tensor  # noqa: F401 (Liger uses it without importing it)
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    _apply_liger_kernel_to_instance(model=built.model, **options)
+
+
+def apply_compile(built: Built, workload: Workload, device: str) -> None:
+    from torch._inductor import config
+
+    # Otherwise a launch configuration chosen while the GPU was shared would be kept.
+    config.autotune_local_cache = False
+    # Only a trial compiles on the CPU, where Inductor would take minutes.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    for block in built.blocks:
+        block.compile(backend=backend)
+    if workload.kind == "causal training":
+        model: Any = built.model
+        model.loss_function = torch.compile(model.loss_function, backend=backend)

@@ -1,0 +1,40 @@
+"""What `patch` must reach, and how a row stands against it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..targets import Check
+from .workloads import OPTIONAL, WORKLOADS
+
+LONGEST_PATCH_S = 2
+# Their logits are a large part of the peak.
+_LARGE_VOCABULARY = ("llama_train", "qwen3_train")
+
+
+def ratios(name: str) -> Iterator[tuple[str, str, str, float]]:
+    """A contender, its figure, a peer, and the most that it may be as a share of the peer's."""
+    kind = WORKLOADS[name].kind
+    if kind in ("cpu", "generation"):
+        yield "fusewise", "ms", "eager", 1.0 if kind == "cpu" else 0.65
+    elif name not in OPTIONAL:
+        yield "fusewise", "ms", "compile", 1.0
+        if kind != "inference":
+            yield "fusewise", "gib", "compile", 0.75 if name in _LARGE_VOCABULARY else 1.0
+        if kind == "causal training":
+            yield "fusewise", "gib", "liger", 1.0
+            yield "fusewise-logits", "ms", "compile", 1.0
+            yield "fusewise-logits", "gib", "compile", 1.0
+        yield "compile+fusewise", "ms", "compile", 1.02
+
+
+def checks(name: str, measured: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, Check]]:
+    """Those that the measurements allow, each with the contender that it is about."""
+    for contender, figure, peer, bound in ratios(name):
+        ours, theirs = (measured.get(each, {}).get(figure) for each in (contender, peer))
+        if ours and theirs:
+            what = f"x {peer}'s memory" if figure == "gib" else f"x {peer}"
+            yield contender, Check(what, ours / theirs, bound)
+    patches = {each: values["patch_s"] for each, values in measured.items() if "patch_s" in values}
+    if patches:
+        slowest = max(patches, key=patches.__getitem__)
+        yield slowest, Check(" s to patch", patches[slowest], LONGEST_PATCH_S)

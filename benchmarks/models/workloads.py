@@ -1,0 +1,275 @@
+"""The models, their sizes and their steps. Each is built on the default device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+BF16 = torch.bfloat16
+
+# What a trial puts in place of the sizes that a transformers configuration names.
+TINY = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "num_experts": 16,
+    "num_local_experts": 8,
+    "vocab_size": 128,
+}
+LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "tie_word_embeddings": True,
+}
+QWEN3_06B = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+# The next three have small vocabularies, so that the loss does not hide the layers.
+QWEN3_30B_A3B = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 8192,
+    "experts_implementation": "grouped_mm",
+}
+GEMMA3_1B = {
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "vocab_size": 8192,
+}
+BERT_BASE = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_attention_heads": 12,
+    "vocab_size": 1024,
+}
+GPT_OSS_20B = {
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "experts_implementation": "grouped_mm",
+}
+SMALL_LLAMA = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 1000,
+}
+GPT2 = {"hidden_size": 768, "num_attention_heads": 12}
+
+
+@dataclass(frozen=True)
+class Scale:
+    tiny: bool = False
+    one_layer: bool = False
+
+    def pick(self, full: T, tiny: T) -> T:
+        return tiny if self.tiny else full
+
+    def layers(self, count: int) -> int:
+        return 1 if self.tiny or self.one_layer else count
+
+    def config(self, family: str, layers: int, sizes: dict[str, Any]) -> Any:
+        from transformers import AutoConfig
+
+        sizes = {name: self.pick(size, TINY.get(name, size)) for name, size in sizes.items()}
+        return AutoConfig.for_model(family, num_hidden_layers=self.layers(layers), **sizes)
+
+
+@dataclass(frozen=True)
+class Built:
+    model: nn.Module
+    # Takes the model or a copy of it, and returns a number that all contenders should agree on.
+    step: Callable[[Any], Tensor]
+    # What the `compile` contenders compile.
+    blocks: Sequence[nn.Module] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    kind: Literal["causal training", "training", "inference", "generation", "cpu"]
+    build: Callable[[Scale], Built]
+    library: str = "transformers"
+
+
+def _training(model: nn.Module, loss_of: Callable[[Any], Tensor], blocks: Any) -> Built:
+    def step(model: nn.Module) -> Tensor:
+        loss = loss_of(model)
+        loss.backward()
+        model.zero_grad()
+        return loss.detach()
+
+    return Built(model.train(), step, blocks)
+
+
+def _inference(model: nn.Module, output_of: Callable[[Any], Tensor], blocks: Any = ()) -> Built:
+    step = torch.no_grad()(lambda model: output_of(model).float().square().mean())
+    return Built(model.eval(), step, blocks)
+
+
+def _causal_model(config: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_config(config, dtype=BF16)
+
+
+def _causal_training(
+    title: str, family: str, layers: int, sizes: dict[str, Any], tokens: tuple[int, int]
+) -> Workload:
+    def build(scale: Scale) -> Built:
+        model = _causal_model(scale.config(family, layers, sizes))
+        ids = torch.randint(model.config.vocab_size, scale.pick(tokens, (2, 8)))
+        return _training(
+            model, lambda model: model(ids, labels=ids, use_cache=False).loss, model.model.layers
+        )
+
+    return Workload(f"{title}, training", "causal training", build)
+
+
+def _bert(scale: Scale) -> Built:
+    from transformers import AutoModelForMaskedLM
+
+    model = AutoModelForMaskedLM.from_config(scale.config("bert", 12, BERT_BASE), dtype=BF16)
+    ids = torch.randint(model.config.vocab_size, scale.pick((32, 512), (2, 8)))
+    return _training(model, lambda model: model(ids, labels=ids).loss, model.bert.encoder.layer)
+
+
+def _timm_model(name: str, scale: Scale) -> Any:
+    import timm
+
+    sizes = scale.pick({}, {"embed_dim": 64, "num_heads": 4})
+    return timm.create_model(name, depth=scale.layers(12), **sizes)
+
+
+def _vit(scale: Scale) -> Built:
+    model = _timm_model("deit3_large_patch16_224", scale).to(BF16)
+    images = torch.randn(scale.pick(64, 1), 3, 224, 224, dtype=BF16)
+    return _training(model, lambda model: model(images).float().logsumexp(-1).mean(), model.blocks)
+
+
+def _flux(scale: Scale) -> Built:
+    from diffusers import FluxTransformer2DModel
+
+    model = FluxTransformer2DModel(
+        num_layers=scale.layers(3),
+        num_single_layers=scale.layers(6),
+        num_attention_heads=scale.pick(24, 1),
+    ).to(BF16)
+    patches, words = scale.pick((4096, 512), (16, 4))
+    inputs = {
+        "hidden_states": torch.randn(1, patches, 64, dtype=BF16),
+        "encoder_hidden_states": torch.randn(1, words, 4096, dtype=BF16),
+        "pooled_projections": torch.randn(1, 768, dtype=BF16),
+        "timestep": torch.full((1,), 0.5, dtype=BF16),
+        "img_ids": 64 * torch.rand(patches, 3),
+        "txt_ids": torch.zeros(words, 3),
+    }
+    blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
+    return _inference(model, lambda model: model(**inputs).sample, blocks)
+
+
+def _wan(scale: Scale) -> Built:
+    from diffusers import WanTransformer3DModel
+
+    model = WanTransformer3DModel(
+        num_layers=scale.layers(6),
+        num_attention_heads=scale.pick(12, 1),
+        ffn_dim=scale.pick(8960, 128),
+    )
+    # The mix of dtypes that from_pretrained gives.
+    in_float32 = set(model._keep_in_fp32_modules)
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        dtype = BF16 if in_float32.isdisjoint(name.split(".")) else torch.float32
+        tensor.data = tensor.data.to(dtype)
+    video = torch.randn(1, 16, *scale.pick((5, 60, 104), (1, 4, 4)), dtype=BF16)
+    text = torch.randn(1, scale.pick(512, 8), 4096, dtype=BF16)
+    timestep = torch.full((1,), 500)
+    return _inference(model, lambda model: model(video, timestep, text).sample, model.blocks)
+
+
+def _llama_decode(scale: Scale) -> Built:
+    model = _causal_model(scale.config("llama", 16, LLAMA_1B))
+    prompt = torch.randint(100, (1, 32))
+    options = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
+    return Built(model.eval(), lambda model: model.generate(prompt, **options).float().mean())
+
+
+def _gpt_oss(scale: Scale) -> Built:
+    """The half of a decoder layer that is not attention: norm, router and experts."""
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP, GptOssRMSNorm
+
+    config = scale.config("gpt_oss", 1, GPT_OSS_20B)
+    layer = nn.Sequential(GptOssRMSNorm(config.hidden_size), GptOssMLP(config)).to(BF16)
+    for parameter in layer[1].parameters():
+        nn.init.normal_(parameter, std=0.02)
+    x = torch.randn(*scale.pick((4, 2048), (2, 8)), config.hidden_size, dtype=BF16)
+    return _training(
+        layer, lambda layer: layer(x.detach().requires_grad_())[0].square().mean(), list(layer)
+    )
+
+
+def _cpu_text(family: str, layers: int, sizes: dict[str, Any], scale: Scale) -> Built:
+    from transformers import AutoModel
+
+    model = AutoModel.from_config(scale.config(family, layers, sizes | {"use_cache": False}))
+    ids = torch.randint(100, (1, scale.pick(256, 16)))
+    return _inference(model, lambda model: model(ids).last_hidden_state)
+
+
+def _cpu_vit(scale: Scale) -> Built:
+    image = torch.randn(1, 3, 224, 224)
+    return _inference(_timm_model("vit_base_patch16_224", scale), lambda model: model(image))
+
+
+WORKLOADS = {
+    "llama_train": _causal_training("Llama 3.2 1B", "llama", 16, LLAMA_1B, (4, 2048)),
+    "qwen3_train": _causal_training("Qwen3 0.6B", "qwen3", 28, QWEN3_06B, (4, 2048)),
+    "moe_train": _causal_training("Qwen3-MoE", "qwen3_moe", 4, QWEN3_30B_A3B, (4, 2048)),
+    "gemma3_train": _causal_training("Gemma 3", "gemma3_text", 12, GEMMA3_1B, (16, 512)),
+    "bert_train": Workload("BERT, training", "training", _bert),
+    "vit_train": Workload("ViT-L, training", "training", _vit, "timm"),
+    "flux": Workload("FLUX.1, inference", "inference", _flux, "diffusers"),
+    "wan": Workload("Wan, inference", "inference", _wan, "diffusers"),
+    "llama_decode": Workload("Llama 3.2 1B, 16 tokens by `generate`", "generation", _llama_decode),
+    "gpt_oss": Workload("gpt-oss layer, training", "training", _gpt_oss),
+    "llama_cpu": Workload(
+        "small Llama, inference", "cpu", functools.partial(_cpu_text, "llama", 4, SMALL_LLAMA)
+    ),
+    "gpt2_cpu": Workload("GPT-2, inference", "cpu", functools.partial(_cpu_text, "gpt2", 2, GPT2)),
+    "bert_cpu": Workload(
+        "BERT, inference", "cpu", functools.partial(_cpu_text, "bert", 12, BERT_BASE)
+    ),
+    "vit_cpu": Workload("ViT-B, inference", "cpu", _cpu_vit, "timm"),
+}
+OPTIONAL = ("gpt_oss",)
+_ON_CPU = [name for name, workload in WORKLOADS.items() if workload.kind == "cpu"]
+GROUPS = {
+    "gpu": [name for name in WORKLOADS if name not in (*_ON_CPU, *OPTIONAL)],
+    "llama": ["llama_train", "llama_decode"],
+    "cpu": _ON_CPU,
+}
