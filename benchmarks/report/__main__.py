@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from . import chart, tables
+from . import chart, models, tables
 from .results import Result, Results, load, ran
 
 CHART = "docs/speed.svg"
@@ -29,7 +29,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "summary": tables.summary,
     "headline": tables.headline,
     "products": tables.products,
-    "models": tables.models,
+    "models": models.tables,
     "footprint": tables.footprint,
     "misses": tables.misses,
     "every_row": tables.every_row,

@@ -14,7 +14,7 @@ Result = dict[str, Any]
 
 @dataclass
 class Results:
-    """Each row also has the `machine` and the `command` of its run."""
+    """An op's row also has the `machine` and the `command` of its run."""
 
     ops: list[Result] = field(default_factory=list)
     models: list[Result] = field(default_factory=list)
@@ -36,7 +36,7 @@ def load(folder: Path) -> Results:
                 machine = run["machines"].get(row["suite"], {})
                 ops[row["label"]] = row | {"machine": machine, "command": run["command"]}
             else:
-                models[row["label"]] = row | {"machine": run["machine"]}
+                models[row["label"]] = row
     return Results(list(ops.values()), list(models.values()))
 
 

@@ -34,16 +34,16 @@ COLUMNS = {
 NOT_MEASURED = "Not measured yet."
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def _paragraphs(parts: Iterable[str]) -> str:
+def paragraphs(parts: Iterable[str]) -> str:
     return "\n\n".join(parts) or NOT_MEASURED
 
 
-def _grouped(rows: Iterable[Result], key: Callable[[Result], Hashable]) -> dict[Any, list[Result]]:
+def grouped(rows: Iterable[Result], key: Callable[[Result], Hashable]) -> dict[Any, list[Result]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
@@ -58,7 +58,7 @@ def _shape(row: Result) -> str:
     return row["shape"].replace("x", "×")
 
 
-def _check(check: Mapping[str, Any]) -> str:
+def check_text(check: Mapping[str, Any]) -> str:
     what = check["what"].replace("x ", "× ", 1)
     bound = f"{'≥' if check['at_least'] else '≤'} {check['bound']:.3g}"
     return f"{check['value']:.3f}{what} (target {bound})"
@@ -67,7 +67,7 @@ def _check(check: Mapping[str, Any]) -> str:
 def _target(row: Result) -> str:
     if not ran(row):
         return "**failed**"
-    missed = [_check(check) for check in row["checks"] if not check["met"]]
+    missed = [check_text(check) for check in row["checks"] if not check["met"]]
     return "**miss**: " + "; ".join(missed) if missed else "met" if row["checks"] else ""
 
 
@@ -100,7 +100,7 @@ def _times(rows: Sequence[Result]) -> str:
         times = [cell(row, name) for name in names]
         return [row["name"], _shape(row), *times, *(text(row) for text in extra.values())]
 
-    return _table(["workload", "shape", *map(COLUMNS.__getitem__, names), *extra], map(line, rows))
+    return table(["workload", "shape", *map(COLUMNS.__getitem__, names), *extra], map(line, rows))
 
 
 def _sources(rows: Sequence[Result]) -> str:
@@ -111,15 +111,13 @@ def _sources(rows: Sequence[Result]) -> str:
 def _suite(rows: Sequence[Result]) -> str:
     if not rows:
         return NOT_MEASURED
-    groups = _grouped(rows, lambda row: f"{row['dtype']}, {_direction(row)}")
+    groups = grouped(rows, lambda row: f"{row['dtype']}, {_direction(row)}")
     tables = [f"### {title}\n\n{_times(group)}" for title, group in groups.items()]
-    return _paragraphs([f"Times in µs. {_sources(rows)}", *tables])
+    return paragraphs([f"Times in µs. {_sources(rows)}", *tables])
 
 
 def every_row(results: Results) -> str:
-    return _paragraphs(
-        f"## {title}\n\n{_suite(results.of(name))}" for name, title in TITLES.items()
-    )
+    return paragraphs(f"## {title}\n\n{_suite(results.of(name))}" for name, title in TITLES.items())
 
 
 def headline(results: Results) -> str:
@@ -144,7 +142,7 @@ def summary(results: Results) -> str:
         ]
 
     header = ["suite", "rows", "target met", "missed", "wins", "ties", "losses"]
-    return _table(header, map(line, TITLES))
+    return table(header, map(line, TITLES))
 
 
 def misses(results: Results) -> str:
@@ -170,33 +168,11 @@ def misses(results: Results) -> str:
         return [worst["suite"], worst["name"], f"{len(missed)} of {len(rows)}", where, result]
 
     timed = [row for suite in TITLES for row in results.of(suite)]
-    groups = _grouped(timed, lambda row: (row["suite"], row["name"]))
+    groups = grouped(timed, lambda row: (row["suite"], row["name"]))
     lines = list(filter(None, map(line, groups.values())))
     if not lines:
         return "No measured row misses its target." if timed else NOT_MEASURED
-    return _table(["suite", "workload", "rows missed", "worst row", "its result"], lines)
-
-
-def models(results: Results) -> str:
-    def line(row: Result) -> list[str]:
-        values = row["values"]
-        cells = [figure(values[n]) if n in values else "" for n in ("fusewise", "eager", "liger")]
-        shares = [
-            f"{values['fusewise'] / values[n]:.2f}× {COLUMNS[n]}"
-            for n in ("eager", "liger")
-            if n in values
-        ]
-        return [f"{row['label']} ({row['unit']})", *cells, ", ".join(shares), _target(row)]
-
-    def machine(row: Result) -> str:
-        on_cpu = {"gpu": None, "liger": None} if "CPU" in row["label"] else {}
-        return hardware(row["machine"] | on_cpu)
-
-    header = ["workload", "fusewise", "eager", "Liger", "fusewise takes", "target"]
-    return _paragraphs(
-        f"{name}: `python -m benchmarks.models`.\n\n{_table(header, map(line, rows))}"
-        for name, rows in _grouped(results.models, machine).items()
-    )
+    return table(["suite", "workload", "rows missed", "worst row", "its result"], lines)
 
 
 def footprint(results: Results) -> str:
@@ -210,7 +186,7 @@ def footprint(results: Results) -> str:
         for row in results.of("import")
         for check in row["checks"]
     ]
-    return _table(["", "measured", "target", ""], lines) if lines else NOT_MEASURED
+    return table(["", "measured", "target", ""], lines) if lines else NOT_MEASURED
 
 
 def _range(rows: Sequence[Result], peer: str) -> str:
@@ -237,6 +213,6 @@ def highlights(results: Results) -> str:
 
     header = ["", "speed against eager", "against `torch.compile`", "rows that meet their target"]
     machines = dict.fromkeys(hardware(row["machine"]) for s in suites for row in results.of(s))
-    return _paragraphs(
-        [_table(header, map(line, suites)), f"Measured on {'; and on '.join(machines)}."]
+    return paragraphs(
+        [table(header, map(line, suites)), f"Measured on {'; and on '.join(machines)}."]
     )

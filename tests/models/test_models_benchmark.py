@@ -1,27 +1,116 @@
-"""The whole-model benchmark runs, and its contenders compute the same thing."""
+"""The whole-model benchmark runs, its contenders agree, and its verdicts are right."""
 
 import json
+import os
+import time
+from contextlib import closing
 
 import pytest
 import torch
 
 pytest.importorskip("transformers")
-from benchmarks import models
+from benchmarks.models import kernels, measure, targets
+from benchmarks.models.__main__ import main
+from benchmarks.models.log import Log
+from benchmarks.models.worker import Worker
+from benchmarks.models.workloads import WORKLOADS
+from benchmarks.report import models as report
+from benchmarks.report.results import Results, load
+
+MACHINE = {"gpu": "H100", "torch": "2.11", "transformers": "5.17"}
 
 
-def test_the_tiny_benchmark(tmp_path):
+def log_at(path, **machine):
+    run = {"command": "the command", "started": "now", "machine": MACHINE | machine}
+    return Log(path, run, tiny=False, profile=False)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_contenders_agree(name):
+    pytest.importorskip(WORKLOADS[name].library)
+    settings = measure.Settings("cpu", rounds=1, threads=torch.get_num_threads(), tiny=True)
+    row = measure.in_turns(name, ["eager", "fusewise"], settings)
+    assert row["fusewise"]["result"] == pytest.approx(row["eager"]["result"], rel=0.02)
+
+
+def test_a_tiny_run_reaches_the_report(tmp_path):
     path = tmp_path / "models.json"
-    models.main(["--tiny", "--rounds=1", f"--threads={torch.get_num_threads()}", f"--json={path}"])
-    times = [row for row in json.loads(path.read_text())["rows"] if row["unit"] == "ms"]
-    assert len(times) == 5
-    for row in times:
-        assert not row["errors"]
-        assert row["values"]["fusewise"] > 0
-        for result in row["result_rms"].values():
-            assert result == pytest.approx(row["result_rms"]["eager"], rel=0.02)
+    options = ["--tiny", "--rounds=1", "--threads=1", "--contenders=fusewise", f"--json={path}"]
+    assert main(["llama", *options]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert [row["label"] for row in rows] == ["llama_train", "llama_decode"]
+    assert "| Llama 3.2 1B, training |" in report.tables(Results(models=rows))
+    with pytest.raises(SystemExit, match="--tiny"):
+        load(tmp_path)
 
 
-def test_a_miss_is_reported():
-    row = {"label": "llama, training step", "values": {"eager": 9, "liger": 5, "fusewise": 6}}
-    (check,) = models._checks(row)
-    assert (check.value, check.bound, check.met) == (1.2, 1.02, False)
+@pytest.mark.parametrize(
+    "arguments", [["lama"], ["--contenders=egaer"], ["cpu", "--contenders=compile"], ["--rounds=0"]]
+)
+def test_bad_arguments_are_refused(arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+
+
+def test_a_worker_outlives_a_timeout_and_a_crash():
+    with closing(Worker({"GREETING": "hello"}, os.getpid)) as worker:
+        with pytest.raises(TimeoutError):
+            worker.call(0.1, time.sleep, 600)
+        with pytest.raises(RuntimeError, match="terminated"):
+            worker.call(60, os._exit, 1)
+        assert worker.call(60, os.getenv, "GREETING") == "hello"
+
+
+@pytest.mark.parametrize(
+    ("name", "met"),
+    [
+        ("llama_train", [True, False, False, False, True, True, False]),
+        ("moe_train", [True, True, False, False, True, True, False]),
+        ("vit_train", [True, True, True, False]),
+        ("flux", [True, True, False]),
+        ("llama_decode", [False, False]),
+        ("bert_cpu", [True, False]),
+    ],
+)
+def test_targets(name, met):
+    measured = {
+        "eager": {"ms": 150},
+        "compile": {"ms": 100, "gib": 10},
+        "liger": {"ms": 120, "gib": 7},
+        "fusewise": {"ms": 99, "gib": 8, "patch_s": 3},
+        "fusewise-logits": {"ms": 101, "gib": 10},
+        "compile+fusewise": {"ms": 101},
+    }
+    assert [check.met for _, check in targets.checks(name, measured)] == met
+
+
+def test_a_merge_checks_again(tmp_path):
+    path = tmp_path / "models.json"
+    first = log_at(path)
+    first.add("wan", "compile", {"ms": 10, "first_step_s": 2, "one_layer_cold_s": 30})
+    first.add("wan", "fusewise", {"ms": 12, "first_step_s": 1, "glue_ms": 3, "kernels": 70})
+    first.add("wan", "compile+fusewise", {"error": "TimeoutError: over the limit"})
+    text = report.tables(load(tmp_path))
+    for part in ("**miss**: `fusewise` 1.200× compile", "1 not checked", "timed out", "2.0 (30)"):
+        assert part in text
+
+    second = log_at(path)
+    second.merge([("wan", "fusewise")])
+    second.add("wan", "fusewise", {"ms": 9})
+    (row,) = load(tmp_path).models
+    assert [(check["value"], check["met"]) for check in row["checks"]] == [(0.9, True)]
+    with pytest.raises(SystemExit, match="gpu H100"):
+        log_at(path, gpu="H200").merge([("wan", "fusewise")])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [
+        ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "products"),
+        ("void pytorch_flash::flash_fwd_kernel<cutlass::bfloat16_t>", "attention"),
+        ("triton_poi_fused__scaled_dot_product_flash_attention_3", "glue"),
+        ("void at::native::vectorized_elementwise_kernel<4>", "glue"),
+    ],
+)
+def test_kinds_of_kernel(kernel, kind):
+    assert kernels.kind_of(kernel) == kind

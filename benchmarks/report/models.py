@@ -1,0 +1,83 @@
+"""The report's tables of whole models."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from ..log import figure
+from ..models.contenders import CONTENDERS
+from ..models.measure import Measurement
+from ..models.workloads import WORKLOADS
+from .results import Result, Results, hardware
+from .tables import check_text, grouped, paragraphs, table
+
+
+def _time(measured: Measurement) -> str:
+    memory = f" ({measured['gib']:.1f})" if "gib" in measured else ""
+    return figure(measured["ms"]) + memory
+
+
+def _glue(measured: Measurement) -> str:
+    return f"{measured['glue_ms']:.1f} ({measured['kernels']})" if "glue_ms" in measured else ""
+
+
+def _start(measured: Measurement) -> str:
+    patch = f"{measured['patch_s']:.2f} + " if "patch_s" in measured else ""
+    cold = f" ({measured['one_layer_cold_s']:.0f})" if "one_layer_cold_s" in measured else ""
+    return f"{patch}{measured['first_step_s']:.1f}{cold}"
+
+
+def _share(row: Result) -> str:
+    times = {name: each["ms"] for name, each in row["contenders"].items() if "ms" in each}
+    peers = [peer for peer in ("eager", "compile") if {peer, "fusewise"} <= times.keys()]
+    return ", ".join(f"{times['fusewise'] / times[peer]:.2f}× {peer}" for peer in peers)
+
+
+def _target(row: Result) -> str:
+    missed = [f"`{c['contender']}` {check_text(c)}" for c in row["checks"] if not c["met"]]
+    parts = ["**miss**: " + "; ".join(missed)] if missed else ["met"] if row["checks"] else []
+    if row["unchecked"]:
+        parts.append(f"{row['unchecked']} not checked")
+    return "; ".join(parts)
+
+
+def _by_contender(
+    rows: Sequence[Result],
+    text: Callable[[Measurement], str],
+    extra: Sequence[tuple[str, Callable[[Result], str]]] = (),
+) -> str:
+    names = [name for name in CONTENDERS if any(name in row["contenders"] for row in rows)]
+
+    def cell(measured: Measurement | None) -> str:
+        if measured is None:
+            return ""
+        if "error" in measured:
+            return "timed out" if measured["error"].startswith("TimeoutError") else "failed"
+        return text(measured)
+
+    def line(row: Result) -> list[str]:
+        cells = [cell(row["contenders"].get(name)) for name in names]
+        return [WORKLOADS[row["label"]].title, *cells, *(column(row) for _, column in extra)]
+
+    header = ["workload", *(f"`{name}`" for name in names), *(title for title, _ in extra)]
+    return table(header, map(line, rows))
+
+
+def _section(rows: Sequence[Result], on_cpu: bool) -> Iterator[str]:
+    unused = {"gpu": None, "liger": None} if on_cpu else {}
+    runs = [measured["run"] for row in rows for measured in row["contenders"].values()]
+    sources = " ".join(
+        dict.fromkeys(f"{hardware(run['machine'] | unused)}: `{run['command']}`." for run in runs)
+    )
+    yield f"A step in ms{'' if on_cpu else ', with its peak GiB in brackets'}. {sources}"
+    yield _by_contender(rows, _time, [("`fusewise` takes", _share), ("targets", _target)])
+    if not on_cpu:
+        yield "Glue in ms, with the number of all kernels in brackets:"
+        yield _by_contender(rows, _glue)
+        yield "Seconds for `patch` + the first step, with the cold one-layer step in brackets:"
+        yield _by_contender(rows, _start)
+
+
+def tables(results: Results) -> str:
+    groups = grouped(results.models, lambda row: WORKLOADS[row["label"]].kind == "cpu")
+    return paragraphs(
+        part for on_cpu in sorted(groups) for part in _section(groups[on_cpu], on_cpu)
+    )
