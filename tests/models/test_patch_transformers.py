@@ -18,8 +18,6 @@ from tiny_models import (
 )
 
 import fusewise
-from fusewise._patching.rule import path_of
-from fusewise._patching.table import RULES
 
 transformers = pytest.importorskip("transformers")
 

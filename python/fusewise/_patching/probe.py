@@ -21,6 +21,7 @@ from .subclass import WRAPPED_FORWARD, original_class
 TOKENS, WIDTH = 12, 16
 # Relative to the largest value in a row. The first tells exact gelu from its tanh form.
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2**-5}
+_CANCELLATION = 1e-6  # In PyTorch's derivative of a sigmoid near 1.
 
 
 class Samples:
@@ -80,6 +81,7 @@ def compare(fused: Callable[..., Any], original: Callable[..., Any], *inputs: Te
         results.append((y.detach(), *torch.autograd.grad(y, x, grad)))
     for what, found, expected in zip(("values", "gradients"), *results, strict=True):
         allowed = TOLERANCES[inputs[0].dtype] * expected.abs().amax(-1, keepdim=True)
+        allowed += _CANCELLATION * (what == "gradients")
         is_alike = (found.shape, found.dtype) == (expected.shape, expected.dtype)
         # In 16 bits the original's gradient is mostly its own rounding.
         is_noise = what == "gradients" and found.itemsize == 2
@@ -116,13 +118,15 @@ def _probe(module: nn.Module, formula: Formula, dtype: torch.dtype) -> tuple[str
     widths = [*shapes.values(), getattr(module, "normalized_shape", None)]
     width = next((shape[-1] for shape in widths if shape), getattr(module, "group_size", 0) or WIDTH)
     if formula.kind == "router":
-        inputs = [samples.normal(TOKENS, width)]
+        # Some are handed the experts' bias.
+        biases = [samples.normal(shape[0]) / 4 for shape in widths if shape and len(shape) == 2]
+        inputs = [samples.normal(TOKENS, width), *biases][: len(formula.parameters)]
     else:
         inputs = [samples.tokens(width), samples.normal(TOKENS, width)][: len(formula.data)]
 
     call = formula.prepare(miniature, *inputs)
     if call is None:
-        raise Unsupported(f"{formula.name} does not take its options")
+        raise Unsupported(f"{formula.name} does not cover its options")
     forward = original_class(type(module)).forward
     compare(
         lambda *args: _comparable(formula.prepare(miniature, *args).run()),

@@ -82,6 +82,34 @@ def _replace_half_tables(found: Found) -> Term:
     return prepare(_rope, found["X"], cos, sin, None, False, found.dtype)
 
 
+def _unzipped(x: Any, cos: Any, sin: Any, dtype: Any) -> OpCall | None:
+    if isinstance(x, Normed) or x.ndim == 0 or x.shape[-1] % 2:
+        return None
+    halves = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
+    return _rope(halves, cos, sin, None, False, dtype)
+
+
+def _replace_unzipped(found: Found) -> Term:
+    cos, sin = (term("call", _twice, found[name]) for name in ("COS", "SIN"))
+    return prepare(_unzipped, found["X"], cos, sin, found.dtype)
+
+
+def _tables(turns: Any) -> Any:
+    """The cosines and sines of complex numbers, each twice."""
+    if type(turns) is not Tensor or not turns.is_complex() or turns.ndim == 0:
+        return None, None
+    return torch.view_as_real(turns.resolve_conj()).movedim(-1, 0).repeat_interleave(2, -1).unbind()
+
+
+def _complex(x: Any, tables: Any, dim: Any, dtype: Any) -> OpCall | None:
+    return _rope(x, *tables, None, True, dtype) if dim in (-2, x.ndim - 1) else None
+
+
+def _replace_complex(found: Found) -> Term:
+    tables = term("call", _tables, found["TURNS"])
+    return prepare(_complex, found["X"], tables, found["DIM"], found.dtype)
+
+
 def _turned(x: str, interleaved: bool) -> str:
     """Each pair (a, b) as (-b, a)."""
     if interleaved:
@@ -97,17 +125,22 @@ def _text(interleaved: bool) -> str:
     return f"{whole} | torch.cat(({first}, X[..., WIDTH:]), -1)"
 
 
-_A, _B = "X.chunk(2, -1)[0]", "X.chunk(2, -1)[1]"
+def _halves_text(a: str, b: str) -> str:
+    return f"torch.cat(({a} * COS - {b} * SIN, {b} * COS + {a} * SIN), -1)"
 
-PATTERNS = (
-    Pattern("rope", "rope", _text(False), functools.partial(_replace, False), _takes),
-    Pattern("rope", "rope", _text(True), functools.partial(_replace, True), _takes),
-    # With one angle for each pair, as in gpt-oss.
-    Pattern(
-        "rope",
-        "rope",
-        f"torch.cat(({_A} * COS - {_B} * SIN, {_B} * COS + {_A} * SIN), -1)",
-        _replace_half_tables,
-        _takes,
-    ),
+
+_PAIRS = "torch.view_as_complex(X.reshape(*X.shape[:-1], -1, 2))"
+
+PATTERNS = tuple(
+    Pattern("rope", "rope", text, replacement, _takes)
+    for text, replacement in (
+        (_text(False), functools.partial(_replace, False)),
+        (_text(True), functools.partial(_replace, True)),
+        # With one angle for each pair, as in gpt-oss.
+        (_halves_text("X.chunk(2, -1)[0]", "X.chunk(2, -1)[1]"), _replace_half_tables),
+        # Neighbours go in and halves come out, as in DeepSeek-V3.
+        (_halves_text("X[..., 0::2]", "X[..., 1::2]"), _replace_unzipped),
+        # A product of complex numbers, as in Llama 4.
+        (f"torch.view_as_real({_PAIRS} * TURNS).flatten(DIM)", _replace_complex),
+    )
 )

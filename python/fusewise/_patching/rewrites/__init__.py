@@ -10,13 +10,14 @@ import functools
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..causal_loss import stock_loss
 from ..source import Unsupported, definition_of, innermost, rebuilt
 from . import functions, gates, loss, projections, residuals
 from .body import Body, Site, path_of
 from .callees import Callee, callee_at
+from .flow import Branch
 
 Path = tuple[str, ...]
 
@@ -39,7 +40,7 @@ def rewrite(
     for path, callee in callees.items():
         if callee and callee.submodule in excluded:
             callees[path] = None
-            if callee.formula:
+            if callee.role == "activation":
                 notes.append(Site("", f"its {callee.submodule} is excluded"))
     stock = None
     if loss.LOSS in paths:
@@ -48,7 +49,25 @@ def rewrite(
         except Unsupported as error:
             notes.append(Site("", f"no cross_entropy, because {error}"))
     found = _rewrite(forward, definition, tuple(callees.items()), stock, keep_logits)
-    return found._replace(sites=(*found.sites, *notes))
+    sites = [site for site in found.sites if all(_may_run(b, module) for b in site.branches)]
+    if not any(site.op for site in sites) and found.sites:
+        found = Rewritten(None, None, ())
+    return found._replace(sites=(*sites, *notes))
+
+
+def _may_run(branch: Branch, module: nn.Module) -> bool:
+    """False if the module's options rule it out, such as `self.use_rope`."""
+    if branch.test is None:
+        return True
+    for node in ast.walk(branch.test):
+        match node:
+            case ast.Attribute(_, "training") | ast.Call() | ast.NamedExpr():
+                return True
+    try:
+        value = eval(compile(ast.Expression(branch.test), "<test>", "eval"), {"self": module})
+    except Exception:  # It needs more than the module.
+        return True
+    return isinstance(value, Tensor) or bool(value) == branch.when
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .callees import Callee, Role
-from .flow import VIEW_METHODS, Flow
+from .flow import VIEW_METHODS, Branch, Flow
 
 
 class Site(NamedTuple):
@@ -16,6 +16,7 @@ class Site(NamedTuple):
     op: str
     obstacle: str | None = None
     absorbed: tuple[str, ...] = ()
+    branches: tuple[Branch, ...] = ()
 
 
 def path_of(node: ast.expr) -> tuple[str, ...] | None:
@@ -107,10 +108,11 @@ class Body:
 
     # Changes.
 
-    def note(self, op: str, *callees: Callee) -> None:
+    def note(self, node: ast.AST, op: str, *callees: Callee) -> None:
         obstacle = next((callee.obstacle for callee in callees if callee.obstacle), None)
         absorbed = tuple(c.submodule for c in callees if c.submodule and c.formula)
-        self.sites.append(Site(op, obstacle and f"no {op} while {obstacle}", absorbed))
+        reason = obstacle and f"no {op} while {obstacle}"
+        self.sites.append(Site(op, reason, absorbed, self.flow.branches_around(node)))
 
     def replace(self, node: ast.expr, helper: Any, *args: Any, keywords: Any = ()) -> None:
         """Puts a call in its place. What is not a node is passed as a constant."""

@@ -33,6 +33,12 @@ class Binding:
     readers: list[ast.Name] = field(default_factory=list)
 
 
+@dataclass(eq=False)
+class Branch:
+    test: ast.expr | None
+    when: bool
+
+
 Variables = dict[str, frozenset[Binding]]
 
 
@@ -106,6 +112,9 @@ class Flow:
             return False
         return self._blocks[first][: len(self._blocks[second])] == self._blocks[second]
 
+    def branches_around(self, node: ast.AST) -> tuple[Branch, ...]:
+        return tuple(part for part in self._blocks[node] if isinstance(part, Branch))
+
     def is_quiet(self, first: ast.AST, second: ast.AST) -> bool:
         """Whether nothing between the two can change a tensor."""
         return all(map(_is_quiet, self._between(first, second)))
@@ -161,13 +170,13 @@ class Flow:
                 self._assign(target, None)
             case ast.If(test, body, otherwise):
                 self._visit(test)
-                self._branches(body, otherwise)
+                self._branches(test, body, otherwise)
             case ast.IfExp(test, body, otherwise):
                 self._visit(test)
-                self._branches([body], [otherwise])
+                self._branches(test, [body], [otherwise])
             case ast.BoolOp(_, [first, *rest]) | ast.Compare(first, [_, _, *_], rest):
                 self._visit(first)
-                self._branches(*([part] for part in rest))
+                self._branches(None, *([part] for part in rest))
             case _ if isinstance(node, _CLOSURES + _UNORDERED):
                 for name in _loads(node):
                     self._read(name)
@@ -199,10 +208,10 @@ class Flow:
             case _:
                 self._visit(target)
 
-    def _branches(self, *branches: Iterable[ast.AST]) -> None:
+    def _branches(self, test: ast.expr | None, *branches: Iterable[ast.AST]) -> None:
         before, outer, ends = self._variables, self._block, []
-        for branch in branches:
-            self._variables, self._block = before, (*outer, object())
+        for number, branch in enumerate(branches):
+            self._variables, self._block = before, (*outer, Branch(test, number == 0))
             for node in branch:
                 self._visit(node)
             ends.append(self._variables)

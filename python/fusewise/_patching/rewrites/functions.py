@@ -22,10 +22,10 @@ def rewrite(body: Body) -> None:
         for norm_call, norm, exposed in norms:
             args = norm.prepare, exposed, norm_call.func, *norm_call.args
             body.replace(norm_call, norm_later, *args, keywords=norm_call.keywords)
-            body.note("rms_norm_rope", norm)
+            body.note(call, "rms_norm_rope", norm)
         body.replace(call, run, function.prepare, call.func, *call.args, keywords=call.keywords)
         if all(norm.obstacle for _, norm, _ in norms):
-            body.note(function.name)
+            body.note(call, function.name)
 
 
 _OTHER_ROLES: Any = ("activation", "norm", "gated norm", "gate", "router")

@@ -45,7 +45,7 @@ def rewrite(body: Body) -> None:
         called = [callee.submodule for _, callee in after if callee.obstacle]
         op = "gated_linear" if after and not called else "gated_act"
         before = f" before the module {called[0]}" if called else ""
-        body.note(f"{op}({activation.name}){before}", activation)
+        body.note(product, f"{op}({activation.name}){before}", activation)
 
 
 def _activated(body: Body, product: ast.BinOp) -> tuple[ast.Call, Callee, ast.expr, ast.expr] | None:

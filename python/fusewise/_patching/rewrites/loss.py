@@ -26,7 +26,7 @@ def rewrite(body: Body, stock: Any, keep_logits: bool) -> None:
         body.replace(call, head.method("loss"), call.func, *call.args, keywords=call.keywords)
     uses = None if keep_logits or len(calls) > 1 else _Uses(body, calls[0])
     if uses is None or not uses.are_known:
-        body.note("cross_entropy")
+        body.note(calls[0], "cross_entropy")
         if not keep_logits:
             body.sites.append(Site("", "its code needs the logits, so they are kept"))
         return
@@ -34,9 +34,9 @@ def rewrite(body: Body, stock: Any, keep_logits: bool) -> None:
     for call, projection in uses.projections:
         context = (ast.Name(name, ast.Load()) for name in (body.self_name, "labels"))
         body.replace(call, head.method("project"), call.func, call.args[0], *context)
-        body.note("linear_cross_entropy", projection)
+        body.note(calls[0], "linear_cross_entropy", projection)
         if projection.obstacle:
-            body.note("cross_entropy")
+            body.note(calls[0], "cross_entropy")
     for call in uses.tanh:
         body.replace(call, ast.Attribute(call.args[0], "tanh", ast.Load()))
     for name in uses.returned:

@@ -35,7 +35,7 @@ def rewrite(body: Body) -> None:
         for call, _ in group:
             body.replace(call, shared.method("project"), call.func, call.args[0])
         if not any(callee.obstacle for _, callee in group):
-            body.note("shared input gradient")
+            body.note(first, "shared input gradient")
 
 
 class SharedInput:

@@ -44,10 +44,10 @@ def rewrite(body: Body) -> None:
         if earlier:
             fused |= dict.fromkeys(earlier, (norm.prepare, call.func))
             detours += [branch.test for branches in earlier.values() for branch in branches]
-            body.note(f"add_{norm.name}", norm)
+            body.note(call, f"add_{norm.name}", norm)
         elif later:
             joins += later
-            body.note("residual gradient", norm._replace(formula=None))
+            body.note(call, "residual gradient", norm._replace(formula=None))
         else:
             continue
         norms.append((call, norm))
