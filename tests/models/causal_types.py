@@ -70,7 +70,8 @@ _INDEXER = {
     "indexer_compress_ratio": 2,
 }
 _CONVOLUTION = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
-_GEMMA4 = {"enable_moe_block": True}
+_GEMMA4 = {"global_head_dim": 16}
+_LLAMA4 = {"num_hidden_layers": 2, "no_rope_layers": [1, 0], "moe_layers": [1], "layer_types": None}
 OVERRIDES = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {
@@ -78,18 +79,53 @@ OVERRIDES = {
         "ffn_config": {"hidden_size": HIDDEN, "moe_top_k": 2},
     },
     "falcon_h1": {"mamba_d_ssm": 64},
-    "gemma4_text": _GEMMA4,
+    "gemma4": {"text_config": _GEMMA4},
+    "gemma4_text": _GEMMA4 | {"enable_moe_block": True},
+    "gemma4_unified": {"text_config": _GEMMA4},
+    "gemma4_unified_text": _GEMMA4,
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 6},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
+    "inkling2_loop_text": {
+        "num_hidden_layers": 4,
+        "layer_types": None,
+        "n_layers_per_attn_res_block": 1,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 3,
+    },
     "jamba": _HYBRID,
+    "kolibri1_1": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "indexed_attention", "indexed_attention"],
+        "mlp_only_layers": [0],
+        "head_dim": 16,
+        "index_num_heads": 2,
+        "index_layers": [1],
+        "kv_source_layers": [0, 1, 1],
+    },
+    "lara_mini": {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "lfm2": _CONVOLUTION | {"full_attn_idxs": [1], "block_multiple_of": 8},
     "lfm2_moe": _CONVOLUTION,
+    "llama4": {"text_config": _LLAMA4},
+    "llama4_text": _LLAMA4,
     "mamba2": {"num_heads": 8},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
     "recurrent_gemma": {"num_hidden_layers": 3},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "reformer": {
+        "axial_pos_embds": False,
+        "attn_layers": ["local", "local"],
+        # It reseeds the generator before each dropout.
+        "hidden_dropout_prob": 0.0,
+        "local_attention_probs_dropout_prob": 0.0,
+    },
+    "xlstm": {"num_heads": 2, "qk_dim_factor": 1.0, "norm_eps": 0.1},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+        "attention_hidden_size": None,
+        "attention_head_dim": None,
+    },
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -99,7 +135,7 @@ class CannotBuild(Exception):
 
 
 def _layers_to_keep(tables, count):
-    """The first layer of each kind, and more from the start until there are two."""
+    """The first layer of each kind, where `tables` have an entry for each layer."""
     kinds = [repr([table[i] for table in tables]) for i in range(count)]
     kept = {kinds.index(kind) for kind in kinds}
     if len(kept) > MOST_LAYERS:
@@ -122,6 +158,9 @@ def _options(default, changes):
             options[name] = [_TINY[name]] * len(value)
         elif name in _NEEDED.split() and value is None:
             options[name] = _TINY[name]
+        elif name in ("rms_norm_eps", "norm_eps"):
+            # Heads this small are often near 0, where a norm would magnify every rounding.
+            options[name] = 1e-3
         elif name in _TOKENS and value is not None:
             options[name] = _TOKENS[name]
 
@@ -173,6 +212,12 @@ def randomize(model):
             else:
                 # Around the initial value, which is 0 for some norms and 1 for others.
                 tensor.copy_(noise * 0.2 + (0 if name.endswith("bias") else tensor))
+        for module in model.modules():
+            # Gemma 4 leaves the scale of its scores to this weight. With 1, the softmax is so
+            # sharp that it magnifies every rounding.
+            if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+                for weight in module.q_norm.parameters():
+                    weight *= weight.shape[-1] ** -0.5
     return model.eval()
 
 

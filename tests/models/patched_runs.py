@@ -64,9 +64,9 @@ def total(calls, names):
     return sum(calls[name] for name in names)
 
 
-def assert_layers_fused(calls, layers=2):
+def assert_layers_fused(calls, layers=2, gates=2):
     """The gates, norms and rotary embedding of a decoder ran as our ops."""
-    assert calls["gated_act"] >= layers, calls
+    assert calls["gated_act"] >= gates, calls
     assert total(calls, NORMS) >= 2 * layers + 1, calls
     assert total(calls, ROTATIONS) >= layers, calls
 

@@ -152,7 +152,9 @@ def output_dtypes(model, precision, names):
     def note(name, module, inputs, output):
         seen[name] = dtypes_of(output)
 
-    hooks = [model.get_submodule(n).register_forward_hook(functools.partial(note, n)) for n in names]
+    hooks = [
+        model.get_submodule(n).register_forward_hook(functools.partial(note, n)) for n in names
+    ]
     with in_16_bits(model, precision):
         model(**batch(model.device))
     for hook in hooks:

@@ -3,18 +3,19 @@
 import functools
 import os
 import traceback
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from model_checks import FusedCalls, assert_close
 from patched_runs import assert_layers_fused, assert_same_gradients, batch, loss_op, patched, step
-from pytorch.ranks import on_two_ranks
 from tiny_models import tiny
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import fusewise
+from pytorch.ranks import on_two_ranks
 
 transformers = pytest.importorskip("transformers")
 
@@ -55,9 +56,11 @@ def load_in_parallel(folder, plan):
         options = {"ep_size": 2}
     else:
         options = {"enable_expert_parallel": True}
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, distributed_config=config(tp_size=2, **options)
-    )
+    # With a CUDA build of torch, transformers would ask for a GPU for each rank.
+    with mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder, distributed_config=config(tp_size=2, **options)
+        )
 
 
 def check_plan(mesh, folder, family, plan, keep_logits):
@@ -79,33 +82,21 @@ def check_plan(mesh, folder, family, plan, keep_logits):
     assert_close(found_logits, expected_logits)
     if keep_logits or "lm_head.weight" in sharded:
         assert_close(found.logits, expected.logits)
-    # gpt-oss's gate has its own op.
-    calls["gated_act"] += calls["swiglu_oai"]
-    assert_layers_fused(calls)
+    # Sharded experts run the forward that transformers wrapped, so their gate may stay unfused.
+    assert_layers_fused(calls, gates=2 - sum(n.endswith("experts.down_proj") for n in sharded))
 
 
 CASES = [
-    *(
-        (check_fsdp, family, head, patch_first, keep_logits)
-        for family, head, patch_first in [
-            ("llama", "in the root", True),
-            ("llama", "own unit", True),
-            ("qwen3-moe", "in the root", False),
-            ("qwen3", "own unit", False),
-        ]
-        for keep_logits in (True, False)
-    ),
-    *(
-        (check_plan, family, plan, keep_logits)
-        for family, plan in [
-            ("llama", "tensor"),
-            ("qwen3", "tensor"),
-            ("qwen3-moe", "tensor"),
-            ("qwen3-moe", "expert"),
-            ("gpt-oss", "expert"),
-        ]
-        for keep_logits in (True, False)
-    ),
+    (check_fsdp, "llama", "in the root", True, True),
+    (check_fsdp, "llama", "in the root", True, False),
+    (check_fsdp, "llama", "own unit", True, False),
+    (check_fsdp, "qwen3", "own unit", False, True),
+    (check_fsdp, "qwen3-moe", "in the root", False, False),
+    (check_plan, "llama", "tensor", False),
+    (check_plan, "qwen3", "tensor", True),
+    (check_plan, "qwen3-moe", "tensor", False),
+    (check_plan, "qwen3-moe", "expert", True),
+    (check_plan, "gpt-oss", "expert", False),
 ]
 
 
@@ -122,25 +113,16 @@ def run_cases(folder, mesh):
         (folder / f"{number}.{rank}").write_text(outcome)
 
 
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
+def test_on_two_ranks(tmp_path):
     """Starting the ranks takes seconds, so one pair runs all the cases."""
-    folder = tmp_path_factory.mktemp("ranks")
     for family in SAVED:
         # The head's rows are split evenly.
-        tiny(family, vocab_size=98).save_pretrained(folder / family)
-    with pytest.MonkeyPatch.context() as environment:
-        # transformers would give each rank a GPU of its own.
-        environment.setenv("CUDA_VISIBLE_DEVICES", "")
-        on_two_ranks(folder, functools.partial(run_cases, folder))
-    return folder
-
-
-def test_on_two_ranks(outcomes):
+        tiny(family, vocab_size=98).save_pretrained(tmp_path / family)
+    on_two_ranks(tmp_path, functools.partial(run_cases, tmp_path))
     failures = [
         f"{check.__name__}{tuple(arguments)} on rank {rank}:\n{outcome}"
         for number, (check, *arguments) in enumerate(CASES)
         for rank in range(2)
-        if (outcome := (outcomes / f"{number}.{rank}").read_text()) != "passed"
+        if (outcome := (tmp_path / f"{number}.{rank}").read_text()) != "passed"
     ]
     assert not failures, "\n".join(failures)

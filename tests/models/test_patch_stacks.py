@@ -31,13 +31,13 @@ def test_torchao_weights(device, family, patch_first, keep_logits):
     assert_layers_fused(calls)
 
 
-def compiled_steps(model, unit, device):
+def compiled_steps(model, unit, device, compiler):
     """A step at each of several lengths, and the graphs that were compiled for them."""
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return torch._dynamo.lookup_backend(compiler)(graph, inputs)
 
     torch.compiler.reset()
     for module in [model] if unit == "whole" else model.model.layers:
@@ -70,8 +70,10 @@ def test_compile(device, family, unit, keep_logits):
         # torch compiles the default, grouped_mm, only in bfloat16.
         changes |= {"mlp_only_layers": [], "experts_implementation": "batched_mm"}
     model = tiny(family, device, **changes)
-    found, graphs = compiled_steps(patched(model, keep_logits=keep_logits), unit, device)
-    expected, unpatched_graphs = compiled_steps(model, unit, device)
+    twin = patched(model, keep_logits=keep_logits)
+    found, graphs = compiled_steps(twin, unit, device, "aot_eager")
+    # Tracing the backward takes most of the time, and the reference does not need it.
+    expected, unpatched_graphs = compiled_steps(model, unit, device, "eager")
 
     for (a, a_gradients), (b, b_gradients) in zip(found, expected, strict=True):
         assert_close(a.loss, b.loss)

@@ -97,7 +97,9 @@ def test_trainer_with_label_smoothing(tmp_path, keep_logits):
     """Trainer then withholds the labels and reads the logits."""
 
     def train(model):
-        arguments = transformers.TrainingArguments(tmp_path, **ARGUMENTS, label_smoothing_factor=0.1)
+        arguments = transformers.TrainingArguments(
+            tmp_path, **ARGUMENTS, label_smoothing_factor=0.1
+        )
         trainer = transformers.Trainer(model, arguments, train_dataset=examples())
         trainer.train()
         trainer.evaluate(examples())
