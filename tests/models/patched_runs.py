@@ -25,12 +25,12 @@ def batch(device="cpu", seed=0):
     return {"input_ids": ids, "labels": labels, "use_cache": False}
 
 
-def whole(tensor):
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+def local(tensor):
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def gradients(model):
-    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    return {name: local(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
 def step(model, inputs):

@@ -79,7 +79,8 @@ SETTINGS = [
     ("cohere", {"logit_scale": 0.3, "use_qk_norm": True}),
     ("granite", {"residual_multiplier": 0.3, "logits_scaling": 2.5}),
     ("granite", {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}),
-    ("granitemoe", _AUXILIARY | {"residual_multiplier": 0.3, "logits_scaling": 2.5}),
+    ("granitemoe", {"residual_multiplier": 0.3, "logits_scaling": 2.5}),
+    ("mixtral", _AUXILIARY | {"router_jitter_noise": 0.1}),
     ("falcon_h1", {"mlp_multipliers": [0.5, 1.7], "lm_head_multiplier": 0.3}),
 ]
 
