@@ -78,6 +78,14 @@ OVERRIDES = {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2},
         "ffn_config": {"hidden_size": HIDDEN, "moe_top_k": 2},
     },
+    "dory": {
+        # Its learned scales are divided by this, and so is their noise.
+        "initializer_range": 1.0,
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "n_input_layers": 1,
+        "n_output_layers": 1,
+    },
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4": {"text_config": _GEMMA4},
     "gemma4_text": _GEMMA4 | {"enable_moe_block": True},
