@@ -162,9 +162,9 @@ class VmapLevel:
 # Modules. Their tables are several times as fast to read as their attributes.
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_SEES_MODULES = {*_HOOKS, "_parameters", "_buffers", "_modules"} <= vars(nn.Module()).keys() and all(
-    hasattr(every_module, f"_global{hooks}") for hooks in _HOOKS
-)
+_SEES_MODULES = {*_HOOKS, "_parameters", "_buffers", "_modules"} <= vars(
+    nn.Module()
+).keys() and all(hasattr(every_module, f"_global{hooks}") for hooks in _HOOKS)
 # Where `Module.compile` keeps its function on the instance.
 COMPILED_CALL = "_compiled_call_impl"
 

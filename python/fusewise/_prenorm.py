@@ -6,6 +6,7 @@
 Autograd would add the two gradients of x in a pass of its own. Here the norm's backward adds them.
 """
 
+import functools
 from typing import Any, Literal
 
 import torch
@@ -13,8 +14,9 @@ from torch import Tensor
 
 import fusewise
 
-from ._compat import arguments_of
+from ._compat import Function, arguments_of
 from ._ops.declarations import DECLARATIONS
+from ._ops.overloads import private_op
 from ._ops.registry import with_defaults
 from ._products.common import runs_separately
 
@@ -32,6 +34,16 @@ def fork_norm(
     return ForkedNorm.apply(norm, options, x, *parameters, *absent)
 
 
+@functools.cache
+def _backward_of(norm: Norm) -> tuple[Function, dict[str, Any]]:
+    """The op, and the defaults of its options in their order."""
+    name, forward = f"_{norm}_backward", getattr(torch.ops.fusewise, norm).default
+    defaults = with_defaults(forward, {})
+    arguments = arguments_of(getattr(torch.ops.fusewise, name).default)
+    options = arguments[2 + len(DECLARATIONS[norm].inputs) : -1]
+    return private_op(name), {option.name: defaults[option.name] for option in options}
+
+
 class ForkedNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, norm: Norm, options: dict[str, Any], *inputs: Any) -> tuple[Tensor, ...]:
@@ -45,9 +57,8 @@ class ForkedNorm(torch.autograd.Function):
         inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if of_y is None:
             return None, None, of_x, *[None] * (len(inputs) - 1)
-        backward = getattr(torch.ops.fusewise, f"_{ctx.norm}_backward").default
-        given = with_defaults(getattr(torch.ops.fusewise, ctx.norm).default, ctx.options)
-        options = [given[option.name] for option in arguments_of(backward)[2 + len(inputs) : -1]]
+        backward, defaults = _backward_of(ctx.norm)
+        options = [ctx.options.get(name, default) for name, default in defaults.items()]
         mask = sum(wants << i for i, wants in enumerate(wanted))
         found = backward(of_y, of_x, *inputs, *options, mask)
         return None, None, *(g if wants else None for g, wants in zip(found, wanted, strict=True))

@@ -34,9 +34,11 @@ def has_hooks(module: nn.Module) -> bool:
     """
     hooked = may_have_hooks(module) or "forward" in module.__dict__
     if (hooked or torch.is_grad_enabled()) and not torch.compiler.is_compiling():
-        if is_in_backward():
-            return _had_hooks.get(module, hooked)
-        _had_hooks[module] = hooked
+        before = _had_hooks.get(module)
+        if before is not hooked:
+            if is_in_backward():
+                return hooked if before is None else before
+            _had_hooks[module] = hooked
     return hooked
 
 

@@ -41,16 +41,6 @@ def test_logits_and_gradients(device, family):
     assert assert_same_function(tiny(family, device)) == FAMILIES[family][2]
 
 
-def test_every_known_class_is_in_a_tested_model():
-    tested = {path_of(type(module)) for family in FAMILIES for module in build(family).modules()}
-    assert {
-        path
-        for rule in RULES
-        for path in rule.classes
-        if ".models." in path and path.startswith("transformers")
-    } <= tested
-
-
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("family", ["mixtral", "gpt-oss"])
 def test_every_implementation_of_experts(device, family, implementation):

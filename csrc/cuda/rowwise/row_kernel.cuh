@@ -349,6 +349,12 @@ class RowThread {
       const Start start(args_.walk, row);
       FUSEWISE_UNROLL(n, kPrefetchedInputs<F>)
         prefetch(fragment_at(0).address_of(start, n, column));
+      // The data would push cos and sin out of L2, and then every block would wait for them.
+      FUSEWISE_UNROLL(n, kInputs) {
+        if (has(Traits::kRotaryInputs, n) && is_loaded(n) && column < args_.pairs.columns) {
+          prefetch(fragment_at(0).address_of(start, n, column));
+        }
+      }
     }
   }
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from .._compat import Function
 from .._extension import fast_call
@@ -25,6 +26,13 @@ def functional_and_out(name: str) -> tuple[Function, Function]:
 def with_fast_call(name: str, general: Function) -> Function:
     """`general`, but calls that need no conversion skip torch's parser. Dynamo cannot trace it."""
     return fast_call(name, getattr(torch.ops.fusewise, name).overloads(), general)
+
+
+def private_op(name: str) -> Function:
+    """An op that has no Python function, for calls with positional arguments."""
+    traced = getattr(torch.ops.fusewise, name).default
+    direct = with_fast_call(name, traced)
+    return lambda *args: (traced if is_dynamo_compiling() else direct)(*args)
 
 
 def _without_out(name: str) -> Function:

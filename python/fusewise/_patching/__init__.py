@@ -32,7 +32,9 @@ def patch(
     from .walk import patch_modules
 
     if not isinstance(keep_logits, bool):
-        raise TypeError(f"fusewise.patch: keep_logits is {keep_logits!r}, but must be True or False")
+        raise TypeError(
+            f"fusewise.patch: keep_logits is {keep_logits!r}, but must be True or False"
+        )
     roots = roots_of("patch", model)
     return patch_modules(dict(named_modules(roots)), keep_logits, excluded_modules(roots, exclude))
 

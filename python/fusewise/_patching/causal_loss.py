@@ -86,7 +86,9 @@ class Logits(NamedTuple):
         if abs(scale - 1) > 1e-12:
             x, bias = x * scale, None if bias is None else bias * scale
         softcap = self.outer if self.is_capped else None
-        return fusewise.linear_cross_entropy(x, self.weight, target, bias, softcap=softcap, **options)
+        return fusewise.linear_cross_entropy(
+            x, self.weight, target, bias, softcap=softcap, **options
+        )
 
 
 class Head:
@@ -102,7 +104,9 @@ class Head:
             return head(x)
         weight, bias = parameters_of(head)["weight"], parameters_of(head)["bias"]
         casts = autocasts(x.device) and x.dtype is not torch.float64
-        return Logits(x, weight, bias, torch.get_autocast_dtype(x.device.type) if casts else x.dtype)
+        return Logits(
+            x, weight, bias, torch.get_autocast_dtype(x.device.type) if casts else x.dtype
+        )
 
     def loss(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         logits = args[0] if args else keywords.get("logits")

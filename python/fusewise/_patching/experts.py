@@ -52,7 +52,9 @@ def fused_forward(experts: nn.Module, gate: Formula) -> Method:
     if any(type(parameters_of(experts).get(name)) is not nn.Parameter for name in _WEIGHTS):
         raise Unsupported("its weights are sharded or quantised")
 
-    functions = {"eager": innermost(original)} | {n: shared[n] for n in ("grouped_mm", "batched_mm")}
+    functions = {"eager": innermost(original)} | {
+        n: shared[n] for n in ("grouped_mm", "batched_mm")
+    }
     reasons = {name: _check(experts, gate, function) for name, function in functions.items()}
     if "auto" in shared:  # It chooses between the two.
         functions["auto"] = shared["auto"]
@@ -107,7 +109,9 @@ def _run(experts: Any, prepare: Any, x: Any, indices: Any, weights: Any) -> Tens
     if experts.is_transposed:
         gate_up, down = gate_up.mT, down.mT
     options = {name: value for name, value in gate.options.items() if name != "out_dtype"}
-    return fusewise.gated_experts(x, indices, weights, gate_up, down, *biases, **options).to(x.dtype)
+    return fusewise.gated_experts(x, indices, weights, gate_up, down, *biases, **options).to(
+        x.dtype
+    )
 
 
 _checked: dict[tuple[Any, ...], str | None] = {}

@@ -14,7 +14,9 @@ from .source import Unsupported, definition_of
 def pin(function: Any, known: Collection[Any], *, parameters: bool = False) -> None:
     """`known` holds attributes of `self`, constants, and if asked for, names of parameters."""
     definition = definition_of(function)
-    used: list[Any] = [a.arg for a in ast.walk(definition.args) if isinstance(a, ast.arg) and parameters]
+    used: list[Any] = [
+        a.arg for a in ast.walk(definition.args) if isinstance(a, ast.arg) and parameters
+    ]
     for statement in definition.body[bool(ast.get_docstring(definition)) :]:
         for node in ast.walk(statement):
             match node:

@@ -107,7 +107,9 @@ def probe(module: nn.Module, formula: Formula) -> tuple[str, bool]:
 def _shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
     tensors = parameters_of(module) | buffers_of(module)
     # DeepSpeed's ZeRO-3 empties a parameter, and keeps its shape aside.
-    return {n: t if t is None else tuple(getattr(t, "ds_shape", t.shape)) for n, t in tensors.items()}
+    return {
+        n: t if t is None else tuple(getattr(t, "ds_shape", t.shape)) for n, t in tensors.items()
+    }
 
 
 def _probe(module: nn.Module, formula: Formula, dtype: torch.dtype) -> tuple[str, bool]:
@@ -116,7 +118,9 @@ def _probe(module: nn.Module, formula: Formula, dtype: torch.dtype) -> tuple[str
         scale = 1 if shape is None or len(shape) < 2 else shape[-1] ** -0.5
         vars(miniature)[name] = None if shape is None else samples.normal(*shape) * scale
     widths = [*shapes.values(), getattr(module, "normalized_shape", None)]
-    width = next((shape[-1] for shape in widths if shape), getattr(module, "group_size", 0) or WIDTH)
+    width = next(
+        (shape[-1] for shape in widths if shape), getattr(module, "group_size", 0) or WIDTH
+    )
     if formula.kind == "router":
         # Some are handed the experts' bias.
         biases = [samples.normal(shape[0]) / 4 for shape in widths if shape and len(shape) == 2]

@@ -1,5 +1,7 @@
 """From a function to its syntax tree, and from a changed tree back to a function."""
 
+import __future__
+
 import ast
 import copy
 import functools
@@ -8,8 +10,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
-
-import __future__
 
 
 class Unsupported(Exception):
@@ -52,7 +52,7 @@ def _verified_definition(code: CodeType, text: str) -> ast.FunctionDef | None:
     for outer in statements:
         if not _first_line(outer) <= code.co_firstlineno <= (outer.end_lineno or 0):
             continue
-        # A call on an imported name has bytecode of its own. Notebooks compile each statement alone.
+        # A call on an imported name has bytecode of its own. Notebooks compile statements singly.
         for unit in ([*_imports(statements), outer], [outer]):
             if code in _code_objects(_compiled(ast.Module(unit, []), code)):
                 functions = (n for n in ast.walk(outer) if isinstance(n, ast.FunctionDef))

@@ -3,15 +3,15 @@
 import inspect
 from collections.abc import Collection
 
-import torch
 from torch import Tensor
 
 from .. import reference
 from .._ops.arguments import check_constant
+from .._ops.overloads import private_op
 from .._options import GateOptions
 
-_backward = torch.ops.fusewise._gated_act_backward.default
-_round_steps_backward = torch.ops.fusewise._gated_act_round_steps_backward.default
+_backward = private_op("_gated_act_backward")
+_round_steps_backward = private_op("_gated_act_round_steps_backward")
 # In the order in which the backward ops take them. Only the second has the last, `round_steps`.
 _DEFAULTS = {
     name: parameter.default

@@ -10,7 +10,9 @@ from torch import Tensor
 from .common import autocast, autocasts
 
 
-def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+def linears(
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> tuple[Tensor, ...]:
     operands = (x, *weights, *biases)
     return Linears.apply(*(map(autocast, operands) if autocasts(x.device) else operands))
 
@@ -30,15 +32,18 @@ class Linears(torch.autograd.Function):
         """Made of differentiable ops, so that it has a backward of its own."""
         x, *weights = ctx.saved_tensors
         count, wanted = len(weights), ctx.needs_input_grad
-        of_x, of_weights, of_biases = None, [None] * count, [None] * count
+        of_x = None
+        of_weights: list[Tensor | None] = [None] * count
+        of_biases = of_weights.copy()
+        rows: Any = None if x is None else x.reshape(x.shape[:-1].numel(), x.shape[-1])
         for i, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
             if grad is None:
                 continue
             leading, (outputs, width) = grad.shape[:-1], weight.shape
             flat = grad.reshape(leading.numel(), outputs)
-            of_x = flat @ weight if of_x is None else of_x.addmm_(flat, weight)
+            of_x = flat.mm(weight) if of_x is None else of_x.addmm_(flat, weight)
             if wanted[1 + i]:
-                of_weights[i] = flat.T @ x.reshape(len(flat), width)
+                of_weights[i] = flat.T.mm(rows)
             if wanted[1 + count + i]:
                 of_biases[i] = flat.sum(0)
         return None if of_x is None else of_x.view(*leading, width), *of_weights, *of_biases

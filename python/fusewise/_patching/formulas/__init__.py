@@ -1,8 +1,8 @@
 """Recognises a function or a method that, as a whole, computes what one of our ops does.
 
-    formula = formula_of_method(norm)
-    call = formula.prepare(norm, x)  # Checks the operands, and reads eps and the weight.
-    y = norm(x) if call is None else call.run()
+formula = formula_of_method(norm)
+call = formula.prepare(norm, x)  # Checks the operands, and reads eps and the weight.
+y = norm(x) if call is None else call.run()
 """
 
 import functools
@@ -132,7 +132,9 @@ def _signature(function: Any, is_method: bool) -> inspect.Signature:
     if name := vocabulary.name_of(function):
         defaults = {"input": vocabulary.NEEDED} | vocabulary.PARAMETERS.get(name, {})
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return inspect.Signature([inspect.Parameter(n, kind, default=d) for n, d in defaults.items()])
+        return inspect.Signature(
+            [inspect.Parameter(n, kind, default=d) for n, d in defaults.items()]
+        )
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
     if is_method and parameters and parameters[0].kind is parameters[0].POSITIONAL_OR_KEYWORD:
         parameters[0] = parameters[0].replace(name="self")

@@ -75,7 +75,9 @@ def _replace_gate(act: Act, interleaved: bool, found: Found) -> Term:
 
 
 def _gate_text(act: Act, interleaved: bool) -> str:
-    a, b = ("X[..., ::2]", "X[..., 1::2]") if interleaved else (f"X.chunk(2, -1)[{i}]" for i in "01")
+    a, b = (
+        ("X[..., ::2]", "X[..., 1::2]") if interleaved else (f"X.chunk(2, -1)[{i}]" for i in "01")
+    )
     # An activation in place would overwrite the caller's tensor.
     spelling = SPELLINGS[act].replace("INPLACE", "False")
     plain = f"({spelling.format(x=a)}) * {b}"

@@ -45,7 +45,9 @@ def _rms_norm(
 def _replace_rms_norm(found: Found) -> Term:
     x, weight, offset = found["X"], found["W"], found["OFFSET"] or 0.0
     rounding = rounding_of(found.value, weight, x)
-    return prepare(_rms_norm, x, found["SHAPE"], weight, offset, found["EPS"], rounding, found.dtype)
+    return prepare(
+        _rms_norm, x, found["SHAPE"], weight, offset, found["EPS"], rounding, found.dtype
+    )
 
 
 def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any, dtype: Any) -> OpCall | None:
@@ -89,7 +91,9 @@ def _gated_rms_norm(
     if x.shape[-1] % group or torch.promote_types(weight.dtype, x.dtype) is not dtype:
         return None
     x, gate = x.unflatten(-1, (-1, group)), gate.unflatten(-1, (-1, group))
-    return GroupedNorm(OpCall("gated_rms_norm", x, (gate,), options | {"out_dtype": x.dtype}), weight)
+    return GroupedNorm(
+        OpCall("gated_rms_norm", x, (gate,), options | {"out_dtype": x.dtype}), weight
+    )
 
 
 def _replace_gated(act: str, first: bool, found: Found) -> Term:

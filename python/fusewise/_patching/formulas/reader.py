@@ -200,7 +200,7 @@ class Reader:
             case ast.Name(name):
                 return variables[name] if name in variables else self._outer_variable(name)
             case ast.Attribute(owner, name):
-                return _attribute(*each(owner), name)
+                return _attribute(self.evaluate(owner, variables), name)
             case ast.Subscript(container, index):
                 return _item(*each(container, index))
             case ast.Tuple(items) | ast.List(items):
@@ -210,14 +210,16 @@ class Reader:
             case ast.Slice(start, stop, step):
                 return term("slice", *each(start, stop, step))
             case ast.IfExp(test, body, otherwise):
-                return self.evaluate(body if self._decide(test, variables) else otherwise, variables)
+                return self.evaluate(
+                    body if self._decide(test, variables) else otherwise, variables
+                )
             case ast.UnaryOp(op, operand):
                 return _operation(op, *each(operand))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return _operation(op, *each(left, right))
             case ast.Call(callee, args, keywords) if all(k.arg for k in keywords):
                 named = {str(k.arg): self.evaluate(k.value, variables) for k in keywords}
-                return self._call(*each(callee), each(*args), named)
+                return self._call(self.evaluate(callee, variables), each(*args), named)
         raise Unsupported(f"it has an expression of type {type(node).__name__}")
 
     def _outer_variable(self, name: str) -> Any:
@@ -266,7 +268,7 @@ class Reader:
     def _call(self, callee: Any, args: list[Any], keywords: Variables) -> Any:
         if has_op(callee, "attr") and not self._is_part_of_module(callee.args[0]):
             return vocabulary.torch_call(callee.args[1], [callee.args[0], *args], keywords)
-        function = self._current(callee)
+        function: Any = self._current(callee)
         if has_op(callee, "getitem") and has_op(callee.args[0], "global"):
             # A table of activations, which may make a new module each time.
             self._assume(callee.args[1], operator.eq, self._current(callee.args[1]))
@@ -284,7 +286,7 @@ class Reader:
             function, args = function.__func__, [callee.args[0], *args]
         elif isinstance(function, functools.partial) and not function.args:
             self._assume(callee, _is_partial, function.func, tuple(function.keywords.items()))
-            function, keywords = function.func, function.keywords | keywords
+            keywords, function = function.keywords | keywords, function.func
         elif re.fullmatch(r"is_\w+_available", getattr(function, "__name__", "")) and not args:
             return function()
         else:
@@ -334,7 +336,9 @@ def _item(container: Any, index: Any) -> Any:
 
 def _memory_of(value: Any) -> Any:
     """The term that made the memory which a value may be a view of."""
-    while has_op(value, "to", "contiguous", *vocabulary.VIEWS) and not has_op(value.args[0], "topk"):
+    while has_op(value, "to", "contiguous", *vocabulary.VIEWS) and not has_op(
+        value.args[0], "topk"
+    ):
         value = value.args[0]
     return value
 

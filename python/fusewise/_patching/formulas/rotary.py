@@ -102,7 +102,8 @@ def _tables(turns: Any) -> Any:
 
 
 def _complex(x: Any, tables: Any, dim: Any, dtype: Any) -> OpCall | None:
-    return _rope(x, *tables, None, True, dtype) if dim in (-2, x.ndim - 1) else None
+    cos, sin = tables
+    return _rope(x, cos, sin, None, True, dtype) if dim in (-2, x.ndim - 1) else None
 
 
 def _replace_complex(found: Found) -> Term:

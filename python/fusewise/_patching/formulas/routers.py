@@ -100,7 +100,9 @@ def _patterns() -> list[Pattern]:
     for indices in _sigmoid_choices():
         p = f"LOGITS.sigmoid().gather(OTHER_DIM, {indices})"
         patterns.append(_pattern("sigmoid_topk", False, p, indices))
-        patterns.append(_pattern("sigmoid_topk", True, f"{p} / ({p}.sum(-1, True) + 1e-20)", indices))
+        patterns.append(
+            _pattern("sigmoid_topk", True, f"{p} / ({p}.sum(-1, True) + 1e-20)", indices)
+        )
     return patterns
 
 

@@ -42,7 +42,9 @@ def reads_values(value: Any, tensor: Term) -> bool:
     """Whether it needs more of the tensor than its shape and type."""
     if not isinstance(value, Term) or value == tensor:
         return isinstance(value, Term)
-    looks_outside = value.op in ("is", "is not") or (value.op == "attr" and value.args[1] in _METADATA)
+    looks_outside = value.op in ("is", "is not") or (
+        value.op == "attr" and value.args[1] in _METADATA
+    )
     if looks_outside and value.args[0] == tensor:
         return False
     return any(reads_values(argument, tensor) for argument in value.args)

@@ -99,11 +99,15 @@ class Body:
             names = self.flow.exposed(call, consumer) if self.makers(call.args[0]) else None
         if names is None:
             return None
-        return ast.Tuple([ast.Name(n, ast.Load()) for n in names if n != self.self_name], ast.Load())
+        return ast.Tuple(
+            [ast.Name(n, ast.Load()) for n in names if n != self.self_name], ast.Load()
+        )
 
     def projects(self, node: ast.expr) -> bool:
         """Whether it is the result of a projection, which no one else has."""
-        makers = [self._callees.get(path_of(m.func)) for m in self.makers(node) if isinstance(m, ast.Call)]
+        makers = [
+            self._callees.get(path_of(m.func)) for m in self.makers(node) if isinstance(m, ast.Call)
+        ]
         return bool(makers) and all(m is not None and m.role == "projection" for m in makers)
 
     # Changes.
@@ -135,7 +139,7 @@ class Body:
         if isinstance(value, ast.expr):
             return value
         if value is None or isinstance(value, bool | str | tuple):
-            return ast.Constant(value)
+            return ast.Constant(value)  # type: ignore[arg-type]
         name = next((name for name, known in self.values.items() if known is value), None)
         name = name or self._fresh(f"_{value.__name__.strip('_')}")
         self.values[name] = value

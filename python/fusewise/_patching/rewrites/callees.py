@@ -44,13 +44,13 @@ def callee_at(path: tuple[str, ...], function: FunctionType, module: nn.Module) 
         return _submodule(value, ".".join(path[1:])) if path[1:] else None
     if isinstance(value, nn.Module):
         formula = formula_of_function(_function_of_hub_layer(value))
-        return formula and _known(formula, _of_hub_layer(value, formula))
+        return _known(formula, _of_hub_layer(value, formula)) if formula else None
     if isinstance(value, MethodType):
         is_its = value.__self__ is module and value.__name__ == path[-1] != "forward"
         formula = formula_of_method(module, path[-1]) if is_its else None
-        return formula and _known(formula, _of_method(value.__func__, formula))
+        return _known(formula, _of_method(value.__func__, formula)) if formula else None
     formula = formula_of_function(value)
-    return formula and _known(formula, _of_function(value, formula))
+    return _known(formula, _of_function(value, formula)) if formula else None
 
 
 def _function_of_hub_layer(layer: nn.Module) -> Any:
@@ -65,7 +65,7 @@ def _known(formula: Formula, prepare: Prepare) -> Callee:
 
 
 def _submodule(module: nn.Module, name: str) -> Callee:
-    cls = type(module)
+    cls: Any = type(module)
     hooks = f"its {name} has hooks" if has_hooks(module) else None
     if hasattr(module, "in_features"):
         wrapped = None if is_stock_linear(module) else f"its {name} is wrapped or quantised"
@@ -75,7 +75,9 @@ def _submodule(module: nn.Module, name: str) -> Callee:
     try:
         if formula := formula_of_method(module):
             op, _ = probe(module, formula)
-            return Callee(formula.kind, op, name, hooks, formula, _of_module(cls, cls.forward, formula))
+            return Callee(
+                formula.kind, op, name, hooks, formula, _of_module(cls, cls.forward, formula)
+            )
     except Unsupported:
         pass
     return Callee("other", original_class(cls).__name__, name)

@@ -86,7 +86,9 @@ class Flow:
         found = []
         for binding in sorted(self.reaching.get(node, ()), key=lambda b: b.position):
             others = [r for r in binding.readers if r is not node]
-            is_private = self.is_tracked(node) and all(self.attribute_of(r) in tolerated for r in others)
+            is_private = self.is_tracked(node) and all(
+                self.attribute_of(r) in tolerated for r in others
+            )
             if binding.value and is_private and self.leads_to(binding.value, node):
                 found += self.origins(binding.value, tolerated)
         return found
@@ -131,7 +133,7 @@ class Flow:
         return None if loud else detours
 
     def exposed(self, first: ast.AST, second: ast.AST) -> list[str] | None:
-        """The variables that exist at the first and are read before the second, if that is known."""
+        """The variables that exist at the first and are read before the second, if known."""
         gap = range(self._positions[first], self._positions[second])
         names = []
         for node in self._between(first, second):
@@ -178,8 +180,8 @@ class Flow:
                 self._visit(first)
                 self._branches(None, *([part] for part in rest))
             case _ if isinstance(node, _CLOSURES + _UNORDERED):
-                for name in _loads(node):
-                    self._read(name)
+                for load in _loads(node):
+                    self._read(load)
             case ast.stmt() if hasattr(node, "body") or isinstance(node, ast.Match):
                 self._irregular(node)
             case _:
@@ -193,7 +195,9 @@ class Flow:
         for binding in self.reaching[name]:
             binding.readers.append(name)
 
-    def _assign(self, target: ast.expr, value: ast.expr | None, whole: ast.expr | None = None) -> None:
+    def _assign(
+        self, target: ast.expr, value: ast.expr | None, whole: ast.expr | None = None
+    ) -> None:
         match target:
             case ast.Name(name):
                 binding = self._bindings[target]
@@ -219,7 +223,7 @@ class Flow:
         self._variables = {name: frozenset().union(*(end[name] for end in ends)) for name in before}
 
     def _irregular(self, statement: ast.stmt) -> None:
-        """A loop, `with`, `try` or `match`: any assignment in it may reach the start of any part."""
+        """A loop, `with`, `try` or `match`: any assignment in it may reach any of its parts."""
         anywhere = dict(self._variables)
         for store in _stores(statement):
             anywhere[store.id] |= {self._bindings[store]}
@@ -244,7 +248,9 @@ def _loads(node: ast.AST) -> list[ast.Name]:
 
 
 def _stores(node: ast.AST) -> list[ast.Name]:
-    return [n for n in ast.walk(node) if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)]
+    return [
+        n for n in ast.walk(node) if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)
+    ]
 
 
 def _untracked_names(function: ast.FunctionDef) -> set[str]:

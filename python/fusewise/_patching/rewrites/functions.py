@@ -16,7 +16,11 @@ from .callees import Callee, Prepare
 
 def rewrite(body: Body) -> None:
     for call, function in list(body.calls("rope")) + list(body.calls(*_OTHER_ROLES)):
-        if function.submodule is not None or function.name in ONLY_IN_GATES or not body.is_free(call):
+        if (
+            function.submodule is not None
+            or function.name in ONLY_IN_GATES
+            or not body.is_free(call)
+        ):
             continue
         norms = list(_norms_before(body, call, function)) if function.role == "rope" else []
         for norm_call, norm, exposed in norms:
@@ -31,7 +35,9 @@ def rewrite(body: Body) -> None:
 _OTHER_ROLES: Any = ("activation", "norm", "gated norm", "gate", "router")
 
 
-def _norms_before(body: Body, rope: ast.Call, function: Callee) -> Iterator[tuple[Any, Callee, Any]]:
+def _norms_before(
+    body: Body, rope: ast.Call, function: Callee
+) -> Iterator[tuple[Any, Callee, Any]]:
     assert function.formula is not None
     pending = []
     for parameter, argument in zip(function.formula.parameters, rope.args, strict=False):
@@ -43,7 +49,7 @@ def _norms_before(body: Body, rope: ast.Call, function: Callee) -> Iterator[tupl
             match origin:
                 case ast.Call(ast.Attribute(inner, "transpose"), [_, _], []):
                     pending.append(inner)
-                case ast.Call() if (norm := body.callee(origin, "norm")):
+                case ast.Call() if norm := body.callee(origin, "norm"):
                     if norm.name == "rms_norm" and (exposed := body.exposed(origin, rope)):
                         yield origin, norm, exposed
 

@@ -22,7 +22,7 @@ from .flow import Binding
 
 
 def rewrite(body: Body) -> None:
-    gates: dict[ast.expr, tuple[ast.Call, Callee, ast.expr, ast.expr]] = {}
+    gates: dict[ast.BinOp, tuple[ast.Call, Callee, ast.expr, ast.expr]] = {}
     for product in body.operations(ast.Mult):
         if found := _activated(body, product):
             gates[product] = found
@@ -48,7 +48,9 @@ def rewrite(body: Body) -> None:
         body.note(product, f"{op}({activation.name}){before}", activation)
 
 
-def _activated(body: Body, product: ast.BinOp) -> tuple[ast.Call, Callee, ast.expr, ast.expr] | None:
+def _activated(
+    body: Body, product: ast.BinOp
+) -> tuple[ast.Call, Callee, ast.expr, ast.expr] | None:
     for side, up in ((product.left, product.right), (product.right, product.left)):
         origins = body.flow.origins(side)
         if len(origins) != 1 or not all(map(_is_computed, body.flow.sources(up))):
@@ -84,7 +86,7 @@ def _gates_before(body: Body, call: ast.Call, gates: Any) -> Any:
 
 def _halves(body: Body, a: ast.expr, b: ast.expr) -> State | None:
     """If the two come from one `chunk`, the op can take the whole, and make one gradient."""
-    chunks = set()
+    chunks: set[Any] = set()
     for source in body.flow.sources(a) | body.flow.sources(b):
         if isinstance(source, ast.Subscript):
             chunks |= body.flow.sources(source.value)

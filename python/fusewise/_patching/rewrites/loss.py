@@ -69,7 +69,9 @@ class _Uses:
             case ast.Name():
                 self._steps.append(node)
                 values = [binding.value for binding in flow.reaching[node]]
-                return flow.is_tracked(node) and all(v and self._follow(v) for v in values or [None])
+                return flow.is_tracked(node) and all(
+                    v and self._follow(v) for v in values or [None]
+                )
             case ast.BinOp(logits, ast.Mult() | ast.Div(), ast.Attribute() | ast.Constant()):
                 return self._follow(logits)
             case ast.Call(ast.Attribute(ast.Name("torch"), "tanh"), [logits], []):
@@ -78,7 +80,9 @@ class _Uses:
             case ast.Call(ast.Attribute(logits, "float" | "tanh"), [], []):
                 return self._follow(logits)
             case ast.Call() if projection := self._body.callee(node, "projection"):
-                self.projections += [(node, projection)] * ((node, projection) not in self.projections)
+                self.projections += [(node, projection)] * (
+                    (node, projection) not in self.projections
+                )
                 return flow.leads_to(node, self._loss) and flow.is_quiet(node, self._loss)
         return False
 

@@ -57,7 +57,7 @@ class SharedInput:
         submodules, names, self._names = submodules_of(self._module), self._names, ()
         if not (is_dense_float(x) and x.requires_grad and x.ndim > 0) or runs_separately(x):
             return
-        projections = [submodules.get(name) for name in names]
+        projections: list[Any] = [submodules.get(name) for name in names]
         if all([is_stock_linear(projection) for projection in projections]):  # noqa: C419
             parameters = [parameters_of(projection) for projection in projections]
             results = linears(x, [p["weight"] for p in parameters], [p["bias"] for p in parameters])

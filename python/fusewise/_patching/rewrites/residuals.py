@@ -25,7 +25,8 @@ from .callees import Prepare
 
 def rewrite(body: Body) -> None:
     flow, adds = body.flow, list(body.operations(ast.Add))
-    norms, fused, joins, detours = [], {}, [], []
+    norms, joins, detours = [], [], []
+    fused: dict[ast.BinOp, tuple[Any, ...]] = {}
     for call, norm in body.calls("norm"):
         if len(call.args + call.keywords) > 1:
             continue
@@ -83,7 +84,9 @@ class Stream:
     def add(self, a: Any, b: Any, prepare: Prepare | None = None, norm: Any = None) -> Any:
         if self._forks:
             a, b = self._carried(a), self._carried(b)
-        if prepare is None or not (is_dense_float(a) and is_like(b, a) and converts(a.dtype, b.dtype)):
+        if prepare is None or not (
+            is_dense_float(a) and is_like(b, a) and converts(a.dtype, b.dtype)
+        ):
             return a + b
         # The norm's options may depend on the dtype of the sum, which the wider addend has.
         dtype = a.dtype if a.dtype is b.dtype else torch.promote_types(a.dtype, b.dtype)
