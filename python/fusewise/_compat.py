@@ -88,6 +88,11 @@ def is_alias_of(a: Tensor, b: Tensor) -> bool:
     return _is_alias_of(a, b)
 
 
+# `(bias, a, b)`, through cuBLASLt's epilogue. On the CPU, its GELU would be the exact one.
+_addmm_activation = _find("_addmm_activation")
+addmm_tanh_gelu = _addmm_activation and functools.partial(_addmm_activation, use_gelu=True)
+
+
 def version_of(tensor: Tensor) -> int:
     """It grows with each change in place."""
     return tensor._version

@@ -54,6 +54,11 @@ def converts(dtype: torch.dtype, out_dtype: Any) -> bool:
     return out_dtype in FLOATS and (dtype is torch.float64) == (out_dtype is torch.float64)
 
 
+def placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Has the shape and the device of a tensor, and no memory to speak of."""
+    return like.new_empty((), dtype=dtype).expand(like.shape)
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
 

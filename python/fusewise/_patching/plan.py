@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from . import experts
-from .formulas import Formula, formula_of_method
+from .formulas import Formula, formula_of_method, neighbours
 from .formulas.activations import ONLY_IN_GATES
 from .probe import probe
 from .rewrites import rewrite
@@ -37,7 +37,8 @@ def plan_for(module: nn.Module, settings: Settings) -> Plan:
     if type(module).__module__.startswith("fusewise."):
         return Plan()
     try:
-        if formula := formula_of_method(module):
+        formula = formula_of_method(module)
+        if formula and formula.kind not in (*neighbours.KINDS, "rope"):
             plan = _whole(module, formula)
         else:
             plan = _of_experts(module, settings) or _rewritten(module, settings)
@@ -103,7 +104,7 @@ def _of_experts(module: nn.Module, settings: Settings) -> Plan | None:
 
 def _rewritten(module: nn.Module, settings: Settings) -> Plan:
     original = original_class(type(module)).forward
-    function, code, sites = rewrite(original, module, *settings)
+    function, code, sites = rewrite(original, module, 0, *settings)
     working = [site for site in sites if site.obstacle is None]
     return Plan(
         () if function is None else (Method("forward", original, function),),

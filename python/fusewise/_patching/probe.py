@@ -118,6 +118,8 @@ def _probe(module: nn.Module, formula: Formula, dtype: torch.dtype) -> tuple[str
         scale = 1 if shape is None or len(shape) < 2 else shape[-1] ** -0.5
         vars(miniature)[name] = None if shape is None else samples.normal(*shape) * scale
     widths = [*shapes.values(), getattr(module, "normalized_shape", None)]
+    if formula.kind == "projection":
+        widths = [shape[:1] for shape in widths if shape]
     width = next(
         (shape[-1] for shape in widths if shape), getattr(module, "group_size", 0) or WIDTH
     )

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from .._compat import is_exporting, may_be_transformed
 from .._extension import build_info
+from .._ops.overloads import private_op
 from .._ops.unfused import is_unfused, switch
 
 _KERNEL_DEVICES = ("cpu", "meta", "cuda") if build_info()["cuda"] else ("cpu", "meta")
+_add_backward = private_op("_add_backward")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -44,6 +46,13 @@ def autocast(tensor: Any) -> Any:
     if tensor is None or tensor.dtype not in _FLOATS[:3] or not autocasts(tensor.device):
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def column_sums(rows: Tensor) -> Tensor:
+    """A bias's gradient. The backward of our `add` sums at the speed of memory; ATen's does not."""
+    if runs_separately(rows) or len(rows) == 0:
+        return rows.sum(0)
+    return _add_backward(rows, rows, rows[0], None, 2)[1]
 
 
 class Checks:

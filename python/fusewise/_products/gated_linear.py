@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 import fusewise
 
 from .._options import GateOptions
-from .common import autocasts, needs_plain_autograd
+from .common import autocasts, column_sums, needs_plain_autograd
 from .gate import check_gate_options, gate_backward
 
 
@@ -125,6 +125,6 @@ class GatedLinear(torch.autograd.Function):
             grad_x if wants_x else None,
             grad_up if wants_up else None,
             grad_weight,
-            flat.sum(0) if wants_bias else None,
+            column_sums(flat) if wants_bias else None,
             None,
         )

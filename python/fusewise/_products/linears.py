@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import autocast, autocasts
+from .common import autocast, autocasts, column_sums
 
 
 def linears(
@@ -41,9 +41,10 @@ class Linears(torch.autograd.Function):
                 continue
             leading, (outputs, width) = grad.shape[:-1], weight.shape
             flat = grad.reshape(leading.numel(), outputs)
-            of_x = flat.mm(weight) if of_x is None else of_x.addmm_(flat, weight)
+            if wanted[0]:
+                of_x = flat.mm(weight) if of_x is None else of_x.addmm_(flat, weight)
             if wanted[1 + i]:
                 of_weights[i] = flat.T.mm(rows)
             if wanted[1 + count + i]:
-                of_biases[i] = flat.sum(0)
+                of_biases[i] = column_sums(flat)
         return None if of_x is None else of_x.view(*leading, width), *of_weights, *of_biases

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..subclass import original_class
-from . import activations, norms, rotary, routers, vocabulary
+from . import activations, neighbours, norms, rotary, routers, vocabulary
 from .codegen import function_of
 from .pattern import Found, Kind, Pattern, Prepared, prepare
 from .reader import SELF, Path, paths_of
@@ -25,7 +25,7 @@ from .terms import Term, has_op, reads_values, term
 
 __all__ = ["Formula", "Kind", "Prepared", "formula_of_function", "formula_of_method"]
 
-_PATTERNS = (*activations.PATTERNS, *norms.PATTERNS, *rotary.PATTERNS)
+_PATTERNS = (*activations.PATTERNS, *norms.PATTERNS, *rotary.PATTERNS, *neighbours.PATTERNS)
 
 
 @dataclass(frozen=True, eq=False)

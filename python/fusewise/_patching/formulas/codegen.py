@@ -26,6 +26,12 @@ _SYNTAX = {
 Case = tuple[Sequence[Term], Term]
 
 
+def _with_item(tensor: Any, index: Any, value: Any) -> Any:
+    tensor = tensor.clone()
+    tensor[index] = value
+    return tensor
+
+
 class _Writer:
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
@@ -61,6 +67,8 @@ class _Writer:
             return _SYNTAX[value.op].format(*args)
         if value.op in ("attr", "global"):
             return f"{args[0]}.{value.args[1]}"
+        if value.op == "setitem":
+            return f"{self.constant(_with_item)}({', '.join(args)})"
         if value.op == "tuple":
             return f"({''.join(f'{item}, ' for item in args)})"
         if value.op == "call":

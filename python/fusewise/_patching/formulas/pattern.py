@@ -10,9 +10,19 @@ import fusewise
 from ..operands import is_dense_float
 from .dtypes import dtype_of
 from .reader import read_pattern
-from .terms import Match, Term, alternatives, matches, reads_values, term, without_casts
+from .terms import (
+    Match,
+    Term,
+    alternatives,
+    has_op,
+    matches,
+    reads_values,
+    subterms,
+    term,
+    without_casts,
+)
 
-Kind = Literal["activation", "norm", "gated norm", "gate", "rope", "router"]
+Kind = Literal["activation", "norm", "gated norm", "gate", "rope", "router", "scale", "projection"]
 
 
 class Prepared(Protocol):
@@ -33,6 +43,9 @@ class OpCall(NamedTuple):
     def run(self) -> Any:
         return getattr(fusewise, self.name)(self.x, *self.operands, **self.options)
 
+    def with_options(self, **options: Any) -> "OpCall":
+        return OpCall(self.name, self.x, self.operands, {**self.options, **options})
+
 
 class Found:
     """A match. `found["X"]` is what the variable X stands for, or None if there is none."""
@@ -52,8 +65,10 @@ class Found:
         return [self[name] for name in ("X", "GATE") if name in self._variables]
 
     def is_separable(self) -> bool:
-        """Whether the data are the function's own arguments, and no option is made from them."""
+        """Whether the data are arguments, and the other operands are cheap to get without them."""
         others = [value for value in self._variables.values() if value not in self.data]
+        if self.data and any(has_op(t, "linear", "addmm") for v in others for t in subterms(v)):
+            return False
         return all(
             isinstance(x, Term) and x.op == "input" and not any(reads_values(v, x) for v in others)
             for x in self.data

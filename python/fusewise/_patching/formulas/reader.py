@@ -153,6 +153,9 @@ class Reader:
         match target:
             case ast.Name(name):
                 variables[name] = value
+            case ast.Subscript(ast.Name(name), index):
+                new = term("setitem", variables.get(name), self.evaluate(index, variables), value)
+                self._overwrite(name, new, variables)
             case ast.Tuple([ast.Starred(leading), last]):
                 self._assign(leading, _item(value, term("slice", None, -1, None)), variables)
                 self._assign(last, _item(value, -1), variables)

@@ -61,6 +61,8 @@ def _rope(x: Any, cos: Any, sin: Any, width: Any, interleaved: bool, dtype: Any)
         return None
     if not converts(x.dtype, dtype):
         return None
+    if cos.dtype is torch.float64 and x.dtype is not torch.float64:
+        cos, sin = cos.float(), sin.float()
     options = {"interleaved": interleaved, "out_dtype": dtype}
     if norm is None:
         return OpCall("rope", x, (cos, sin), options)
@@ -94,6 +96,23 @@ def _replace_unzipped(found: Found) -> Term:
     return prepare(_unzipped, found["X"], cos, sin, found.dtype)
 
 
+def _each_twice(table: Any) -> Any:
+    return table.repeat_interleave(2, -1) if is_dense_float(table) and table.ndim > 0 else None
+
+
+def _replace_assigned(found: Found) -> Term:
+    cos, sin = (term("call", _each_twice, found[name]) for name in ("COS", "SIN"))
+    return prepare(_rope, found["X"], cos, sin, None, True, found.dtype)
+
+
+def _unbound(x: Any, cos: Any, sin: Any, dim: Any, dtype: Any) -> OpCall | None:
+    return _rope(x, cos, sin, None, True, dtype) if dim in (-2, x.ndim - 1) else None
+
+
+def _replace_unbound(found: Found) -> Term:
+    return prepare(_unbound, *(found[name] for name in ("X", "COS", "SIN", "DIM")), found.dtype)
+
+
 def _tables(turns: Any) -> Any:
     """The cosines and sines of complex numbers, each twice."""
     if type(turns) is not Tensor or not turns.is_complex() or turns.ndim == 0:
@@ -101,14 +120,10 @@ def _tables(turns: Any) -> Any:
     return torch.view_as_real(turns.resolve_conj()).movedim(-1, 0).repeat_interleave(2, -1).unbind()
 
 
-def _complex(x: Any, tables: Any, dim: Any, dtype: Any) -> OpCall | None:
-    cos, sin = tables
-    return _rope(x, cos, sin, None, True, dtype) if dim in (-2, x.ndim - 1) else None
-
-
 def _replace_complex(found: Found) -> Term:
     tables = term("call", _tables, found["TURNS"])
-    return prepare(_complex, found["X"], tables, found["DIM"], found.dtype)
+    cos, sin = (term("getitem", tables, index) for index in range(2))
+    return prepare(_unbound, found["X"], cos, sin, found["DIM"], found.dtype)
 
 
 def _turned(x: str, interleaved: bool) -> str:
@@ -130,7 +145,8 @@ def _halves_text(a: str, b: str) -> str:
     return f"torch.cat(({a} * COS - {b} * SIN, {b} * COS + {a} * SIN), -1)"
 
 
-_PAIRS = "torch.view_as_complex(X.reshape(*X.shape[:-1], -1, 2))"
+_PAIRS = "(X.reshape(*X.shape[:-1], -1, 2) | X.unflatten(-1, (-1, 2)))"
+_A, _B = (f"{_PAIRS}.unbind(-1)[{index}]" for index in range(2))
 
 PATTERNS = tuple(
     Pattern("rope", "rope", text, replacement, _takes)
@@ -142,6 +158,17 @@ PATTERNS = tuple(
         # Neighbours go in and halves come out, as in DeepSeek-V3.
         (_halves_text("X[..., 0::2]", "X[..., 1::2]"), _replace_unzipped),
         # A product of complex numbers, as in Llama 4.
-        (f"torch.view_as_real({_PAIRS} * TURNS).flatten(DIM)", _replace_complex),
+        (
+            f"torch.view_as_real(torch.view_as_complex({_PAIRS}) * TURNS).flatten(DIM)",
+            _replace_complex,
+        ),
+        # As in FLUX.
+        (f"X * COS + torch.stack((-{_B}, {_A}), -1).flatten(DIM) * SIN", _replace_unbound),
+        # Written into every other column, as in Wan.
+        (
+            f"torch.empty_like(X)[..., 0::2].assigned({_A} * COS - {_B} * SIN)"
+            f"[..., 1::2].assigned({_A} * SIN + {_B} * COS)",
+            _replace_assigned,
+        ),
     )
 )

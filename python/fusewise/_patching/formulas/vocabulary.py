@@ -21,7 +21,7 @@ PARAMETERS: dict[str, dict[str, Any]] = {
         name: {}
         for name in (
             *("neg", "sqrt", "rsqrt", "square", "tanh", "erf", "sigmoid", "bool", "contiguous"),
-            *("zeros_like", "view_as_complex", "view_as_real"),
+            *("zeros_like", "empty_like", "view_as_complex", "view_as_real"),
         )
     },
     **{name: {"other": NEEDED} for name in ("add", "sub", "mul", "div")},
@@ -40,6 +40,7 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     "flatten": {"start_dim": 0, "end_dim": -1},
     "unflatten": {"dim": NEEDED, "sizes": NEEDED},
     "repeat_interleave": {"repeats": NEEDED, "dim": None},
+    "addmm": {"mat1": NEEDED, "mat2": NEEDED},
     "linear": {"weight": NEEDED, "bias": None},
     "rms_norm": {"normalized_shape": NEEDED, "weight": None, "eps": None},
     "layer_norm": {"normalized_shape": NEEDED, "weight": None, "bias": None, "eps": 1e-5},
@@ -82,6 +83,9 @@ def torch_call(name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
             return term("attr", x, "shape")
         case "size", [x, dim], _:
             return term("getitem", term("attr", x, "shape"), dim)
+        case "assigned", [Term("getitem", (x, index)), value], []:
+            # A pattern's way to spell x after `x[index] = value`.
+            return term("setitem", x, index, value)
         case "dim", [x], []:
             return term("attr", x, "ndim")
         case "reshape" | "expand", [x, *sizes], []:

@@ -6,17 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .callees import Callee, Role
-from .flow import VIEW_METHODS, Branch, Flow
-
-
-class Site(NamedTuple):
-    """One fusion in one function, for the report."""
-
-    op: str
-    obstacle: str | None = None
-    absorbed: tuple[str, ...] = ()
-    branches: tuple[Branch, ...] = ()
+from .callees import Callee, Role, Site
+from .flow import VIEW_METHODS, Flow
 
 
 def path_of(node: ast.expr) -> tuple[str, ...] | None:
@@ -30,10 +21,13 @@ def path_of(node: ast.expr) -> tuple[str, ...] | None:
 
 
 class Body:
-    def __init__(self, definition: ast.FunctionDef, callees: Mapping[Any, Callee | None]) -> None:
+    def __init__(
+        self, definition: ast.FunctionDef, self_name: str, callees: Mapping[Any, Callee | None]
+    ) -> None:
+        """`self_name` is the parameter that holds the module."""
         self._definition = copy.deepcopy(definition)
-        self.flow = Flow(self._definition)
-        self.self_name = next(iter(self.flow.parameters))
+        self.flow = Flow(self._definition, self_name)
+        self.self_name = self_name
         self.sites: list[Site] = []
         self.values: dict[str, Any] = {}
         """The helpers and constants that the new code names."""
@@ -41,6 +35,7 @@ class Body:
         """For a pattern whose sites have a node in common."""
         self._callees = callees
         self._replacements: dict[ast.AST, ast.expr] = {}
+        self._claimed: set[ast.AST] = set()
         self._wrappers: dict[ast.AST, ast.expr] = {}
         self._prologue: list[ast.stmt] = []
         names = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
@@ -69,7 +64,26 @@ class Body:
                 yield node
 
     def is_free(self, node: ast.AST) -> bool:
-        return node not in self._replacements
+        return node not in self._replacements and node not in self._claimed
+
+    def is_option(self, node: Any) -> bool:
+        """Whether it is an attribute of the module, and no tensor."""
+        path = path_of(node) if isinstance(node, ast.Attribute) else None
+        callee = self._callees.get(path)
+        return path is not None and (callee is None or callee.role != "tensor")
+
+    def through_dropouts(
+        self, node: ast.expr, consumer: ast.AST, tolerated: tuple[str, ...] = ()
+    ) -> Iterator[tuple[ast.expr, list[tuple[ast.Call, Callee]]]]:
+        """Each origin that can wait for the consumer, with the dropouts that lie on its way."""
+        for origin in self.flow.origins(node, tolerated):
+            if not self.flow.is_quiet(origin, consumer):
+                continue
+            if isinstance(origin, ast.Call) and (dropout := self.callee(origin, "dropout")):
+                for earlier, dropouts in self.through_dropouts(origin.args[0], origin, tolerated):
+                    yield earlier, [*dropouts, (origin, dropout)]
+            else:
+                yield origin, []
 
     def makers(self, node: ast.expr) -> list[ast.expr]:
         """The calls and operations that made a value which nothing else in the function can see."""
@@ -122,6 +136,10 @@ class Body:
         """Puts a call in its place. What is not a node is passed as a constant."""
         call = ast.Call(self._node(helper), [self._node(a) for a in args], list(keywords))
         self._replacements[node] = ast.copy_location(call, node)
+
+    def claim(self, node: ast.expr) -> None:
+        """For a node that a replacement has swallowed."""
+        self._claimed.add(node)
 
     def wrap(self, node: ast.expr, helper: Any) -> None:
         """Passes its value through the helper, whatever else happens to it."""

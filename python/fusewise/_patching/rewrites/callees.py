@@ -1,23 +1,38 @@
 """What the things are that a `forward` calls, in the module at hand."""
 
+import ast
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
+from ..._compat import parameters_of
 from ..._submodules import has_hooks, is_stock_linear
-from ..formulas import Formula, Kind, formula_of_function, formula_of_method
+from ..formulas import Formula, Kind, formula_of_function, formula_of_method, neighbours
+from ..formulas.neighbours import Projected
 from ..formulas.reader import is_method, runs
 from ..probe import probe
 from ..source import Unsupported
 from ..subclass import original_class
+from .flow import Branch
 
-Role = Kind | Literal["projection", "dropout", "other"]
+Role = Kind | Literal["dropout", "tensor", "delegate", "other"]
 # Takes the callee and its arguments. None means that the callee must be called after all.
 Prepare = Callable[..., Any]
+Path = tuple[str, ...]
+
+
+class Site(NamedTuple):
+    """One fusion in one function, for the report."""
+
+    op: str
+    obstacle: str | None = None
+    absorbed: tuple[str, ...] = ()
+    branches: tuple[Branch, ...] = ()
 
 
 class Callee(NamedTuple):
@@ -29,18 +44,32 @@ class Callee(NamedTuple):
     """Why an op cannot stand in for it at present. Rewritten code asks again in each call."""
     formula: Formula | None = None
     prepare: Prepare | None = None
+    has_bias: bool = False
+    sites: tuple[Site, ...] = ()
+    """Those inside a delegate: a function that is handed the module, and is rewritten too."""
 
 
-def callee_at(path: tuple[str, ...], function: FunctionType, module: nn.Module) -> Callee | None:
-    """`path` is a dotted name in the function, such as `self.norm` or `F.silu`."""
-    is_own = path[0] == function.__code__.co_varnames[0]
-    value = module if is_own else function.__globals__.get(path[0])
+def value_at(path: Path, function: FunctionType, self_name: str, module: nn.Module) -> Any:
+    """What a dotted name in the function, such as `self.norm` or `F.silu`, stands for now."""
+    code = function.__code__
+    if path[0] == self_name:
+        value: Any = module
+    elif path[0] in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        return None
+    else:
+        value = function.__globals__.get(path[0])
     for name in path[1:]:
         is_property = isinstance(inspect.getattr_static(value, name, None), property)
         if is_property or not isinstance(value, nn.Module | ModuleType):
             return None
         value = getattr(value, name, None)
-    if isinstance(value, nn.Module) and is_own:
+    return value
+
+
+def callee_of(value: Any, path: Path, self_name: str, module: nn.Module) -> Callee | None:
+    if isinstance(value, Tensor):
+        return Callee("tensor", "")
+    if isinstance(value, nn.Module) and path[0] == self_name:
         return _submodule(value, ".".join(path[1:])) if path[1:] else None
     if isinstance(value, nn.Module):
         formula = formula_of_function(_function_of_hub_layer(value))
@@ -53,6 +82,30 @@ def callee_at(path: tuple[str, ...], function: FunctionType, module: nn.Module) 
     return _known(formula, _of_function(value, formula)) if formula else None
 
 
+@functools.cache
+def inner_functions(function: FunctionType, definition: ast.FunctionDef) -> dict[Path, Callee]:
+    """Those that it defines once, with nothing from its own variables or defaults."""
+    inner = [n for n in ast.walk(definition) if isinstance(n, ast.FunctionDef)][1:]
+    bound = [
+        getattr(node, "name", None) or getattr(node, "arg", None) for node in ast.walk(definition)
+    ]
+    bound += [
+        n.id
+        for n in ast.walk(definition)
+        if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)
+    ]
+    codes = {c.co_name: c for c in function.__code__.co_consts if isinstance(c, CodeType)}
+    found = {}
+    for node in inner:
+        code = codes.get(node.name)
+        is_fixed = not (node.decorator_list or node.args.defaults or node.args.kwonlyargs)
+        if code and is_fixed and not code.co_freevars and bound.count(node.name) == 1:
+            formula = formula_of_function(FunctionType(code, function.__globals__))
+            if formula and (callee := _known(formula, _of_inner_function(formula))):
+                found[node.name,] = callee
+    return found
+
+
 def _function_of_hub_layer(layer: nn.Module) -> Any:
     """Where the package `kernels` is installed, transformers' functions are wrapped in modules."""
     forward = type(layer).forward
@@ -60,27 +113,45 @@ def _function_of_hub_layer(layer: nn.Module) -> Any:
     return inspect.getclosurevars(forward).nonlocals.get("func") if is_wrapper else None
 
 
-def _known(formula: Formula, prepare: Prepare) -> Callee:
+def _known(formula: Formula, prepare: Prepare) -> Callee | None:
+    if formula.kind in neighbours.KINDS:
+        return None
     return Callee(formula.kind, formula.name, formula=formula, prepare=prepare)
 
 
 def _submodule(module: nn.Module, name: str) -> Callee:
     cls: Any = type(module)
     hooks = f"its {name} has hooks" if has_hooks(module) else None
+    has_bias = parameters_of(module).get("bias") is not None
     if hasattr(module, "in_features"):
         wrapped = None if is_stock_linear(module) else f"its {name} is wrapped or quantised"
-        return Callee("projection", cls.__name__, name, hooks or wrapped)
+        return Callee(
+            "projection", cls.__name__, name, hooks or wrapped, None, _of_linear, has_bias
+        )
     if cls in (nn.Dropout, nn.Identity):
         return Callee("dropout", cls.__name__, name, hooks)
-    try:
+    with contextlib.suppress(Unsupported):
         if formula := formula_of_method(module):
             op, _ = probe(module, formula)
-            return Callee(
-                formula.kind, op, name, hooks, formula, _of_module(cls, cls.forward, formula)
-            )
-    except Unsupported:
-        pass
+            prepare = _of_module(cls, cls.forward, formula)
+            return Callee(formula.kind, op, name, hooks, formula, prepare, has_bias)
     return Callee("other", original_class(cls).__name__, name)
+
+
+def _of_linear(linear: Any, x: Tensor) -> Projected | None:
+    if x.ndim == 0 or not is_stock_linear(linear):
+        return None
+    parameters = parameters_of(linear)
+    return Projected(x, parameters["weight"], parameters["bias"])
+
+
+def _of_inner_function(formula: Formula) -> Prepare:
+    inner = formula.prepare
+
+    def prepare(_: Any, /, *args: Any, **keywords: Any) -> Any:
+        return inner(*args, **keywords)
+
+    return prepare
 
 
 @functools.cache

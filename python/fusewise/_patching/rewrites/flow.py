@@ -43,7 +43,8 @@ Variables = dict[str, frozenset[Binding]]
 
 
 class Flow:
-    def __init__(self, function: ast.FunctionDef) -> None:
+    def __init__(self, function: ast.FunctionDef, self_name: str) -> None:
+        self._self_name = self_name
         self.order: list[ast.AST] = []
         """The nodes, each after its operands."""
         self.reaching: dict[ast.Name, frozenset[Binding]] = {}
@@ -119,12 +120,12 @@ class Flow:
 
     def is_quiet(self, first: ast.AST, second: ast.AST) -> bool:
         """Whether nothing between the two can change a tensor."""
-        return all(map(_is_quiet, self._between(first, second)))
+        return all(_is_quiet(node, self._self_name) for node in self._between(first, second))
 
     def detours(self, first: ast.AST, second: ast.AST) -> list[ast.If] | None:
         """The `if`s between the two that are not quiet, provided that all else is."""
         gap = self._between(first, second)
-        loud, detours = {node for node in gap if not _is_quiet(node)}, []
+        loud, detours = {node for node in gap if not _is_quiet(node, self._self_name)}, []
         for node in reversed(gap):
             if isinstance(node, ast.If) and node.test in gap:
                 inside = loud & {part for statement in node.body for part in ast.walk(statement)}
@@ -273,9 +274,9 @@ def _untracked_names(function: ast.FunctionDef) -> set[str]:
     return names
 
 
-def _is_quiet(node: ast.AST) -> bool:
+def _is_quiet(node: ast.AST, self_name: str) -> bool:
     match node:
-        case ast.Call(ast.Attribute(ast.Name("self"))):
+        case ast.Call(ast.Attribute(ast.Name(owner))) if owner in ("self", self_name):
             return False
         case ast.Call(ast.Attribute(_, method), _, keywords):
             return method in _PURE_METHODS and all(k.arg not in ("out", None) for k in keywords)

@@ -6,19 +6,18 @@ Each helper stands where the original operation did, and either runs it or hands
 """
 
 import ast
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import fusewise
-
-from ..._submodules import does_nothing, gate_and_project
+from ..._submodules import gate_and_project
 from ..formulas.activations import Activation
 from ..operands import broadcasts_to, converts, is_dense_float, shares_memory
-from .body import Body, Site, State
-from .callees import Callee, Prepare
+from .body import Body, State
+from .callees import Callee, Prepare, Site
 from .flow import Binding
+from .passing import Gated, pass_through
 
 
 def rewrite(body: Body) -> None:
@@ -28,8 +27,8 @@ def rewrite(body: Body) -> None:
             gates[product] = found
     projections = {}
     for call, projection in body.calls("projection"):
-        for product, dropouts in _gates_before(body, call, gates):
-            projections[product] = [*dropouts, (call, projection)]
+        for origin, dropouts in body.through_dropouts(call.args[0], call, ("dtype", "to")):
+            projections[origin] = [*dropouts, (call, projection)]
 
     for product, (call, activation, up, exposed) in gates.items():
         may_overwrite = body.projects(call.args[0])
@@ -40,9 +39,9 @@ def rewrite(body: Body) -> None:
         helper = gate_later if after else gate
         body.replace(product, helper, product.left, product.right, halves and halves.node)
         for step, callee in after:
-            step_helper = project_gate if callee.role == "projection" else drop_from_gate
+            step_helper = project_gate if callee.role == "projection" else pass_through
             body.replace(step, step_helper, step.func, step.args[0])
-        called = [callee.submodule for _, callee in after if callee.obstacle]
+        called = [callee.submodule for _, callee in after if callee.obstacle or callee.formula]
         op = "gated_linear" if after and not called else "gated_act"
         before = f" before the module {called[0]}" if called else ""
         body.note(product, f"{op}({activation.name}){before}", activation)
@@ -70,18 +69,6 @@ def _is_computed(source: ast.expr | Binding) -> bool:
     if isinstance(source, Binding):
         return source.unpacked is not None
     return isinstance(source, ast.Call | ast.BinOp | ast.Subscript)
-
-
-def _gates_before(body: Body, call: ast.Call, gates: Any) -> Any:
-    """Each gate that only this call gets, with the dropouts on the way."""
-    for origin in body.flow.origins(call.args[0], tolerated=("dtype", "to")):
-        if not body.flow.is_quiet(origin, call):
-            continue
-        if origin in gates:
-            yield origin, []
-        elif isinstance(origin, ast.Call) and (dropout := body.callee(origin, "dropout")):
-            for product, earlier in _gates_before(body, origin, gates):
-                yield product, [*earlier, (origin, dropout)]
 
 
 def _halves(body: Body, a: ast.expr, b: ast.expr) -> State | None:
@@ -113,24 +100,6 @@ class Halves:
         if chunks == 2 and is_dense_float(input) and input.shape[dim] % 2 == 0:
             self.cut = input, dim, parts
         return parts
-
-
-class Gated(NamedTuple):
-    """A gate that has not run yet."""
-
-    x: Tensor
-    up: Tensor | None
-    options: dict[str, Any]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.options["out_dtype"]
-
-    def run(self) -> Tensor:
-        return fusewise.gated_act(self.x, self.up, **self.options)
-
-    def to(self, *args: Any, **keywords: Any) -> Tensor:
-        return self.run().to(*args, **keywords)
 
 
 def activate_later(
@@ -173,12 +142,6 @@ def _can_gate(x: Tensor, up: Any) -> bool:
 def gate(left: Any, right: Any, halves: Halves | None) -> Any:
     product = gate_later(left, right, halves)
     return product.run() if isinstance(product, Gated) else product
-
-
-def drop_from_gate(dropout: Any, x: Any) -> Any:
-    if isinstance(x, Gated):
-        return x if does_nothing(dropout) else dropout(x.run())
-    return dropout(x)
 
 
 def project_gate(projection: Any, x: Any) -> Any:

@@ -11,7 +11,8 @@ import ast
 from typing import Any
 
 from ..causal_loss import Head
-from .body import Body, Site, path_of
+from .body import Body, path_of
+from .callees import Site
 
 LOSS = ("self", "loss_function")
 

@@ -1,7 +1,8 @@
-"""Projections of one input, such as Q, K and V.
+"""The gradients of linear layers.
 
-The first call computes them all, as one node of autograd's graph. Its backward adds up the input's
-gradient inside the matrix products.
+For projections of one input, such as Q, K and V, the first call computes them all, as one node of
+autograd's graph. Its backward adds up the input's gradient inside the matrix products. A layer with
+a bias gets such a node too, since that sums the bias's gradient faster.
 """
 
 import ast
@@ -18,12 +19,14 @@ from ..._products.linears import linears
 from ..._submodules import is_stock_linear, project
 from ..operands import is_dense_float
 from .body import Body
+from .callees import Prepare
 
 
 def rewrite(body: Body) -> None:
     groups = defaultdict(list)
     for call, projection in body.calls("projection"):
-        if isinstance(call.args[0], ast.Name) and "." not in str(projection.submodule):
+        is_linear = projection.formula is None and "." not in str(projection.submodule)
+        if is_linear and isinstance(call.args[0], ast.Name):
             groups[body.flow.sources(call.args[0])].append((call, projection))
     for (first, projection), *others in groups.values():
         group = [(first, projection)]
@@ -36,6 +39,18 @@ def rewrite(body: Body) -> None:
             body.replace(call, shared.method("project"), call.func, call.args[0])
         if not any(callee.obstacle for _, callee in group):
             body.note(first, "shared input gradient")
+    for call, projection in list(body.calls("projection")):
+        if projection.has_bias and projection.obstacle is None:
+            body.replace(call, project_with_bias, projection.prepare, call.func, call.args[0])
+            body.note(call, "bias gradient")
+
+
+def project_with_bias(prepare: Prepare, projection: Any, x: Any) -> Any:
+    trains = torch.is_grad_enabled() and not is_compiling() and is_dense_float(x)
+    call = prepare(projection, x) if trains else None
+    if call is None or call.bias is None or not call.bias.requires_grad or runs_separately(*call):
+        return project(projection, x)
+    return linears(x, [call.weight], [call.bias])[0]
 
 
 class SharedInput:

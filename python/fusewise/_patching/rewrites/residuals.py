@@ -18,9 +18,14 @@ import fusewise
 
 from ..._compat import version_of
 from ..._prenorm import fork_norm
+from ..formulas.neighbours import Scaled
 from ..operands import converts, is_dense_float, is_like
 from .body import Body
 from .callees import Prepare
+from .casts import Uncast, Widened, is_cast
+from .scales import add_product, defer_scale, value_of
+
+_STAND_INS = (Scaled, Widened)
 
 
 def rewrite(body: Body) -> None:
@@ -52,13 +57,18 @@ def rewrite(body: Body) -> None:
         else:
             continue
         norms.append((call, norm))
-    if not norms:
+    scaled = {add: found for add in adds if (found := defer_scale(body, add)) is not None}
+    for add, layer_scales in scaled.items():
+        body.note(add, "addcmul", *layer_scales)
+    if not norms and not scaled:
         return
     stream = body.state(Stream)
     for call, norm in norms:
         body.replace(call, stream.method("norm"), norm.prepare, call.func, call.args[0])
-    for add in dict.fromkeys([*fused, *joins]):
-        body.replace(add, stream.method("add"), add.left, add.right, *fused.get(add, ()))
+    for add in dict.fromkeys([*fused, *joins, *scaled]):
+        method = "add_uncast" if add in scaled and is_cast(body, add) else "add"
+        after = fused.get(add, ()) if method == "add" else ()
+        body.replace(add, stream.method(method), add.left, add.right, *after)
     for test in dict.fromkeys(detours):
         body.wrap(test, stream.method("forget_if"))
 
@@ -84,17 +94,32 @@ class Stream:
     def add(self, a: Any, b: Any, prepare: Prepare | None = None, norm: Any = None) -> Any:
         if self._forks:
             a, b = self._carried(a), self._carried(b)
-        if prepare is None or not (
-            is_dense_float(a) and is_like(b, a) and converts(a.dtype, b.dtype)
-        ):
-            return a + b
-        # The norm's options may depend on the dtype of the sum, which the wider addend has.
-        dtype = a.dtype if a.dtype is b.dtype else torch.promote_types(a.dtype, b.dtype)
-        like_sum = a if a.dtype is dtype else b
-        call = prepare(norm, like_sum) if like_sum.dtype is dtype else None
+        if isinstance(a, _STAND_INS) or isinstance(b, _STAND_INS):
+            return self._add_scaled(a, b, prepare, norm)
+        call = None if prepare is None else _norm_of_sum(prepare, norm, a, b)
         if call is None:
             return a + b
         y, total = getattr(fusewise, f"add_{call.name}")(a, b, *call.operands, **call.options)
+        self._normed = norm, total, y
+        return total
+
+    def add_uncast(self, a: Any, b: Any) -> Any:
+        call = add_product(self._carried(a), self._carried(b))
+        return value_of(a) + value_of(b) if call is None else Uncast(call)
+
+    def _add_scaled(self, a: Any, b: Any, prepare: Prepare | None, norm: Any) -> Any:
+        product = add_product(a, b)
+        if product is None:
+            return value_of(a) + value_of(b)
+        residual, (x, gate) = product.x, product.operands
+        call = None if prepare is None else _norm_of_sum(prepare, norm, x, residual)
+        if (
+            call is None
+            or call.name != "layer_norm"
+            or call.x.dtype is not product.options["out_dtype"]
+        ):
+            return product.run()
+        y, total = fusewise.add_layer_norm(x, residual, *call.operands, gate=gate, **call.options)
         self._normed = norm, total, y
         return total
 
@@ -111,3 +136,12 @@ class Stream:
             if addend is x and version_of(x) == version:
                 return carried
         return addend
+
+
+def _norm_of_sum(prepare: Prepare, norm: Any, a: Any, b: Any) -> Any:
+    if not (is_dense_float(a) and is_like(b, a) and converts(a.dtype, b.dtype)):
+        return None
+    # The norm's options may depend on the dtype of the sum, which the wider addend has.
+    dtype = a.dtype if a.dtype is b.dtype else torch.promote_types(a.dtype, b.dtype)
+    like_sum = a if a.dtype is dtype else b
+    return prepare(norm, like_sum) if like_sum.dtype is dtype else None

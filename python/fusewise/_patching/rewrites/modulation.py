@@ -1,0 +1,91 @@
+"""A norm with the modulation of a diffusion transformer after it, or with casts around it.
+
+self.norm(x) * (1 + scale) + shift   →   modulate(norm_later(self.norm, x), scale, shift)
+"""
+
+import ast
+from typing import Any
+
+import torch
+
+from ..formulas.pattern import OpCall
+from ..operands import broadcasts_to, converts, is_dense_float, placeholder
+from .body import Body
+from .callees import Prepare
+from .casts import Uncast, Widened, drop_widening, is_cast, widened
+
+
+def rewrite(body: Body) -> None:
+    for add in body.operations(ast.Add):
+        match add.left:
+            case ast.BinOp(normed, ast.Mult(), factor) if scale := scale_of(factor):
+                _rewrite_modulated(body, add, normed, scale)
+    for call, norm in list(body.calls("norm")):
+        if is_plain(call) and is_cast(body, call) and drop_widening(body, call.args[0], call):
+            body.replace(call, norm_uncast, norm.prepare, call.func, call.args[0])
+            body.note(call, f"{norm.name} without casts", norm)
+
+
+def is_plain(call: ast.Call) -> bool:
+    return len(call.args + call.keywords) == 1
+
+
+def scale_of(factor: ast.expr) -> ast.expr | None:
+    """The s of `1 + s`."""
+    match factor:
+        case ast.BinOp(ast.Constant(1), ast.Add(), s) | ast.BinOp(s, ast.Add(), ast.Constant(1)):
+            return s
+    return None
+
+
+def _rewrite_modulated(body: Body, add: ast.BinOp, normed: ast.expr, scale: ast.expr) -> None:
+    for call in body.flow.origins(normed):
+        norm = body.callee(call, "norm")
+        if not (isinstance(call, ast.Call) and norm and norm.name == "layer_norm"):
+            continue
+        if is_plain(call) and body.flow.is_quiet(call, add) and body.is_free(add.left):
+            drop_widening(body, call.args[0], call)
+            body.replace(call, norm_later, norm.prepare, call.func, call.args[0])
+            body.replace(add, modulate, normed, scale, add.right, is_cast(body, add))
+            body.claim(add.left)
+            body.note(add, "modulated layer_norm", norm)
+            return
+
+
+def norm_later(prepare: Prepare, norm: Any, x: Any) -> Any:
+    if not isinstance(x, Widened):
+        call = prepare(norm, x)
+        return call if isinstance(call, OpCall) else norm(x)
+    call = prepare(norm, placeholder(x.x, torch.float32))
+    if not isinstance(call, OpCall):
+        return norm(widened(x))
+    options = {name: value for name, value in call.options.items() if name != "round_before_weight"}
+    return OpCall(call.name, x.x, call.operands, options)
+
+
+def norm_uncast(prepare: Prepare, norm: Any, x: Any) -> Any:
+    y = norm_later(prepare, norm, x)
+    return Uncast(y) if isinstance(y, OpCall) else y
+
+
+def modulate(normed: Any, scale: Any, shift: Any, uncast: bool) -> Any:
+    if not isinstance(normed, OpCall):
+        return normed * (1 + scale) + shift
+    if not (normed.name == "layer_norm" and _fits(scale, normed.x) and _fits(shift, normed.x)):
+        return normed.run() * (1 + scale) + shift
+    dtype = torch.promote_types(
+        torch.promote_types(scale.dtype, shift.dtype), normed.options["out_dtype"]
+    )
+    operands = (*normed.operands, scale, shift)
+    call = OpCall("layer_norm", normed.x, operands, {**normed.options, "out_dtype": dtype})
+    return Uncast(call) if uncast else call.run()
+
+
+def _fits(operand: Any, x: Any) -> bool:
+    return (
+        is_dense_float(operand)
+        and operand.ndim > 0
+        and operand.device == x.device
+        and broadcasts_to(operand.shape, x.shape)
+        and converts(x.dtype, operand.dtype)
+    )

@@ -1,0 +1,53 @@
+"""A linear layer and its activation."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fusewise
+
+from .._compat import addmm_tanh_gelu
+from .._options import Act
+from .common import Checks, autocast, runs_separately
+
+
+def linear_act(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, act: Act = "gelu", beta: float = 1.0
+) -> Tensor:
+    """`act(F.linear(x, weight, bias))`. Autocast acts as on `F.linear`.
+
+    The bias's gradient comes out of the activation's backward pass. In 16-bit inference on a GPU,
+    `"gelu_tanh"` runs inside the matrix product.
+    """
+    if not isinstance(x, torch.fx.Proxy):
+        x, weight, bias = _checked(x, weight, bias)
+    if bias is None:
+        return fusewise.bias_act(
+            F.linear(x, weight), weight.new_zeros(weight.shape[0]), act=act, beta=beta
+        )
+    if isinstance(x, torch.fx.Proxy) or not _is_inference(x, weight, bias):
+        return fusewise.bias_act(F.linear(x, weight), bias, act=act, beta=beta)
+    if act == "gelu_tanh" and beta == 1 and x.is_cuda and x.itemsize == 2 and addmm_tanh_gelu:
+        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
+        return addmm_tanh_gelu(bias, rows, weight.T).view(*x.shape[:-1], len(weight))
+    product = F.linear(x, weight)
+    return fusewise.bias_act(product, bias, act=act, beta=beta, out=product)
+
+
+def _checked(
+    x: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    check = Checks("linear_act")
+    check.tensors({"x": x, "weight": weight}, {"bias": bias})
+    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    check.floats(x=x, weight=weight, bias=bias)
+    if x.ndim == 0:
+        check.fail("x", "0-d", "at least 1-d")
+    check.shape("weight", weight, "outputs", x.shape[-1])
+    check.shape("bias", bias, weight.shape[0])
+    return x, weight, bias
+
+
+def _is_inference(*tensors: Tensor) -> bool:
+    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return not (trains or torch.compiler.is_compiling() or runs_separately(*tensors))
