@@ -27,12 +27,14 @@ from tiny_models import (
 )
 from torch import nn
 from torch.nn.utils import parametrize
+from written import load, written
 
 import fusewise
 
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 FUSED = FAMILIES["llama"][2]
 MLP = "model.layers.0.mlp"
+UNKNOWN = "its code is none that fusewise knows"
 
 
 @pytest.fixture
@@ -57,16 +59,21 @@ def classes(model):
 def test_the_report(model):
     model.model.layers[1].mlp.act_fn = nn.Tanh()
     report = fusewise.patch(model)
-    assert report.replaced[MLP] == ("LlamaMLP", "gated_linear, silu")
+    assert report.replaced[MLP] == ("LlamaMLP", "gated_linear(silu), shared input gradient")
     assert str(report).splitlines() == [
-        "Replaced 6 modules",
-        "    1 x model.layers.0.mlp (LlamaMLP): gated_linear, silu",
+        "Replaced 13 modules",
+        "    1 x the model (LlamaForCausalLM): cross_entropy",
+        "    2 x model.layers.* (LlamaDecoderLayer): residual gradient, add_rms_norm",
+        "    2 x model.layers.*.self_attn (LlamaAttention): rope, shared input gradient",
+        "    1 x model.layers.0.mlp (LlamaMLP): gated_linear(silu), shared input gradient",
+        "    1 x model.layers.0.mlp.act_fn (SiLUActivation): part of gated_linear(silu)",
         "    2 x model.layers.*.input_layernorm (LlamaRMSNorm): rms_norm",
-        "    2 x model.layers.*.post_attention_layernorm (LlamaRMSNorm): rms_norm",
+        "    2 x model.layers.*.post_attention_layernorm (LlamaRMSNorm): part of add_rms_norm",
+        "    1 x model.layers.1.mlp (LlamaMLP): shared input gradient; "
+        "no fused gate has its activation, Tanh",
         "    1 x model.norm (LlamaRMSNorm): rms_norm",
-        "Left 2 modules",
-        "    1 x model.layers.1.mlp (LlamaMLP): no fused gate has its activation, Tanh",
-        "    1 x model.layers.1.mlp.act_fn (Tanh): fusewise has no rule for this class",
+        "Left 1 module",
+        f"    1 x model.layers.1.mlp.act_fn (Tanh): {UNKNOWN}",
     ]
 
 
@@ -234,8 +241,9 @@ def test_a_global_hook_sees_every_submodule(mlp, x):
 
 def test_the_gate_is_fused_again_when_a_hook_goes(mlp, x):
     with mlp.act_fn.register_forward_hook(lambda *_: None):
-        assert fusewise.patch(mlp).replaced[""].detail == "unfused for as long as act_fn has hooks"
-        assert not fused_calls(mlp, x)
+        detail = fusewise.patch(mlp).replaced[""].detail
+        assert detail.endswith("; no gated_linear(silu) while its act_fn has hooks")
+        assert fused_calls(mlp, x) == {"silu": 1}
     assert fused_calls(mlp, x) == {"gated_act": 1}
 
 
@@ -284,7 +292,7 @@ def wrap(kind, linear):
 def test_a_wrapped_projection_is_called_as_a_module(mlp, x, kind):
     mlp.down_proj = wrap(kind, mlp.down_proj)
     expected = results_and_gradients(mlp, x)
-    assert fusewise.patch(mlp).replaced[""].detail == "gated_act before the module down_proj, silu"
+    assert fusewise.patch(mlp).replaced[""].detail.startswith("gated_act(silu)")
     assert_close(results_and_gradients(mlp, x), expected)
     assert fused_calls(mlp, x) == {"gated_act": 1}
 
@@ -311,7 +319,7 @@ def test_a_subclass_with_its_own_forward_is_left(model):
             return super().forward(x)
 
     mlp = Same(model.config)
-    assert fusewise.patch(mlp).left[""] == ("Same", "it is a subclass with its own forward")
+    assert fusewise.patch(mlp).left[""] == ("Same", UNKNOWN)
     assert type(mlp) is Same
 
 
@@ -320,7 +328,10 @@ def test_a_subclass_with_its_own_helper_is_left():
         def _norm(self, x):
             return super()._norm(x).clamp(-50, 50)
 
-    assert fusewise.patch(Clipped(HIDDEN)).left[""].detail == "it is a subclass with its own _norm"
+    norm = Clipped(HIDDEN)
+    report = fusewise.patch(norm)
+    assert type(norm) is Clipped
+    assert "" in report.left
 
 
 def test_a_subclass_that_inherits_forward_is_patched(model, x):
@@ -336,7 +347,7 @@ def test_a_subclass_that_inherits_forward_is_patched(model, x):
 
 def test_a_class_that_only_shares_a_name_is_left():
     lookalike = type("LlamaRMSNorm", (nn.Identity,), {})()
-    assert fusewise.patch(lookalike).left[""].detail == "fusewise has no rule for this class"
+    assert fusewise.patch(lookalike).left[""].detail == UNKNOWN
 
 
 def test_a_forward_on_the_instance_is_left(mlp):
@@ -348,48 +359,52 @@ def test_an_activation_in_place_is_left():
     assert fusewise.patch(nn.SiLU(inplace=True)).left[""].detail == "it works in place"
 
 
-def gate_of(self, x):
-    return self.act_fn(self.gate_proj(x))
+def with_forward(cls, body, monkeypatch):
+    monkeypatch.setattr(cls, "forward", load(f"def forward(self, x):\n    return {body}").forward)
 
 
 @pytest.mark.parametrize(
-    ("forward", "reason"),
+    "product",
     [
-        (
-            lambda self, x: self.down_proj(gate_of(self, x) * self.up_proj(x) * 1.001),
-            "other values",
-        ),
-        (
-            lambda self, x: self.down_proj(gate_of(self, x) * self.up_proj(x).clamp(max=30)),
-            "other values",
-        ),
-        (
-            lambda self, x: self.down_proj(gate_of(self, x) * self.up_proj(x).detach()),
-            "other gradients",
-        ),
-        (lambda self, x: self.new_layer(x), "the probe raised AttributeError"),
+        "self.up_proj(x) * 1.001",
+        "self.up_proj(x).clamp(max=0.5)",
+        "self.up_proj(x).detach()",
     ],
-    ids=["scale", "clamp", "gradient", "error"],
 )
-def test_the_probe_notices_a_changed_library(mlp, monkeypatch, forward, reason):
-    monkeypatch.setattr(llama.LlamaMLP, "forward", forward)
-    assert reason in fusewise.patch(mlp).left[""].detail
-    assert type(mlp) is llama.LlamaMLP
+def test_a_changed_library_computes_what_it_says(mlp, x, monkeypatch, product):
+    body = f"self.down_proj(self.act_fn(self.gate_proj(x)) * {product})"
+    with_forward(llama.LlamaMLP, body, monkeypatch)
+    twin = patched_copy(mlp)
+    assert fused_calls(twin, x) == {"gated_act": 1}
+    assert_close(results_and_gradients(twin, x), results_and_gradients(mlp, x))
 
 
-def test_the_probe_notices_another_eps(model, monkeypatch):
-    monkeypatch.setattr(
-        llama.LlamaRMSNorm,
-        "forward",
-        lambda self, x: torch.rms_norm(x, [x.shape[-1]], self.weight, 1e-5),
-    )
-    assert "other values" in fusewise.patch(llama.LlamaRMSNorm(HIDDEN, eps=1e-6)).left[""].detail
+def test_a_changed_library_has_its_own_eps(x, monkeypatch):
+    body = "torch.rms_norm(x, [x.shape[-1]], self.weight, 0.5)"
+    with_forward(llama.LlamaRMSNorm, body, monkeypatch)
+    norm = llama.LlamaRMSNorm(HIDDEN, eps=1e-6)
+    assert fused_calls(patched_copy(norm), x) == {"rms_norm": 1}
+    assert_close(patched_copy(norm)(x), norm(x))
 
 
-def test_the_probe_tells_the_two_gelus_apart():
+def test_the_two_gelus_are_told_apart(x):
     activation = build("bert").bert.encoder.layer[0].intermediate.intermediate_act_fn
     activation.act = nn.GELU("tanh").forward
-    assert "other values" in fusewise.patch(activation).left[""].detail
+    assert_close(patched_copy(activation)(x), nn.functional.gelu(x, approximate="tanh"))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "reason"),
+    [
+        (lambda x, **_: nn.functional.gelu(x, approximate="tanh"), "other values"),
+        (lambda x, **_: nn.functional.gelu(x.detach()) + x - x.detach(), "other gradients"),
+        (lambda x, **_: x.missing, "the probe raised AttributeError"),
+    ],
+    ids=["values", "gradients", "error"],
+)
+def test_the_probe_notices_an_op_that_differs_from_the_code(monkeypatch, wrong, reason):
+    monkeypatch.setattr(fusewise, "gelu", wrong)
+    assert reason in fusewise.patch(written("return F.gelu(x)")).left[""].detail
 
 
 @pytest.mark.parametrize(
@@ -429,8 +444,9 @@ def test_offloading_with_accelerate(model, patch_first):
     if patch_first:
         fusewise.patch(model)
     accelerate.cpu_offload(model, torch.device("cpu"))
-    assert not fusewise.patch(model).left
-    assert fused_calls(model, ids) == FUSED
+    assert list(fusewise.patch(model).left) == ["model.layers.0", "model.layers.1"]
+    # Each norm is called as a module, since its hook fetches its weight.
+    assert fused_calls(model, ids) == {"gated_act": 2, "rms_norm": 5, "rope": 4}
     assert_close(model(ids).logits, expected)
     fusewise.unpatch(model)
     assert not fused_calls(model, ids)
@@ -439,7 +455,7 @@ def test_offloading_with_accelerate(model, patch_first):
 def test_a_parametrization_before_or_after(model, x):
     before, after = model.model.norm, model.model.layers[0].input_layernorm
     parametrize.register_parametrization(before, "weight", nn.Tanh())
-    assert fusewise.patch(model).left["model.norm"].detail == "it has a parametrization"
+    assert "model.norm" in fusewise.patch(model).left
     parametrize.register_parametrization(after, "weight", nn.Tanh())
     y = after(x)
     assert fused_calls(after, x) == {"rms_norm": 1}
@@ -449,10 +465,15 @@ def test_a_parametrization_before_or_after(model, x):
     assert type(parametrize.remove_parametrizations(after, "weight")) is llama.LlamaRMSNorm
 
 
-def test_unusual_calls_run_the_original(mlp, x):
+def test_the_report_names_a_parametrization(model):
+    parametrize.register_parametrization(model.model.norm, "weight", nn.Tanh())
+    assert fusewise.patch(model).left["model.norm"].detail == "it has a parametrization"
+
+
+def test_unusual_calls_give_the_same_result(mlp, x):
     expected = mlp(x)
     fusewise.patch(mlp)
-    assert torch.equal(mlp(x=x), expected)
+    assert_close(mlp(x=x), expected)
     nested = torch.nested.as_nested_tensor([x[:3], x[3:]], layout=torch.jagged)
     assert_close(mlp(nested).values(), expected)
     assert_close(torch.fx.symbolic_trace(mlp)(x), expected)

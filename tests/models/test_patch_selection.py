@@ -3,14 +3,16 @@
 import pytest
 import torch
 from model_checks import FusedCalls, assert_close, fused_calls
-from tiny_models import HIDDEN, logits, randomize, tiny
+from tiny_models import FAMILIES, HIDDEN, logits, randomize, tiny
 from torch import nn
+from written import written
 
 import fusewise
 
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 MLP = "model.layers.0.mlp"
-EVERYTHING = {"gated_act": 2, "rms_norm": 5}
+EVERYTHING = FAMILIES["llama"][2]
+NO_GATES = {op: count for op, count in EVERYTHING.items() if op != "gated_act"}
 
 
 @pytest.fixture
@@ -23,14 +25,14 @@ def model():
     ("exclude", "calls"),
     [
         ([], EVERYTHING),
-        (["model.norm"], {"gated_act": 2, "rms_norm": 4}),
-        ("model.norm", {"gated_act": 2, "rms_norm": 4}),
-        (["model.layers.0"], {"gated_act": 1, "rms_norm": 3}),
-        (["*.mlp"], {"rms_norm": 5}),
-        (["*.act_fn"], {"rms_norm": 5}),
-        (["*.down_proj"], {"silu": 2, "rms_norm": 5}),
-        (llama.LlamaRMSNorm, {"gated_act": 2}),
-        ((llama.LlamaMLP, "*.input_layernorm"), {"rms_norm": 3}),
+        (["model.norm"], EVERYTHING | {"rms_norm": 2}),
+        ("model.norm", EVERYTHING | {"rms_norm": 2}),
+        (["model.layers.0"], {"gated_act": 1, "rms_norm": 2, "add_rms_norm": 1, "rope": 2}),
+        (["*.mlp"], NO_GATES),
+        (["*.act_fn"], NO_GATES),
+        (["*.down_proj"], EVERYTHING),
+        (llama.LlamaRMSNorm, {"gated_act": 2, "rope": 4}),
+        ((llama.LlamaMLP, "*.input_layernorm"), NO_GATES | {"rms_norm": 1}),
         ([nn.Conv2d], EVERYTHING),
         (["*"], {}),
     ],
@@ -49,10 +51,22 @@ def test_excluded_modules_run_their_own_code(model, exclude, calls, patched_befo
 def test_the_report_gives_the_reason(model):
     report = fusewise.patch(model, exclude=[f"{MLP}.act_fn"])
     assert {name: entry.detail for name, entry in report.left.items()} == {
-        MLP: "its act_fn is excluded",
-        f"{MLP}.act_fn": "it is excluded",
+        f"{MLP}.act_fn": "it is excluded"
     }
-    assert MLP not in report.replaced
+    assert report.replaced[MLP].detail == "shared input gradient; its act_fn is excluded"
+
+
+def test_an_excluded_projection_is_called_as_a_module(model):
+    mlp = model.get_submodule(MLP)
+    fusewise.patch(mlp, exclude="*_proj")
+    y = mlp(torch.ones(3, HIDDEN, requires_grad=True))
+    assert y.grad_fn.name() == "MmBackward0"
+
+
+def test_an_excluded_module_inside_a_formula_runs_its_own_code():
+    module = written("return self.act(x)", act=nn.SiLU())
+    fusewise.patch(module, exclude="act")
+    assert not fused_calls(module, torch.ones(3))
 
 
 def test_a_shared_module_is_excluded_by_any_of_its_names():

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from model_checks import FusedCalls
-from tiny_models import tiny, token_ids
+from tiny_models import FAMILIES, tiny, token_ids
 
 import fusewise
 
@@ -31,7 +31,7 @@ def assert_trains_alike(patched, original, device):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
     with FusedCalls() as calls:
         patched(input_ids=token_ids(device))
-    assert calls == {"gated_act": 2, "rms_norm": 5}
+    assert calls == FAMILIES["llama"][2]
 
 
 def test_training(device):
@@ -78,7 +78,7 @@ def pretrained(name):
 @pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "replaced"),
-    [("distilbert/distilgpt2", 6), ("HuggingFaceTB/SmolLM2-135M-Instruct", 91)],
+    [("distilbert/distilgpt2", 26), ("HuggingFaceTB/SmolLM2-135M-Instruct", 182)],
 )
 def test_a_pretrained_model_writes_the_same_text(name, replaced):
     def text():

@@ -4,7 +4,14 @@ import functools
 
 import pytest
 import torch
-from model_checks import FusedCalls, assert_close, count_saved, randn, results_and_gradients
+from model_checks import (
+    FusedCalls,
+    assert_close,
+    count_saved,
+    fused_calls,
+    randn,
+    results_and_gradients,
+)
 from tiny_models import (
     FAMILIES,
     HIDDEN,
@@ -38,15 +45,16 @@ def assert_same_function(model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients(device, family):
-    assert assert_same_function(tiny(family, device)) == FAMILIES[family][2]
+    calls = assert_same_function(tiny(family, device))
+    assert {op: n for op, n in calls.items() if not op.startswith("_")} == FAMILIES[family][2]
 
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("family", ["mixtral", "gpt-oss"])
 def test_every_implementation_of_experts(device, family, implementation):
     calls = assert_same_function(tiny(family, device, experts_implementation=implementation))
-    gates = calls["swiglu_oai" if family == "gpt-oss" else "gated_act"]
-    assert gates == (2 * 4 if implementation == "eager" else 2)
+    keeps_its_products = device == "cuda" and implementation == "batched_mm"
+    assert (calls["gated_act"], calls["_sort_by_expert"]) == (2, 0 if keeps_its_products else 2)
 
 
 def test_the_experts_loop_skips_idle_experts_and_tokens_of_other_ranks(device):
@@ -63,7 +71,7 @@ def test_gpt_oss_limits_come_from_the_module(device):
     for layer in model.model.layers:
         layer.mlp.experts.limit, layer.mlp.experts.alpha = 0.5, 1.2
     assert (logits(model) - usual).abs().max() > 0.01
-    assert assert_same_function(model)["swiglu_oai"] == 2
+    assert assert_same_function(model)["gated_act"] == 2
 
 
 @pytest.mark.parametrize(
@@ -89,12 +97,14 @@ def test_every_activation_is_fused_or_reported(name):
         "silu",
         "swish",
     )
-    for module, replaced in ((mlp, fused or name in ("relu", "sigmoid")), (mlp.act_fn, fused)):
-        x = randn(TOKENS, HIDDEN, grad=True)
-        expected = results_and_gradients(module, x)
-        report = fusewise.patch(module)
-        assert "" in (report.replaced if replaced else report.left), report
-        assert_close(results_and_gradients(module, x), expected)
+    x, gated = randn(TOKENS, HIDDEN, grad=True), fused or name in ("relu", "sigmoid")
+    expected = [results_and_gradients(module, x) for module in (mlp, mlp.act_fn)]
+    detail = fusewise.patch(mlp).replaced[""].detail
+    assert ("gated_linear" if gated else "no fused gate has its activation") in detail
+    assert fused_calls(mlp, x) == ({"gated_act": 1} if gated else {})
+    report = fusewise.patch(mlp.act_fn)
+    assert "" in (report.replaced if fused else report.left), report
+    assert_close([results_and_gradients(module, x) for module in (mlp, mlp.act_fn)], expected)
 
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]

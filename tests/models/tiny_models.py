@@ -46,43 +46,52 @@ _DEEPSEEK = (
     }
 )
 
-# The class, its configuration, and the fused ops that one forward pass must run.
+
+def _decoder(norms=3, rope="rope", gates=2):
+    return {"gated_act": gates, "rms_norm": norms, "add_rms_norm": 2, rope: 4}
+
+
+# The class, its configuration, and the public ops that one forward pass must run.
 FAMILIES = {
-    "llama": ("LlamaForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 5}),
+    "llama": ("LlamaForCausalLM", _DECODER, _decoder()),
     "llama-bias-gelu": (
         "LlamaForCausalLM",
         _DECODER | {"mlp_bias": True, "hidden_act": "gelu"},
-        {"gated_act": 2, "rms_norm": 5},
+        _decoder(),
     ),
-    "mistral": ("MistralForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 5}),
-    "qwen2": ("Qwen2ForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 5}),
-    "qwen3": ("Qwen3ForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 9}),
-    "gemma": ("GemmaForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 5}),
-    "gemma2": ("Gemma2ForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 9}),
-    "gemma3": ("Gemma3ForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 13}),
-    "phi3": ("Phi3ForCausalLM", _DECODER, {"gated_act": 2, "rms_norm": 5}),
+    "mistral": ("MistralForCausalLM", _DECODER, _decoder()),
+    "qwen2": ("Qwen2ForCausalLM", _DECODER, _decoder()),
+    "qwen3": ("Qwen3ForCausalLM", _DECODER, _decoder(rope="rms_norm_rope")),
+    "gemma": ("GemmaForCausalLM", _DECODER, _decoder()),
+    "gemma2": ("Gemma2ForCausalLM", _DECODER, _decoder(7)),
+    "gemma3": ("Gemma3ForCausalLM", _DECODER, _decoder(7, "rms_norm_rope")),
+    "phi3": ("Phi3ForCausalLM", _DECODER, _decoder()),
     "mixtral": (
         "MixtralForCausalLM",
         _EXPERTS | {"num_local_experts": 4},
-        {"gated_act": 2, "rms_norm": 5},
+        _decoder() | {"softmax_topk": 2},
     ),
     "qwen3-moe": (
         "Qwen3MoeForCausalLM",
         _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 24, "mlp_only_layers": [0]},
-        {"gated_act": 2, "rms_norm": 9},
+        _decoder(rope="rms_norm_rope") | {"softmax_topk": 1},
     ),
     "gpt-oss": (
         "GptOssForCausalLM",
         _EXPERTS | {"num_local_experts": 4},
-        {"swiglu_oai": 2, "rms_norm": 5},
+        _decoder() | {"softmax_topk": 2},
     ),
-    "deepseek-v3": (
-        "DeepseekV3ForCausalLM",
-        _DEEPSEEK,
-        {"gated_act": 3, "rms_norm": 9, "sigmoid_topk": 1},
+    "deepseek-v3": ("DeepseekV3ForCausalLM", _DEEPSEEK, _decoder(7, gates=3) | {"sigmoid_topk": 1}),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        _TEXT | {"n_embd": HIDDEN, "n_layer": 2, "n_head": 4},
+        {"gelu": 2, "layer_norm": 3, "add_layer_norm": 2},
     ),
-    "gpt2": ("GPT2LMHeadModel", _TEXT | {"n_embd": HIDDEN, "n_layer": 2, "n_head": 4}, {"gelu": 2}),
-    "bert": ("BertForMaskedLM", _ENCODER | _TEXT, {"gelu": 3}),
+    "bert": (
+        "BertForMaskedLM",
+        _ENCODER | _TEXT,
+        {"gelu": 3, "layer_norm": 2, "add_layer_norm": 4},
+    ),
     "t5": ("T5ForConditionalGeneration", _T5, {"rms_norm": 12}),
     "t5-gelu": (
         "T5ForConditionalGeneration",
@@ -94,7 +103,11 @@ FAMILIES = {
         _T5 | {"feed_forward_proj": "gated-gelu"},
         {"gated_act": 4, "rms_norm": 12},
     ),
-    "clip": ("CLIPTextModel", _ENCODER | _TEXT, {"quick_gelu": 2}),
+    "clip": (
+        "CLIPTextModel",
+        _ENCODER | _TEXT,
+        {"quick_gelu": 2, "layer_norm": 3, "add_layer_norm": 2},
+    ),
 }
 
 
