@@ -114,6 +114,11 @@ def may_hook_saved_tensors() -> bool:
     return _top_saved_tensors_hooks is None or _top_saved_tensors_hooks(False) is not None
 
 
+def apply_of(function: type[torch.autograd.Function]) -> Function:
+    """`function.apply` without its care for `torch.func`, which costs as much as an op."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def is_in_backward() -> bool:
     """False if that is not known."""
     return _graph_task_id is not None and _graph_task_id() != -1

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import fusewise
 
-from ._compat import Function, arguments_of
+from ._compat import Function, apply_of, arguments_of
 from ._ops.declarations import DECLARATIONS
 from ._ops.overloads import private_op
 from ._ops.registry import with_defaults
@@ -31,7 +31,7 @@ def fork_norm(
     if not trains or torch.compiler.is_compiling() or runs_separately(x, *parameters):
         return getattr(fusewise, norm)(x, *parameters, **options), x
     absent = [None] * (len(DECLARATIONS[norm].inputs) - 1 - len(parameters))
-    return ForkedNorm.apply(norm, options, x, *parameters, *absent)
+    return _apply(norm, options, x, *parameters, *absent)
 
 
 @functools.cache
@@ -62,3 +62,6 @@ class ForkedNorm(torch.autograd.Function):
         mask = sum(wants << i for i, wants in enumerate(wanted))
         found = backward(of_y, of_x, *inputs, *options, mask)
         return None, None, *(g if wants else None for g, wants in zip(found, wanted, strict=True))
+
+
+_apply = apply_of(ForkedNorm)

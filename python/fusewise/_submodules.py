@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from typing_extensions import Unpack
 
 import fusewise
 
-from ._compat import is_in_backward, may_have_hooks, parameters_of
+from ._compat import is_in_backward, may_have_hooks, may_hook_saved_tensors, parameters_of
 from ._options import GateOptions
 from ._products.gated_linear import gated_linear
 
@@ -23,22 +24,30 @@ _TORCHS_FORWARD = (
 )
 
 
-_had_hooks: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+_had_hooks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+class _Seen:
+    # Until a module has had hooks, there is nothing to look up.
+    hooks = False
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module runs more than its class's forward.
 
-    In backward it gives the answer that the last forward pass got. A checkpoint must recompute what
-    it ran then, although a hook, such as a profiler's, may have come or gone.
+    While a checkpoint recomputes, it gives the answer that the last forward pass got. The same ops
+    must run as then, although a hook, such as a profiler's, may have come or gone.
     """
     hooked = may_have_hooks(module) or "forward" in module.__dict__
-    if (hooked or torch.is_grad_enabled()) and not torch.compiler.is_compiling():
-        before = _had_hooks.get(module)
-        if before is not hooked:
-            if is_in_backward():
-                return hooked if before is None else before
-            _had_hooks[module] = hooked
+    if is_dynamo_compiling() or not (hooked or _Seen.hooks):
+        return hooked
+    if is_in_backward() and may_hook_saved_tensors():
+        return module in _had_hooks
+    if hooked:
+        _Seen.hooks = True
+        _had_hooks.add(module)
+    elif torch.is_grad_enabled():
+        _had_hooks.discard(module)
     return hooked
 
 

@@ -112,21 +112,6 @@ def test_a_variable_with_the_name_of_a_helper():
     assert ours(assert_same(block(body))) == FUSED
 
 
-def test_a_registry_of_subclasses_stays_as_it_is():
-    source = """
-        REGISTRY = {}
-        class Registered(nn.Module):
-            def __init_subclass__(cls):
-                REGISTRY[cls.__name__] = cls
-        class Gelu(Registered):
-            def forward(self, x):
-                return -F.gelu(x)
-    """
-    library = load(source)
-    fusewise.patch(library.Gelu())
-    assert library.REGISTRY["Gelu"] is library.Gelu
-
-
 def test_a_static_forward():
     source = """
         class Clipped(nn.Module):

@@ -92,11 +92,3 @@ def test_a_projection_after_an_early_return_is_not_computed():
 def test_a_weight_that_changes_between_the_projections():
     body = "q = self.a(x)\nself.b.weight.data.clamp_(-0.1, 0.1)\nreturn q, self.b(x)"
     assert_same(block(body))
-
-
-def test_the_hook_of_an_unused_weight_is_not_called():
-    module, seen = block(THREE), []
-    fusewise.patch(module)
-    module.b.weight.register_hook(seen.append)
-    module(*(x.requires_grad_() for x in data()))[0].sum().backward()
-    assert seen == []

@@ -54,9 +54,21 @@ def converts(dtype: torch.dtype, out_dtype: Any) -> bool:
     return out_dtype in FLOATS and (dtype is torch.float64) == (out_dtype is torch.float64)
 
 
-def placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Has the shape and the device of a tensor, and no memory to speak of."""
-    return like.new_empty((), dtype=dtype).expand(like.shape)
+def is_row_major(x: Tensor) -> bool:
+    """Whether an op's result for it is contiguous."""
+    if x.is_contiguous():
+        return True
+    strides = x.stride()
+    return all([strides[i] >= strides[i + 1] > 0 for i in range(len(strides) - 1)])  # noqa: C419
+
+
+def promoted(*dtypes: Any) -> Any:
+    """None stands for a number. It asks torch only if it must, since that is slow."""
+    result = None
+    for dtype in dtypes:
+        if dtype is not None and dtype is not result:
+            result = dtype if result is None else torch.promote_types(result, dtype)
+    return result
 
 
 def is_number(value: Any) -> bool:
@@ -64,11 +76,15 @@ def is_number(value: Any) -> bool:
 
 
 def shares_memory(x: Tensor, others: Any) -> bool:
-    """With a tensor among `others`, at any depth of tuples and lists."""
+    """With a tensor among `others`, at any depth of tuples, lists and dicts."""
     for other in others:
+        if type(other) is int:
+            continue
         if isinstance(other, Tensor):
             if is_alias_of(x, other):
                 return True
-        elif isinstance(other, (tuple, list)) and shares_memory(x, other):
-            return True
+        elif isinstance(other, (tuple, list, dict)):
+            inner = other.values() if isinstance(other, dict) else other
+            if shares_memory(x, inner):
+                return True
     return False

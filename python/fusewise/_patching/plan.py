@@ -1,6 +1,8 @@
 """What to do with one module, whose submodules have been dealt with."""
 
 import functools
+import inspect
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,6 +15,9 @@ from .probe import probe
 from .rewrites import rewrite
 from .source import Unsupported
 from .subclass import Method, has_own_method, original_class
+
+# Removing a parametrization takes away the module's most derived class.
+_PARAMETRIZED = "it has a parametrization"
 
 
 class Settings(NamedTuple):
@@ -34,24 +39,41 @@ class Plan(NamedTuple):
 
 
 def plan_for(module: nn.Module, settings: Settings) -> Plan:
-    if type(module).__module__.startswith("fusewise."):
+    cls = original_class(type(module))
+    if cls.__module__.startswith("fusewise."):
         return Plan()
     try:
+        _check_class(cls)
         formula = formula_of_method(module)
-        if formula and formula.kind not in (*neighbours.KINDS, "rope"):
+        if formula and is_parametrized(module):
+            return Plan(left=(_PARAMETRIZED,))
+        if formula and _is_one_op(module, formula, settings):
             plan = _whole(module, formula)
         else:
             plan = _of_experts(module, settings) or _rewritten(module, settings)
     except Unsupported as error:
         return Plan(unreadable=str(error))
-    if not plan.methods:
-        return plan
-    # Removing a parametrization takes away the module's most derived class.
-    if is_parametrized(module):
-        return Plan(left=("it has a parametrization",))
-    if all(has_own_method(module, method.name) for method in plan.methods):
+    if plan.methods and is_parametrized(module):
+        return Plan(left=(_PARAMETRIZED,))
+    if plan.methods and all(has_own_method(module, method.name) for method in plan.methods):
         return Plan(left=(f"its {plan.methods[0].name} was replaced on this instance",))
     return plan
+
+
+def _check_class(cls: type) -> None:
+    if not isinstance(inspect.getattr_static(cls, "forward"), FunctionType):
+        raise Unsupported("its forward is not a Python method")
+    if (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
+        raise Unsupported("it is pickled in a way of its own")
+
+
+def _is_one_op(module: nn.Module, formula: Formula, settings: Settings) -> bool:
+    """With submodules, a rewrite may fuse the branches that the formula does not cover."""
+    if formula.kind in (*neighbours.KINDS, "rope") or settings.excluded:
+        return False
+    takes_only_data = formula.kind == "router" or len(formula.parameters) == len(formula.data)
+    is_leaf = next(module.children(), None) is None
+    return is_leaf or (formula.has_every_branch and takes_only_data)
 
 
 def _whole(module: nn.Module, formula: Formula) -> Plan:

@@ -94,7 +94,7 @@ _passed: dict[tuple[Any, ...], tuple[str, bool]] = {}
 
 def probe(module: nn.Module, formula: Formula) -> tuple[str, bool]:
     """The op that this module is with its present options, and whether it works in place."""
-    options = [v for v in vars(module).values() if isinstance(v, int | float | str | None)]
+    options = [v for each in module.modules() for v in vars(each).values() if _is_plain(v)]
     key = (formula, *options, *_shapes(module).items())
     if key not in _passed:
         with probing():
@@ -104,8 +104,17 @@ def probe(module: nn.Module, formula: Formula) -> tuple[str, bool]:
     return _passed[key]
 
 
+def _is_plain(value: Any) -> bool:
+    is_sizes = isinstance(value, tuple) and all(map(_is_plain, value))
+    return is_sizes or isinstance(value, int | float | str | None)
+
+
 def _shapes(module: nn.Module) -> dict[str, tuple[int, ...] | None]:
-    tensors = parameters_of(module) | buffers_of(module)
+    tensors = {
+        f"{prefix}.{name}": tensor
+        for prefix, each in module.named_modules()
+        for name, tensor in (parameters_of(each) | buffers_of(each)).items()
+    }
     # DeepSpeed's ZeRO-3 empties a parameter, and keeps its shape aside.
     return {
         n: t if t is None else tuple(getattr(t, "ds_shape", t.shape)) for n, t in tensors.items()
@@ -116,7 +125,9 @@ def _probe(module: nn.Module, formula: Formula, dtype: torch.dtype) -> tuple[str
     miniature, samples, shapes = bare_copy(module), Samples(dtype), _shapes(module)
     for name, shape in shapes.items():
         scale = 1 if shape is None or len(shape) < 2 else shape[-1] ** -0.5
-        vars(miniature)[name] = None if shape is None else samples.normal(*shape) * scale
+        owner, _, own_name = name.rpartition(".")
+        value = None if shape is None else samples.normal(*shape) * scale
+        parameters_of(miniature.get_submodule(owner))[own_name] = value
     widths = [*shapes.values(), getattr(module, "normalized_shape", None)]
     if formula.kind == "projection":
         widths = [shape[:1] for shape in widths if shape]

@@ -3,9 +3,9 @@
 import __future__
 
 import ast
-import copy
 import functools
 import linecache
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from types import CellType, CodeType, FunctionType
@@ -31,9 +31,17 @@ def definition_of(function: FunctionType) -> ast.FunctionDef:
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     if not text or code.co_name == "<lambda>":
         raise Unsupported("its source is not available")
-    if definition := _verified_definition(code, text):
-        return definition
-    raise Unsupported("its source is not the code that is loaded")
+    if (definition := _verified_definition(code, text)) is None:
+        raise Unsupported("its source is not the code that is loaded")
+    if _has_private_names(definition):
+        raise Unsupported("its code has names that are private to its class")
+    return definition
+
+
+@functools.cache
+def _has_private_names(definition: ast.FunctionDef) -> bool:
+    """The compiler renames `self.__x` after the class around it."""
+    return re.search(r"(?<!\w)__\w*(?<!__)(?!\w)", ast.unparse(definition)) is not None
 
 
 @functools.lru_cache(maxsize=8)
@@ -94,12 +102,14 @@ def rebuilt(function: Any, definition: ast.FunctionDef, values: Mapping[str, Any
     and adds nothing to them.
     """
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    attributes = dict(vars(function))
     if hasattr(function, "__wrapped__"):
         inner = function.__wrapped__
         holders = [name for name, cell in cells.items() if cell == CellType(inner)]
         if not holders:
             raise Unsupported("a decorator hides its code")
-        cells |= dict.fromkeys(holders, CellType(rebuilt(inner, definition, values)))
+        attributes["__wrapped__"] = rebuilt(inner, definition, values)
+        cells |= dict.fromkeys(holders, CellType(attributes["__wrapped__"]))
         code = function.__code__
     else:
         cells |= {name: CellType(value) for name, value in values.items()}
@@ -107,13 +117,16 @@ def rebuilt(function: Any, definition: ast.FunctionDef, values: Mapping[str, Any
     closure = tuple(cells[name] for name in code.co_freevars)
     twin = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(twin, name, getattr(function, name))
+    vars(twin).update(attributes)
     return twin
 
 
 def _code_of(definition: ast.FunctionDef, free: list[str], like: CodeType) -> CodeType:
-    if any(name.startswith("_") and "__" in name[1:-2] for name in like.co_names):
-        raise Unsupported("its code has names that are private to its class")
-    scaffold: Any = ast.parse(f"def enclosing({', '.join(free)}): pass")
-    scaffold.body[0].body = [copy.copy(definition)]
+    # Otherwise its own name would become a variable of the scaffold.
+    own_name = "pass" if definition.name in free else f"global {definition.name}"
+    scaffold: Any = ast.parse(f"def enclosing({', '.join(free)}): {own_name}")
+    scaffold.body[0].body.append(definition)
     codes = _code_objects(_compiled(ast.fix_missing_locations(scaffold), like))
     return next(code for code in codes if code.co_name == definition.name)

@@ -16,27 +16,11 @@ def patch_modules(
     modules: Mapping[str, nn.Module], keep_logits: bool, excluded: set[nn.Module]
 ) -> PatchReport:
     plans: dict[nn.Module, Plan] = {}
-    absorbed: dict[nn.Module, str] = {}
-
-    def visit(module: nn.Module) -> None:
-        if module in plans:
-            return
-        plans[module] = Plan()
-        # A block's rewrite names the classes that its submodules end up with.
-        for child in module.children():
-            visit(child)
-        inside = module.named_modules(remove_duplicate=False) if excluded else ()
-        settings = Settings(keep_logits, tuple(name for name, each in inside if each in excluded))
-        plan = plan_for(module, settings)
-        if module in excluded:
-            is_listed = plan.methods or plan.left or looks_fusable(module)
-            plan = Plan(left=("it is excluded",) if is_listed else ())
-        classes.apply(module, plan, settings)
-        plans[module] = plan
-        absorbed.update({module.get_submodule(name): op for name, op in plan.absorbed})
-
     for module in modules.values():
-        visit(module)
+        _patch(module, plans, keep_logits, excluded)
+    absorbed = {
+        m.get_submodule(name): op for m, plan in plans.items() for name, op in plan.absorbed
+    }
 
     report = PatchReport()
     for name, module in modules.items():
@@ -52,6 +36,25 @@ def patch_modules(
     return report
 
 
+def _patch(
+    module: nn.Module, plans: dict[nn.Module, Plan], keep_logits: bool, excluded: set[nn.Module]
+) -> None:
+    if module in plans:
+        return
+    plans[module] = Plan()
+    # A block's rewrite names the classes that its submodules end up with.
+    for child in module.children():
+        _patch(child, plans, keep_logits, excluded)
+    inside = module.named_modules(remove_duplicate=False) if excluded else ()
+    names = tuple(name for name, each in inside if name and each in excluded)
+    plan = plan_for(module, settings := Settings(keep_logits, names))
+    if module in excluded:
+        is_listed = plan.methods or plan.left or looks_fusable(module)
+        plan = Plan(left=("it is excluded",) if is_listed else ())
+    classes.apply(module, plan, settings)
+    plans[module] = plan
+
+
 def looks_fusable(module: nn.Module) -> bool:
     """Whether a user would look for this module in the report."""
     cls = type(module)
@@ -59,6 +62,9 @@ def looks_fusable(module: nn.Module) -> bool:
         return False
     is_leaf = next(module.children(), None) is None
     is_gated = any(hasattr(module, name) for name in ("gate_proj", "gate_up_proj", "w3"))
-    is_named = re.search(r"(RMS|Rms|Layer)Norm(Gated)?$", cls.__name__) and is_leaf
-    is_router = cls.__name__.endswith("Router")
-    return bool(is_gated or is_named or is_router or (is_leaf and "activation" in cls.__module__))
+    names = " ".join(base.__name__ for base in cls.__mro__)
+    is_norm = re.search(r"(RMS|Rms|Layer)Norm(Gated)?\b", names)
+    is_activation = "activation" in cls.__module__
+    return bool(
+        is_gated or cls.__name__.endswith("Router") or (is_leaf and (is_norm or is_activation))
+    )

@@ -11,7 +11,8 @@ from .._extension import build_info
 from .._ops.overloads import private_op
 from .._ops.unfused import is_unfused, switch
 
-_KERNEL_DEVICES = ("cpu", "meta", "cuda") if build_info()["cuda"] else ("cpu", "meta")
+_HAS_CUDA = build_info()["cuda"] is not None
+_STOCK = (Tensor, torch.nn.Parameter)
 _add_backward = private_op("_add_backward")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -28,11 +29,14 @@ def needs_plain_autograd() -> bool:
 
 def runs_separately(*tensors: Tensor | None) -> bool:
     """The same, or whether a private op would meet a subclass or a device that it does not know."""
-    return needs_plain_autograd() or any(
-        type(t) not in (Tensor, torch.nn.Parameter) or t.device.type not in _KERNEL_DEVICES
-        for t in tensors
-        if t is not None
-    )
+    for t in tensors:
+        if t is not None and not (type(t) in _STOCK and _has_kernels(t)):
+            return True
+    return needs_plain_autograd()
+
+
+def _has_kernels(tensor: Tensor) -> bool:
+    return _HAS_CUDA if tensor.is_cuda else tensor.is_cpu or tensor.is_meta
 
 
 def autocasts(device: torch.device) -> bool:

@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 
 import fusewise
 
+from .._compat import apply_of
 from .._options import GateOptions
 from .common import autocasts, column_sums, needs_plain_autograd
 from .gate import check_gate_options, gate_backward
@@ -40,7 +41,7 @@ def gated_linear(
     if torch.compiler.is_compiling():
         # The compiler would merge a Function's recomputation with the first one, and save that.
         return checkpoint(_composed, x, up, weight, bias, gate_options, use_reentrant=False)
-    return GatedLinear.apply(x, up, weight, bias, gate_options)
+    return _apply(x, up, weight, bias, gate_options)
 
 
 def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
@@ -128,3 +129,6 @@ class GatedLinear(torch.autograd.Function):
             column_sums(flat) if wants_bias else None,
             None,
         )
+
+
+_apply = apply_of(GatedLinear)

@@ -1,5 +1,7 @@
 """A linear layer and its activation."""
 
+from typing import get_args
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,8 +9,11 @@ from torch import Tensor
 import fusewise
 
 from .._compat import addmm_tanh_gelu
+from .._ops.arguments import check_constant
 from .._options import Act
 from .common import Checks, autocast, runs_separately
+
+_ACTS = get_args(Act)
 
 
 def linear_act(
@@ -20,14 +25,14 @@ def linear_act(
     `"gelu_tanh"` runs inside the matrix product.
     """
     if not isinstance(x, torch.fx.Proxy):
-        x, weight, bias = _checked(x, weight, bias)
+        x, weight, bias = _checked(x, weight, bias, act, beta)
     if bias is None:
         return fusewise.bias_act(
             F.linear(x, weight), weight.new_zeros(weight.shape[0]), act=act, beta=beta
         )
     if isinstance(x, torch.fx.Proxy) or not _is_inference(x, weight, bias):
         return fusewise.bias_act(F.linear(x, weight), bias, act=act, beta=beta)
-    if act == "gelu_tanh" and beta == 1 and x.is_cuda and x.itemsize == 2 and addmm_tanh_gelu:
+    if act == "gelu_tanh" and x.is_cuda and x.itemsize == 2 and x.numel() and addmm_tanh_gelu:
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         return addmm_tanh_gelu(bias, rows, weight.T).view(*x.shape[:-1], len(weight))
     product = F.linear(x, weight)
@@ -35,9 +40,14 @@ def linear_act(
 
 
 def _checked(
-    x: Tensor, weight: Tensor, bias: Tensor | None
+    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, beta: float
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     check = Checks("linear_act")
+    check_constant("linear_act", "beta", beta)
+    if act not in _ACTS:
+        check.fail("act", repr(act), f"one of {', '.join(map(repr, _ACTS))}")
+    if not (0 < beta < float("inf") if act == "swish" else beta == 1):
+        check.fail("beta", beta, "positive and finite for 'swish', and 1 for any other act")
     check.tensors({"x": x, "weight": weight}, {"bias": bias})
     x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     check.floats(x=x, weight=weight, bias=bias)

@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat import apply_of
 from .common import autocast, autocasts, column_sums
 
 
 def linears(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
 ) -> tuple[Tensor, ...]:
-    operands = (x, *weights, *biases)
-    return Linears.apply(*(map(autocast, operands) if autocasts(x.device) else operands))
+    # As in F.linear, what is saved of a strided batch is a copy.
+    operands = (x.contiguous() if x.ndim > 2 else x, *weights, *biases)
+    return _apply(*(map(autocast, operands) if autocasts(x.device) else operands))
 
 
 class Linears(torch.autograd.Function):
@@ -41,10 +43,17 @@ class Linears(torch.autograd.Function):
                 continue
             leading, (outputs, width) = grad.shape[:-1], weight.shape
             flat = grad.reshape(leading.numel(), outputs)
-            if wanted[0]:
-                of_x = flat.mm(weight) if of_x is None else of_x.addmm_(flat, weight)
+            if wanted[0] and of_x is None:
+                # Backward may run under an autocast that forward did not.
+                of_x = flat.mm(weight).to(flat.dtype)
+            elif of_x is not None:
+                of_x.addmm_(flat, weight)
             if wanted[1 + i]:
-                of_weights[i] = flat.T.mm(rows)
+                # In the weight's layout, or autograd would copy it.
+                of_weights[i] = flat.T.mm(rows) if weight.stride(1) == 1 else rows.T.mm(flat).T
             if wanted[1 + count + i]:
                 of_biases[i] = column_sums(flat)
         return None if of_x is None else of_x.view(*leading, width), *of_weights, *of_biases
+
+
+_apply = apply_of(Linears)

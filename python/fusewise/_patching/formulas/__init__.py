@@ -19,6 +19,7 @@ from torch import nn
 from ..subclass import original_class
 from . import activations, neighbours, norms, rotary, routers, vocabulary
 from .codegen import function_of
+from .dtypes import casts_are_to_floats
 from .pattern import Found, Kind, Pattern, Prepared, prepare
 from .reader import SELF, Path, paths_of
 from .terms import Term, has_op, reads_values, term
@@ -26,6 +27,8 @@ from .terms import Term, has_op, reads_values, term
 __all__ = ["Formula", "Kind", "Prepared", "formula_of_function", "formula_of_method"]
 
 _PATTERNS = (*activations.PATTERNS, *norms.PATTERNS, *rotary.PATTERNS, *neighbours.PATTERNS)
+# What a function of torch takes beyond the vocabulary, such as `out`.
+_MORE = ("more_arguments", "more_keywords")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,7 @@ class Formula:
     parameters: tuple[str, ...]
     data: frozenset[str]
     """The parameters that are the op's data. `prepare` never reads their values."""
+    has_every_branch: bool
     prepare: Callable[..., Any]
     """Takes the function's arguments, and gives a `Prepared`, or None to refuse them."""
 
@@ -72,16 +76,18 @@ class _Case(NamedTuple):
 
 
 def _case(pattern: Pattern, found: Found) -> _Case:
-    return _Case(pattern, tuple(found.data), found.conditions, pattern.replacement(found))
+    conditions = (*found.conditions, *casts_are_to_floats(found.value, found.data))
+    return _Case(pattern, tuple(found.data), conditions, pattern.replacement(found))
 
 
 def _cases_of_value(value: Any, patterns: tuple[Pattern, ...] = _PATTERNS) -> list[_Case]:
-    cases = []
+    """Up to the first pattern that matches whatever the options are."""
+    cases: list[_Case] = []
     for pattern in patterns:
-        for found in pattern.find(value):
-            cases.append(_case(pattern, found))
-            if not found.conditions:
-                return cases
+        matches = list(pattern.find(value))
+        cases += dict.fromkeys(_case(pattern, found) for found in matches)
+        if not all(found.conditions for found in matches):
+            break
     return cases
 
 
@@ -106,7 +112,8 @@ def _cases_of_tuple(values: tuple[Any, ...]) -> Iterator[_Case]:
 def _formula(function: Any, paths: tuple[Path, ...], is_method: bool) -> Formula | None:
     signature = _signature(function, is_method)
     parameters = tuple(signature.parameters)[is_method:]
-    cases = []
+    no_more = [term("not", term("input", name)) for name in _MORE if name in parameters]
+    cases, covered = [], set()
     for conditions, result in paths:
         is_tuple = has_op(result, "tuple")
         for case in _cases_of_tuple(result.args) if is_tuple else _cases_of_value(result):
@@ -114,16 +121,20 @@ def _formula(function: Any, paths: tuple[Path, ...], is_method: bool) -> Formula
             if not any(reads_values(condition, x) for condition in needed for x in case.data):
                 tensors = case.data or [term("input", name) for name in parameters[:1]]
                 checks = (term("call", case.pattern.takes, x) for x in tensors)
-                cases.append(case._replace(conditions=(*checks, *needed)))
+                cases.append(case._replace(conditions=(*checks, *needed, *no_more)))
+                covered.add(conditions)
     if not cases:
         return None
     # A gated norm whose gate is optional counts as gated.
     first = max(cases, key=lambda case: len(case.data))
+    kinds = {first.pattern.kind, first.pattern.kind.removeprefix("gated ")}
+    cases = [case for case in cases if case.pattern.kind in kinds]
     return Formula(
         first.pattern.kind,
         first.pattern.name,
         parameters,
         frozenset(x.args[0] for x in first.data),
+        len(covered) == len(paths),
         function_of(signature, [(case.conditions, case.replacement) for case in cases]),
     )
 
@@ -131,10 +142,12 @@ def _formula(function: Any, paths: tuple[Path, ...], is_method: bool) -> Formula
 def _signature(function: Any, is_method: bool) -> inspect.Signature:
     if name := vocabulary.name_of(function):
         defaults = {"input": vocabulary.NEEDED} | vocabulary.PARAMETERS.get(name, {})
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return inspect.Signature(
-            [inspect.Parameter(n, kind, default=d) for n, d in defaults.items()]
-        )
+        parameter = inspect.Parameter
+        known = [
+            parameter(n, parameter.POSITIONAL_OR_KEYWORD, default=d) for n, d in defaults.items()
+        ]
+        more = map(parameter, _MORE, (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD))
+        return inspect.Signature([*known, *more])
     parameters = list(inspect.signature(function, follow_wrapped=False).parameters.values())
     if is_method and parameters and parameters[0].kind is parameters[0].POSITIONAL_OR_KEYWORD:
         parameters[0] = parameters[0].replace(name="self")
@@ -142,7 +155,11 @@ def _signature(function: Any, is_method: bool) -> inspect.Signature:
 
 
 def _inputs(function: Any) -> dict[str, Term]:
-    return {name: term("input", name) for name in _signature(function, False).parameters}
+    return {
+        name: term("input", name)
+        for name in _signature(function, False).parameters
+        if name not in _MORE
+    }
 
 
 def formula_of_function(function: Any) -> Formula | None:

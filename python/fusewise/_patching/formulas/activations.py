@@ -63,7 +63,12 @@ def _gate(
     act: Act, interleaved: bool, x: Any, beta: Any, limit: Any, offset: Any, dtype: Any
 ) -> OpCall | None:
     fits = x.ndim > 0 and x.shape[-1] % 2 == 0 and converts(x.dtype, dtype)
-    if not (fits and _is_positive(beta) and _is_positive(limit) and is_number(offset or 0)):
+    if not (
+        fits
+        and _is_positive(beta)
+        and _is_positive(limit)
+        and (offset is None or is_number(offset))
+    ):
         return None
     options = {"act": act, "beta": beta or 1.0, "interleaved": interleaved, "limit": limit}
     return OpCall("gated_act", x, (), {**options, "offset": offset or 0.0, "out_dtype": dtype})

@@ -73,18 +73,19 @@ class _Writer:
             return f"({''.join(f'{item}, ' for item in args)})"
         if value.op == "call":
             return f"{args[0]}({', '.join(args[1:])})"
-        if hasattr(vocabulary.torch.Tensor, value.op):
+        if hasattr(vocabulary.torch.Tensor, value.op) and value.op != "relu":
             return f"{args[0]}.{value.op}({', '.join(args[1:])})"
         return f"{self.constant(vocabulary.function_of(value.op))}({', '.join(args)})"
 
 
 def function_of(signature: inspect.Signature, cases: Sequence[Case]) -> Callable[..., Any]:
-    """A function that gives the value of the first case whose conditions hold, or None."""
+    """A function that gives the first value that is not None, of a case whose conditions hold."""
     writer = _Writer()
     for conditions, value in cases:
         tests = [writer.expression(condition) for condition in dict.fromkeys(conditions)]
         writer.lines.append(f"    if {' and '.join(tests) or True}:")
-        writer.lines.append(f"        return {writer.expression(value, {})}")
+        result = writer.expression(value, {})
+        writer.lines.append(f"        if {result} is not None: return {result}")
     parameters = signature.parameters.values()
     bare = inspect.Signature([inspect.Parameter(p.name, p.kind) for p in parameters])
     body = "\n ".join([f" def prepare{bare}:", *writer.lines, "return prepare"])

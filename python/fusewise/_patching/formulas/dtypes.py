@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..._compat import has_cuda_autocast_rule
+from ..operands import FLOATS, promoted
 from .terms import Term, has_op, subterms, term
 
 # CUDA's autocast runs these in float32.
@@ -22,15 +23,25 @@ def dtype_of(value: Any, data: Term) -> Any:
         is_of_tensor = has_op(dtype, "attr") and dtype.args[1] == "dtype"
         return dtype_of(dtype.args[0], data) if is_of_tensor else dtype
     if value.op in ("input", "attr", "global", "call", "linear"):
-        return term("call", getattr, value, "dtype", None)
+        return term("call", _dtype, value)
     if value.op in ("add", "sub", "mul", "div", "tuple"):
         dtypes = dict.fromkeys(dtype_of(operand, data) for operand in value.args)
         known = [dtype for dtype in dtypes if dtype is not None]
-        return known[0] if len(known) == 1 else term("call", _promoted, *known)
+        return known[0] if len(known) == 1 else term("call", promoted, *known)
     first = dtype_of(value.args[0], data)
     if value.op in _WIDENED and first is not torch.float32:
         return term("call", _widened, first, data)
     return first
+
+
+def casts_are_to_floats(value: Term, data: list[Term]) -> list[Term]:
+    """The conditions under which it is right to ignore `.to(self.weight.dtype)`."""
+    targets = (part.args[1] for part in subterms(value) if part.op == "to")
+    owners = (
+        target.args[0] for target in targets if has_op(target, "attr") and target.args[1] == "dtype"
+    )
+    options = (o for o in owners if has_op(o, "input", "attr", "global") and o not in data)
+    return [term("in", term("call", _dtype, owner), FLOATS) for owner in dict.fromkeys(options)]
 
 
 def rounding_of(value: Term, weight: Any, data: Term) -> Any:
@@ -43,12 +54,9 @@ def rounding_of(value: Term, weight: Any, data: Term) -> Any:
     return None
 
 
-def _promoted(*dtypes: Any) -> Any:
-    result = None
-    for dtype in dtypes:
-        if dtype is not None and dtype is not result:
-            result = dtype if result is None else torch.promote_types(result, dtype)
-    return result
+def _dtype(value: Any) -> Any:
+    dtype = getattr(value, "dtype", None)
+    return dtype if isinstance(dtype, torch.dtype) else None
 
 
 def _widened(dtype: Any, data: Any) -> Any:

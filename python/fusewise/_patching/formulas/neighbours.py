@@ -25,7 +25,8 @@ class Scaled(NamedTuple):
         return "mul"
 
     def run(self) -> Tensor:
-        return self.x.to(self.dtype) * self.gate
+        wide = torch.promote_types(self.x.dtype, self.dtype)
+        return (self.x.to(wide) * self.gate).to(self.dtype)
 
 
 def scaled(x: Tensor, gate: Any, dtype: Any) -> Scaled | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..operands import converts, is_number, is_row_of
+from ..operands import converts, is_number, is_row_major, is_row_of
 from .activations import SPELLINGS
 from .dtypes import rounding_of
 from .pattern import Found, OpCall, Pattern, Prepared, prepare
@@ -29,6 +29,11 @@ def _fits(x: Any, shape: Any, eps: Any, dtype: Any) -> bool:
     )
 
 
+def _laid_out(x: Tensor, shape: Any) -> Tensor:
+    """torch's own norms, which take a shape, give a contiguous result. Ours keeps the layout."""
+    return x if shape is None or is_row_major(x) else x.contiguous()
+
+
 def _rms_norm(
     x: Any, shape: Any, weight: Any, offset: Any, eps: Any, rounding: Any, dtype: Any
 ) -> OpCall | None:
@@ -39,7 +44,7 @@ def _rms_norm(
     options = {"eps": eps, "out_dtype": dtype}
     if weight is not None:
         options |= {"weight_offset": offset, "round_before_weight": rounding is x.dtype}
-    return OpCall("rms_norm", x, (weight,), options)
+    return OpCall("rms_norm", _laid_out(x, shape), (weight,), options)
 
 
 def _replace_rms_norm(found: Found) -> Term:
@@ -52,7 +57,9 @@ def _replace_rms_norm(found: Found) -> Term:
 
 def _layer_norm(x: Any, shape: Any, weight: Any, bias: Any, eps: Any, dtype: Any) -> OpCall | None:
     if _fits(x, shape, eps, dtype) and is_row_of(weight, x) and is_row_of(bias, x):
-        return OpCall("layer_norm", x, (weight, bias), {"eps": eps, "out_dtype": dtype})
+        return OpCall(
+            "layer_norm", _laid_out(x, shape), (weight, bias), {"eps": eps, "out_dtype": dtype}
+        )
     return None
 
 

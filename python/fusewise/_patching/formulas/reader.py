@@ -22,7 +22,7 @@ from ..._submodules import has_hooks
 from ..source import Unsupported, definition_of
 from ..subclass import original_class
 from . import vocabulary
-from .terms import Term, has_op, term
+from .terms import Term, has_op, term, without_casts
 
 _OPERATORS: dict[type, tuple[str, Any]] = {
     ast.Add: ("add", operator.add),
@@ -68,10 +68,11 @@ def paths_of(function: Any, arguments: Variables, module: nn.Module | None) -> I
         choices = pending.pop()
         reader = Reader(module, choices)
         try:
-            result = reader.run(function, arguments)
-            yield Path(tuple(reader.conditions), result)
-        except Unsupported:
+            path = reader.path(function, arguments)
+        except Exception:  # Also what the code itself would raise, on a way that it never takes.
             pass
+        else:
+            yield path
         taken = list(reader.branches.values())
         pending += ([*taken[:i], False] for i in range(len(choices), len(taken)))
 
@@ -107,7 +108,17 @@ class Reader:
         self.conditions: list[Term] = []
         self.branches: dict[Term, bool] = {}
         self._module, self._choices = module, choices
+        self._maybe_in_place: list[Term] = []
         self._functions: list[FunctionType] = []
+
+    def path(self, function: Any, arguments: Variables) -> Path:
+        result = self.run(function, arguments)
+        for step in self._maybe_in_place:
+            if step != without_casts(result):
+                self.conditions.append(term("not", step.args[1]))
+        path = Path(tuple(self.conditions), result)
+        hash(path)  # Constants that can change, such as lists, raise.
+        return path
 
     def run(self, function: Any, arguments: Variables) -> Any:
         if name := vocabulary.name_of(function):
@@ -298,7 +309,10 @@ class Reader:
 
     def _call_function(self, function: Any, args: list[Any], keywords: Variables) -> Any:
         if name := vocabulary.name_of(function):
-            return vocabulary.torch_call(name, args, keywords)
+            result = vocabulary.torch_call(name, args, keywords)
+            if name in ("relu", "silu") and result.args[1] is not False:
+                self._maybe_in_place.append(result)
+            return result
         if any(function is pure for pure in _PURE_FUNCTIONS) and not keywords:
             is_constant = not any(isinstance(argument, Term) for argument in args)
             return function(*args) if is_constant else term("call", function, *args)
@@ -324,7 +338,11 @@ def _operation(op: ast.AST, *operands: Any) -> Any:
 def _attribute(owner: Any, name: str) -> Any:
     if has_op(owner, "topk") and name in ("values", "indices"):
         return _item(owner, int(name == "indices"))
-    if isinstance(owner, ModuleType | nn.Module) and hasattr(owner, name):
+    if isinstance(owner, ModuleType):
+        is_fixed = owner.__name__.partition(".")[0] in ("torch", "math")
+        value = getattr(owner, name)
+        return value if is_fixed or isinstance(value, ModuleType) else term("global", owner, name)
+    if isinstance(owner, nn.Module):
         return getattr(owner, name)
     return term("attr", owner, name)
 

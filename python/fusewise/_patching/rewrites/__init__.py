@@ -8,7 +8,7 @@ did. So a rewrite is right whatever the module's attributes become later.
 import ast
 import contextlib
 import functools
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -70,7 +70,7 @@ def rewrite(
     for path, handed_at in _names(definition, self_name).items():
         value = value_at(path, function, self_name, module)
         callee = callee_of(value, path, self_name, module)
-        if callee and callee.submodule in excluded:
+        if callee and _is_excluded(callee, isinstance(value, MethodType), excluded):
             notes += [Site("", f"its {callee.submodule} is excluded")] * (
                 callee.role == "activation"
             )
@@ -98,6 +98,12 @@ def rewrite(
     if found.code is None or not (sites or not found.sites):
         return Rewritten(None, None, (*sites, *notes))
     return Rewritten(found.function, "\n\n".join([found.code, *inner_code]), (*sites, *notes))
+
+
+def _is_excluded(callee: Callee, is_method: bool, excluded: tuple[str, ...]) -> bool:
+    """The formula of a submodule or a method may hold the work of submodules."""
+    holds_one = any(is_method or name.startswith(f"{callee.submodule}.") for name in excluded)
+    return callee.submodule in excluded or (callee.formula is not None and holds_one)
 
 
 @functools.cache

@@ -7,9 +7,13 @@ import ast
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+
+import fusewise
 
 from ..._products.common import autocasts
 from ..._products.linear_act import linear_act
+from ..formulas.activations import ONLY_IN_GATES
 from ..formulas.neighbours import Projected
 from ..operands import is_dense_float
 from .body import Body
@@ -18,6 +22,8 @@ from .callees import Prepare
 
 def rewrite(body: Body) -> None:
     for call, activation in list(body.calls("activation")):
+        if activation.name in ONLY_IN_GATES:
+            continue
         for origin in body.flow.origins(call.args[0]):
             projection = body.callee(origin, "projection")
             if not (isinstance(origin, ast.Call) and projection and projection.has_bias):
@@ -42,6 +48,9 @@ def activate(prepare: Prepare, activation: Any, z: Any, /, *args: Any, **keyword
         call = prepare(activation, like, *args, **keywords)
         if call is not None and call.dtype is dtype:
             return linear_act(*z, act=call.name, beta=call.beta)
+        if call is not None and z.bias is not None:  # Autocast widens this activation's result.
+            options = {"act": call.name, "beta": call.beta, "out_dtype": call.dtype}
+            return fusewise.bias_act(F.linear(z.x, z.weight), z.bias, **options)
         z = z.run()
     call = (
         None

@@ -34,6 +34,7 @@ class Body:
         self.shared: dict[ast.AST, State] = {}
         """For a pattern whose sites have a node in common."""
         self._callees = callees
+        self._submodules = {path for path, callee in callees.items() if callee and callee.submodule}
         self._replacements: dict[ast.AST, ast.expr] = {}
         self._claimed: set[ast.AST] = set()
         self._wrappers: dict[ast.AST, ast.expr] = {}
@@ -86,7 +87,7 @@ class Body:
                 yield origin, []
 
     def makers(self, node: ast.expr) -> list[ast.expr]:
-        """The calls and operations that made a value which nothing else in the function can see."""
+        """The submodules and operators that made a value, if nothing else here can see it."""
         origins, makers = self.flow.origins(node), []
         if len(origins) != len(self.flow.sources(node)):
             return []
@@ -94,7 +95,9 @@ class Body:
             match origin:
                 case ast.Call(ast.Attribute(viewed, method)) if method in VIEW_METHODS:
                     found = self.makers(viewed)
-                case ast.Call() | ast.BinOp():
+                case ast.Call(callee) if path_of(callee) in self._submodules:
+                    found = [origin]
+                case ast.BinOp():
                     found = [origin]
                 case _:
                     found = []

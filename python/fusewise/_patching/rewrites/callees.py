@@ -9,6 +9,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..._compat import parameters_of
 from ..._submodules import has_hooks, is_stock_linear
@@ -121,6 +122,8 @@ def _known(formula: Formula, prepare: Prepare) -> Callee | None:
 
 def _submodule(module: nn.Module, name: str) -> Callee:
     cls: Any = type(module)
+    if not vars(module):  # It is being copied too, and has no state yet.
+        return Callee("other", cls.__name__, name)
     hooks = f"its {name} has hooks" if has_hooks(module) else None
     has_bias = parameters_of(module).get("bias") is not None
     if hasattr(module, "in_features"):
@@ -131,7 +134,7 @@ def _submodule(module: nn.Module, name: str) -> Callee:
     if cls in (nn.Dropout, nn.Identity):
         return Callee("dropout", cls.__name__, name, hooks)
     with contextlib.suppress(Unsupported):
-        if formula := formula_of_method(module):
+        if not is_parametrized(module) and (formula := formula_of_method(module)):
             op, _ = probe(module, formula)
             prepare = _of_module(cls, cls.forward, formula)
             return Callee(formula.kind, op, name, hooks, formula, prepare, has_bias)
@@ -142,7 +145,8 @@ def _of_linear(linear: Any, x: Tensor) -> Projected | None:
     if x.ndim == 0 or not is_stock_linear(linear):
         return None
     parameters = parameters_of(linear)
-    return Projected(x, parameters["weight"], parameters["bias"])
+    weight, bias = parameters["weight"], parameters["bias"]
+    return Projected(x, weight, bias) if bias is None or bias.shape == weight.shape[:1] else None
 
 
 def _of_inner_function(formula: Formula) -> Prepare:

@@ -7,8 +7,18 @@ from dataclasses import dataclass, field
 
 from ..source import Unsupported
 
-VIEW_METHODS = ("view", "reshape", "transpose", "unflatten", "unsqueeze", "squeeze", "chunk")
-_PURE_METHODS = (*VIEW_METHODS, "to", "type_as", "float", "contiguous", "size", "dim", "tanh")
+VIEW_METHODS: tuple[str, ...] = (
+    "view",
+    "reshape",
+    "transpose",
+    "unflatten",
+    "unsqueeze",
+    "squeeze",
+    "chunk",
+)
+# These may return their input too.
+VIEW_METHODS += ("to", "type_as", "float", "contiguous")
+_PURE_METHODS = (*VIEW_METHODS, "size", "dim", "tanh")
 _PURE_FUNCTIONS = ("isinstance", "hasattr", "len")
 _QUIET = (
     *(ast.Name, ast.Constant, ast.Tuple, ast.List, ast.Slice, ast.Starred, ast.keyword),
@@ -51,6 +61,8 @@ class Flow:
         """The assignments whose value a read may see. Globals have none."""
         self._positions: dict[ast.AST, int] = {}
         self._blocks: dict[ast.AST, tuple[object, ...]] = {}
+        self._visible: dict[ast.AST, Variables] = {}
+        self._parents = {child: node for node in ast.walk(function) for child in _children(node)}
         self._block: tuple[object, ...] = ()
         self._bindings: dict[ast.AST, Binding] = defaultdict(Binding)
         self._unbound = Binding()
@@ -97,10 +109,25 @@ class Flow:
     def is_tracked(self, name: ast.Name) -> bool:
         return name.id not in self._untracked
 
-    def attribute_of(self, name: ast.Name) -> str | None:
+    def parent_of(self, node: ast.AST) -> ast.AST | None:
+        return self._parents.get(node)
+
+    def attribute_of(self, node: ast.expr) -> str | None:
         """`dtype` for the x of `x.dtype`."""
-        after = self.order[self._positions[name] + 1] if name in self._positions else None
-        return after.attr if isinstance(after, ast.Attribute) and after.value is name else None
+        parent = self.parent_of(node)
+        return parent.attr if isinstance(parent, ast.Attribute) else None
+
+    def uses(self, source: ast.expr | Binding) -> list[ast.expr]:
+        """The expressions that may have its value, but for those that a variable merely copies."""
+        names = [name for name in self.reaching if name in self._positions]
+        holders = [source] if isinstance(source, ast.expr) else []
+        holders += [name for name in names if name is not source and source in self.sources(name)]
+        copies = {binding.value for binding in self._bindings.values()}
+        unseen = [name for name in self.reaching if name not in self._positions]
+        unseen = [
+            n for n in unseen if any(b is source or b.value in holders for b in self.reaching[n])
+        ]
+        return [holder for holder in holders if holder not in copies] + list(unseen)
 
     def leads_to(self, first: ast.AST, second: ast.AST) -> bool:
         """Whether the second comes later, with no loop, `with` or `try` around only one of them."""
@@ -114,6 +141,15 @@ class Flow:
         if not self.leads_to(first, second):
             return False
         return self._blocks[first][: len(self._blocks[second])] == self._blocks[second]
+
+    def runs_straight(self, first: ast.AST, second: ast.AST) -> bool:
+        """Whether both run or neither, with no statement between that is there for its effect."""
+        breaks = ast.Return | ast.Raise | ast.Break | ast.Continue | ast.Expr
+        return (
+            self.leads_to(first, second)
+            and self._blocks[first] == self._blocks[second]
+            and not any(isinstance(node, breaks) for node in self._between(first, second))
+        )
 
     def branches_around(self, node: ast.AST) -> tuple[Branch, ...]:
         return tuple(part for part in self._blocks[node] if isinstance(part, Branch))
@@ -134,16 +170,18 @@ class Flow:
         return None if loud else detours
 
     def exposed(self, first: ast.AST, second: ast.AST) -> list[str] | None:
-        """The variables that exist at the first and are read before the second, if known."""
-        gap = range(self._positions[first], self._positions[second])
-        names = []
-        for node in self._between(first, second):
+        """The variables of the first's time that what is not quiet may get, if that is known."""
+        gap, names = self._between(first, second), []
+        while gap and _is_quiet(gap[-1], self._self_name):
+            gap.pop()
+        for node in gap:
             if isinstance(node, _CLOSURES + _UNORDERED):
                 return None
-            bindings = self.reaching.get(node, ()) if isinstance(node, ast.Name) else ()
-            if any(binding.position not in gap for binding in bindings):
-                assert isinstance(node, ast.Name)
-                if self._unbound in bindings or not self.is_tracked(node):
+            if not isinstance(node, ast.Name):
+                continue
+            at_first = self._visible[first].get(node.id, frozenset())
+            if at_first & self.reaching.get(node, frozenset()):
+                if self._unbound in at_first or not self.is_tracked(node):
                     return None
                 names.append(node.id)
         return list(dict.fromkeys(names))
@@ -189,6 +227,7 @@ class Flow:
                 for child in _children(node):
                     self._visit(child)
         self._positions[node], self._blocks[node] = len(self.order), self._block
+        self._visible[node] = self._variables
         self.order.append(node)
 
     def _read(self, name: ast.Name) -> None:
@@ -259,7 +298,12 @@ def _untracked_names(function: ast.FunctionDef) -> set[str]:
     names: set[str] = set()
     for node in (inner for statement in function.body for inner in ast.walk(statement)):
         match node:
-            case ast.Yield() | ast.YieldFrom() | ast.Name("locals" | "eval" | "exec"):
+            case (
+                ast.Yield()
+                | ast.YieldFrom()
+                | ast.Name("locals" | "eval" | "exec")
+                | ast.Call(ast.Name("vars"), [])
+            ):
                 raise Unsupported("its code yields, or looks at its own variables")
             case ast.Global(declared) | ast.Nonlocal(declared):
                 names.update(declared)

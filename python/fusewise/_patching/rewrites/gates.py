@@ -8,12 +8,11 @@ Each helper stands where the original operation did, and either runs it or hands
 import ast
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..._submodules import gate_and_project
-from ..formulas.activations import Activation
-from ..operands import broadcasts_to, converts, is_dense_float, shares_memory
+from ..formulas.activations import ONLY_IN_GATES, Activation
+from ..operands import broadcasts_to, converts, is_dense_float, promoted, shares_memory
 from .body import Body, State
 from .callees import Callee, Prepare, Site
 from .flow import Binding
@@ -30,11 +29,12 @@ def rewrite(body: Body) -> None:
         for origin, dropouts in body.through_dropouts(call.args[0], call, ("dtype", "to")):
             projections[origin] = [*dropouts, (call, projection)]
 
+    operands = {operand for call, _, up, _ in gates.values() for operand in (call.args[0], up)}
     for product, (call, activation, up, exposed) in gates.items():
         may_overwrite = body.projects(call.args[0])
         checks = activation.prepare, may_overwrite, exposed
         body.replace(call, activate_later, *checks, call.func, *call.args, keywords=call.keywords)
-        halves = _halves(body, call.args[0], up)
+        halves = _halves(body, call.args[0], up, operands)
         after = projections.get(product, [])
         helper = gate_later if after else gate
         body.replace(product, helper, product.left, product.right, halves and halves.node)
@@ -56,7 +56,9 @@ def _activated(
             continue
         call = origins[0]
         if isinstance(call, ast.Call) and (activation := body.callee(call, "activation")):
-            if exposed := body.exposed(call, product):
+            # PyTorch keeps only their result for backward, so their input may be overwritten later.
+            is_risky = activation.name in ONLY_IN_GATES and not _is_private(body, call.args[0])
+            if not is_risky and (exposed := body.exposed(call, product)):
                 return call, activation, up, exposed
         elif isinstance(call, ast.Call) and (other := body.callee(call, "other")):  # noqa: SIM102
             if body.projects(call.args[0]) and body.projects(up):
@@ -71,22 +73,44 @@ def _is_computed(source: ast.expr | Binding) -> bool:
     return isinstance(source, ast.Call | ast.BinOp | ast.Subscript)
 
 
-def _halves(body: Body, a: ast.expr, b: ast.expr) -> State | None:
-    """If the two come from one `chunk`, the op can take the whole, and make one gradient."""
+def _is_private(body: Body, operand: ast.expr) -> bool:
+    sources = body.flow.sources(operand)
+    return bool(body.makers(operand)) or all(
+        isinstance(source, ast.Subscript) or (isinstance(source, Binding) and source.unpacked)
+        for source in sources
+    )
+
+
+def _halves(body: Body, a: ast.expr, b: ast.expr, operands: set[ast.expr]) -> State | None:
+    """If the two come from one `chunk`, the op can take the whole, and make one gradient.
+
+    `operands` are those of all gates. A half that goes elsewhere too must stay in the graph.
+    """
     chunks: set[Any] = set()
     for source in body.flow.sources(a) | body.flow.sources(b):
+        if not operands.issuperset(body.flow.uses(source)):
+            return None
         if isinstance(source, ast.Subscript):
             chunks |= body.flow.sources(source.value)
         else:
             chunks.add(source.unpacked if isinstance(source, Binding) else None)
     match [*chunks]:
-        case [ast.Call(ast.Attribute(owner, "chunk"), args, keywords) as call]:
-            if call not in body.shared:
-                body.shared[call] = halves = body.state(Halves)
-                whole = () if isinstance(owner, ast.Name) and owner.id == "torch" else (owner,)
-                body.replace(call, halves.method("chunk"), *whole, *args, keywords=keywords)
-            return body.shared[call]
-    return None
+        case [
+            ast.Call(
+                ast.Attribute(ast.Name("torch"), "chunk"), [whole, ast.Constant(2), *dim]
+            ) as call
+        ]:
+            pass
+        case [ast.Call(ast.Attribute(whole, "chunk"), [ast.Constant(2), *dim]) as call]:
+            pass
+        case _:
+            return None
+    if any(keyword.arg != "dim" for keyword in call.keywords):
+        return None
+    if call not in body.shared:
+        body.shared[call] = halves = body.state(Halves)
+        body.replace(call, halves.method("cut_in_two"), whole, *dim, keywords=call.keywords)
+    return body.shared[call]
 
 
 class Halves:
@@ -95,10 +119,11 @@ class Halves:
     def __init__(self) -> None:
         self.cut: tuple[Any, int, Any] | None = None
 
-    def chunk(self, input: Any, chunks: int, dim: int = 0) -> Any:
-        parts = input.chunk(chunks, dim)
-        if chunks == 2 and is_dense_float(input) and input.shape[dim] % 2 == 0:
-            self.cut = input, dim, parts
+    def cut_in_two(self, whole: Any, *args: Any, **keywords: Any) -> Any:
+        parts = whole.chunk(2, *args, **keywords)
+        dim = args[0] if args else keywords.get("dim", 0)
+        if is_dense_float(whole) and whole.shape[dim] % 2 == 0:
+            self.cut = whole, dim, parts
         return parts
 
 
@@ -121,8 +146,7 @@ def gate_later(left: Any, right: Any, halves: Halves | None) -> Any:
     activation, up = (left, right) if is_left else (right, left)
     if not _can_gate(activation.x, up):
         return activation.run() * up if is_left else up * activation.run()
-    dtype = activation.dtype
-    dtype = dtype if dtype is up.dtype else torch.promote_types(dtype, up.dtype)
+    dtype = promoted(activation.dtype, up.dtype)
     options = {"act": activation.name, "beta": activation.beta, "out_dtype": dtype}
     if cut is not None:
         whole, dim, (first, second) = cut

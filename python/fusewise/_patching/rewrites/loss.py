@@ -103,11 +103,17 @@ class _Uses:
         return False
 
     def _is_in_result(self, part: ast.AST) -> bool:
-        """An argument of the call that is returned, or `(logits,) + rest`."""
-        for node in self._body.flow.order:
-            match node:
-                case ast.Return(ast.Call(ast.Name(), _, keywords)) if part in keywords:
-                    return True
-                case ast.BinOp(left, ast.Add()) if left is part:
-                    return True
+        """An argument of the call that is returned, or `(logits,) + rest` that only is returned."""
+        flow = self._body.flow
+        match flow.parent_of(part):
+            case ast.Call(ast.Name()) as call if isinstance(part, ast.keyword):
+                return isinstance(flow.parent_of(call), ast.Return)
+            case ast.BinOp(left, ast.Add()) as joined if left is part:
+                return all(map(self._is_returned, flow.uses(joined)))
         return False
+
+    def _is_returned(self, node: ast.AST) -> bool:
+        parent = self._body.flow.parent_of(node)
+        if isinstance(parent, ast.BinOp | ast.IfExp):
+            return self._is_returned(parent)
+        return isinstance(parent, ast.Return)

@@ -30,7 +30,7 @@ def rewrite(body: Body) -> None:
             groups[body.flow.sources(call.args[0])].append((call, projection))
     for (first, projection), *others in groups.values():
         group = [(first, projection)]
-        group += [pair for pair in others if body.flow.always_leads_to(first, pair[0])]
+        group += [pair for pair in others if body.flow.runs_straight(first, pair[0])]
         names = tuple(dict.fromkeys(callee.submodule for _, callee in group))
         if len(names) < 2:
             continue
@@ -55,7 +55,7 @@ def project_with_bias(prepare: Prepare, projection: Any, x: Any) -> Any:
 
 class SharedInput:
     def __init__(self, module: nn.Module, names: tuple[str, ...]) -> None:
-        self._module, self._names = module, names
+        self._module, self._names = module, names if isinstance(module, nn.Module) else ()
         self._ready: list[tuple[nn.Module, Tensor]] = []
         self._input: tuple[Tensor, int] | None = None
 

@@ -19,7 +19,7 @@ import fusewise
 from ..._compat import version_of
 from ..._prenorm import fork_norm
 from ..formulas.neighbours import Scaled
-from ..operands import converts, is_dense_float, is_like
+from ..operands import converts, is_dense_float, is_like, is_row_major, promoted
 from .body import Body
 from .callees import Prepare
 from .casts import Uncast, Widened, is_cast
@@ -48,7 +48,8 @@ def rewrite(body: Body) -> None:
             if flow.leads_to(call, add) and sources in map(flow.sources, (add.left, add.right))
         ]
         if earlier:
-            fused |= dict.fromkeys(earlier, (norm.prepare, call.func))
+            fused |= {add: (norm.prepare, call.func, _is_seen(body, add)) for add in earlier}
+            joins += later if any(fused[add][2] for add in earlier) else []
             detours += [branch.test for branches in earlier.values() for branch in branches]
             body.note(call, f"add_{norm.name}", norm)
         elif later:
@@ -73,6 +74,20 @@ def rewrite(body: Body) -> None:
         body.wrap(test, stream.method("forget_if"))
 
 
+def _is_seen(body: Body, add: ast.BinOp) -> bool:
+    """Whether the sum goes where someone might ask for its gradient, or change it in place.
+
+    After one op for both steps, the sum's own gradient lacks what comes through the norm.
+    """
+    for use in body.flow.uses(add):
+        parent = body.flow.parent_of(use)
+        is_added = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add)
+        is_read = body.flow.attribute_of(use) in ("dtype", "shape", "device", "ndim")
+        if not (is_added or is_read or body.callee(parent, "norm")):
+            return True
+    return False
+
+
 class Stream:
     def __init__(self) -> None:
         self._normed: tuple[Any, Tensor, Tensor] | None = None
@@ -85,13 +100,22 @@ class Stream:
         call = prepare(norm, x)
         if call is None:
             return norm(x)
-        if not (torch.is_grad_enabled() and x.requires_grad) or is_compiling():
+        if not (torch.is_grad_enabled() and x.requires_grad and call.x is x) or is_compiling():
             return call.run()
         y, carried = fork_norm(call.name, x, *call.operands, **call.options)
         self._forks.append((x, version_of(x), carried))
         return y
 
-    def add(self, a: Any, b: Any, prepare: Prepare | None = None, norm: Any = None) -> Any:
+    def add(
+        self,
+        a: Any,
+        b: Any,
+        prepare: Prepare | None = None,
+        norm: Any = None,
+        is_seen: bool = False,
+    ) -> Any:
+        if is_seen and torch.is_grad_enabled():
+            prepare = None
         if self._forks:
             a, b = self._carried(a), self._carried(b)
         if isinstance(a, _STAND_INS) or isinstance(b, _STAND_INS):
@@ -141,7 +165,9 @@ class Stream:
 def _norm_of_sum(prepare: Prepare, norm: Any, a: Any, b: Any) -> Any:
     if not (is_dense_float(a) and is_like(b, a) and converts(a.dtype, b.dtype)):
         return None
+    if not (is_row_major(a) and is_row_major(b)):
+        return None
     # The norm's options may depend on the dtype of the sum, which the wider addend has.
-    dtype = a.dtype if a.dtype is b.dtype else torch.promote_types(a.dtype, b.dtype)
+    dtype = promoted(a.dtype, b.dtype)
     like_sum = a if a.dtype is dtype else b
     return prepare(norm, like_sum) if like_sum.dtype is dtype else None

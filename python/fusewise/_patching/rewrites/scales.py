@@ -7,11 +7,9 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from ..formulas.neighbours import Scaled, scaled
 from ..formulas.pattern import OpCall
-from ..operands import broadcasts_to, converts
+from ..operands import broadcasts_to, converts, promoted
 from .body import Body, path_of
 from .callees import Callee, Prepare
 from .casts import drop_widening, unwidened, widened
@@ -80,7 +78,7 @@ def scale_later(prepare: Prepare, layer_scale: Any, x: Any) -> Any:
 def multiply_later(left: Any, right: Any) -> Any:
     (a, a_dtype), (b, b_dtype) = unwidened(left), unwidened(right)
     if a_dtype is not None and b_dtype is not None:
-        dtype = torch.promote_types(a_dtype, b_dtype)
+        dtype = promoted(a_dtype, b_dtype)
         if (product := scaled(a, b, dtype)) is not None or (
             product := scaled(b, a, dtype)
         ) is not None:
@@ -97,7 +95,7 @@ def add_product(left: Any, right: Any) -> OpCall | None:
         return None
     if addend.ndim == 0 or not broadcasts_to(addend.shape, product.x.shape):
         return None
-    options = {"out_dtype": torch.promote_types(dtype, product.dtype)}
+    options = {"out_dtype": promoted(dtype, product.dtype)}
     return OpCall("addcmul", addend, (product.x, product.gate), options)
 
 
