@@ -41,7 +41,7 @@ def assert_same_function(module, x, call=lambda module, x: module(x)):
 @pytest.mark.parametrize(
     ("name", "options", "op"),
     [
-        ("Mlp", {}, "gelu"),
+        ("Mlp", {}, "bias_act"),
         ("Mlp", {"act_layer": nn.SiLU, "use_conv": True, "drop": 0.3}, "silu"),
         ("GluMlp", {}, "gated_act"),
         ("GluMlp", {"act_layer": nn.GELU, "use_conv": True}, "gated_act"),
@@ -59,7 +59,8 @@ def assert_same_function(module, x, call=lambda module, x: module(x)):
 def test_timm_mlps(device, timm, name, options, op):
     mlp = randomize(getattr(timm.layers, name)(HIDDEN, INNER, **options)).to(device).train()
     shape = (2, HIDDEN, 3, 4) if options.get("use_conv") else (TOKENS, HIDDEN)
-    assert assert_same_function(mlp, randn(*shape, device=device, grad=True)) == {op: 1}
+    norms = {"layer_norm": 1} if "norm_layer" in options else {}
+    assert assert_same_function(mlp, randn(*shape, device=device, grad=True)) == {op: 1, **norms}
 
 
 @pytest.mark.parametrize("name", ["GELU", "GELUTanh", "QuickGELU", "Sigmoid", "Swish"])
@@ -76,7 +77,7 @@ def test_timm_swiglu_keeps_two_wide_tensors(device, timm):
 
 
 @pytest.mark.parametrize(
-    ("mlp", "op"), [("Mlp", "gelu"), ("GluMlp", "gated_act"), ("SwiGLU", "gated_act")]
+    ("mlp", "op"), [("Mlp", "bias_act"), ("GluMlp", "gated_act"), ("SwiGLU", "gated_act")]
 )
 def test_a_vision_transformer(device, timm, mlp, op):
     sizes = {
@@ -90,7 +91,8 @@ def test_a_vision_transformer(device, timm, mlp, op):
     model = randomize(
         timm.models.VisionTransformer(**sizes, mlp_layer=getattr(timm.layers, mlp))
     ).to(device)
-    assert assert_same_function(model, randn(2, 3, 16, 16, device=device)) == {op: 2}
+    calls = assert_same_function(model, randn(2, 3, 16, 16, device=device))
+    assert calls == {op: 2, "layer_norm": 3, "add_layer_norm": 2}
 
 
 @pytest.mark.parametrize(
@@ -98,15 +100,16 @@ def test_a_vision_transformer(device, timm, mlp, op):
     [
         ("geglu", "gated_act"),
         ("swiglu", "gated_act"),
-        ("gelu", "gelu"),
-        ("gelu-approximate", "gelu"),
+        ("gelu", "bias_act"),
+        ("gelu-approximate", "bias_act"),
     ],
 )
 def test_a_diffusion_transformer(device, diffusers, act, op):
     from diffusers.models.attention import BasicTransformerBlock
 
     block = randomize(BasicTransformerBlock(HIDDEN, 4, 8, activation_fn=act)).to(device)
-    assert assert_same_function(block, randn(2, 5, HIDDEN, device=device, grad=True)) == {op: 1}
+    calls = assert_same_function(block, randn(2, 5, HIDDEN, device=device, grad=True))
+    assert calls[op] == 1 and calls["layer_norm"] + calls["add_layer_norm"] == 2
 
 
 def test_a_unet(diffusers):
