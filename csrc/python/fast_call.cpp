@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <span>
+#include <unordered_map>
 
 namespace fusewise::python {
 namespace {
@@ -118,6 +119,17 @@ class Overload {
     return stack;
   }
 
+  [[nodiscard]] std::optional<Stack> parse_options(const py::dict& given) const {
+    Stack stack;
+    size_t used = 0;
+    for (const Parameter& parameter : std::span(parameters_).subspan(most_positional_)) {
+      PyObject* const value = PyDict_GetItem(given.ptr(), parameter.name());
+      if (!parameter.push(value, stack)) return {};
+      if (value) ++used;
+    }
+    return used == given.size() ? std::optional(std::move(stack)) : std::nullopt;
+  }
+
   // torch's parser would end in an internal assertion if the argument has a default.
   void check_given_once(const Given& given) const {
     if (!given.keyword_names) return;
@@ -171,6 +183,18 @@ PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t positional
 }
 
 }  // namespace
+
+std::optional<Stack> parse_options(const std::string& op, const py::dict& given) {
+  // Never freed, since it holds Python objects. The GIL guards it.
+  static auto* const kKnown = new std::unordered_map<std::string, Overload>;
+  auto found = kKnown->find(op);
+  if (found == kKnown->end()) {
+    const std::string name = "fusewise::" + op;
+    found =
+        kKnown->emplace(op, c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "")).first;
+  }
+  return found->second.parse_options(given);
+}
 
 py::object fast_call(const std::string& op, const std::vector<std::string>& overloads,
                      py::object general) {

@@ -1,11 +1,14 @@
 // Importing this module registers the ops. It holds only what is not an op.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
 
 #include "cpu/simd/isa.h"
 #include "dispatch/declaration.h"
 #include "math/table.h"
+#include "nodes/nodes.h"
 #include "python/fast_call.h"
 
 #ifdef FUSEWISE_WITH_CUDA
@@ -70,6 +73,28 @@ py::dict declarations() {
   return all;
 }
 
+namespace nodes = fusewise::nodes;
+
+// These two give None for options that are not of the schema's very types.
+
+nodes::OptionalTensor gated_linear(const at::Tensor& x, const nodes::OptionalTensor& up,
+                                   const at::Tensor& weight, const nodes::OptionalTensor& bias,
+                                   const py::dict& given) {
+  const auto options = fusewise::python::parse_options("gated_act", given);
+  if (!options) return {};
+  const py::gil_scoped_release others_may_run;
+  return nodes::gated_linear(x, up, weight, bias, *options);
+}
+
+std::optional<std::vector<at::Tensor>> forked_norm(
+    const std::string& norm, const at::Tensor& x,
+    const std::vector<nodes::OptionalTensor>& parameters, const py::dict& given) {
+  const auto options = fusewise::python::parse_options(norm, given);
+  if (!options) return {};
+  const py::gil_scoped_release others_may_run;
+  return nodes::forked_norm(norm, x, parameters, *options);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -77,6 +102,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);
+  module.def("linears", torch::wrap_pybind_function_no_gil(nodes::linears));
+  module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
+  module.def("forked_norm", torch::wrap_pybind_function(forked_norm));
   module.def("allow_pdl", []([[maybe_unused]] bool allowed) {
 #ifdef FUSEWISE_WITH_CUDA
     fusewise::cuda::allow_pdl(allowed);

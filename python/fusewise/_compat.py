@@ -98,6 +98,10 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+# False only if autocast is off for every device. Asking for one device takes several times as long.
+may_autocast = _find("_C._is_any_autocast_enabled") or (lambda: True)
+
+
 def has_cuda_autocast_rule(op: str) -> bool:
     ask = _need("_C._dispatch_has_kernel_for_dispatch_key", "patch")
     return ask(f"aten::{op}", "AutocastCUDA")
@@ -112,11 +116,6 @@ _graph_task_id = _find("_C._current_graph_task_id")
 def may_hook_saved_tensors() -> bool:
     """False only if it is known that no hook, such as a checkpoint's, sees what is saved now."""
     return _top_saved_tensors_hooks is None or _top_saved_tensors_hooks(False) is not None
-
-
-def apply_of(function: type[torch.autograd.Function]) -> Function:
-    """`function.apply` without its care for `torch.func`, which costs as much as an op."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_in_backward() -> bool:
@@ -177,6 +176,7 @@ _SEES_MODULES = {*_HOOKS, "_parameters", "_buffers", "_modules"} <= vars(
 ).keys() and all(hasattr(every_module, f"_global{hooks}") for hooks in _HOOKS)
 # Where `Module.compile` keeps its function on the instance.
 COMPILED_CALL = "_compiled_call_impl"
+_NOTHING: dict[str, Any] = {}
 
 
 def may_have_hooks(module: nn.Module) -> bool:
@@ -195,6 +195,18 @@ def may_have_hooks(module: nn.Module) -> bool:
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters if _SEES_MODULES else dict(module.named_parameters(recurse=False))
+
+
+def submodule(module: nn.Module, name: str) -> Any:
+    """`getattr`, sooner if it is a submodule."""
+    found = getattr(module, "_modules", _NOTHING).get(name)
+    return getattr(module, name) if found is None else found
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, sooner if it is a parameter."""
+    found = getattr(module, "_parameters", _NOTHING).get(name)
+    return getattr(module, name) if found is None else found
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:

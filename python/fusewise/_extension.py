@@ -30,6 +30,7 @@ _check_build()
 from . import _C  # noqa: E402
 
 declarations, fast_call = _C.declarations, _C.fast_call
+linears_node, gated_linear_node, forked_norm_node = _C.linears, _C.gated_linear, _C.forked_norm
 
 if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
     _C.use_cpu_isa(_isa)

@@ -16,13 +16,14 @@ import fusewise
 
 from ._compat import is_in_backward, may_have_hooks, may_hook_saved_tensors, parameters_of
 from ._options import GateOptions
-from ._products.gated_linear import gated_linear
+from ._products.gated_linear import unchecked_gated_linear
 
 # Some LoRA loaders replace the forward of the class itself, before or after this import.
 _TORCHS_FORWARD = (
     nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
 )
 
+_STOCK_TENSORS = (nn.Parameter, Tensor)
 
 _had_hooks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -51,19 +52,13 @@ def has_hooks(module: nn.Module) -> bool:
     return hooked
 
 
-def is_stock_tensor(value: object) -> bool:
-    """Not of a subclass, such as a quantised or a sharded weight."""
-    return type(value) in (nn.Parameter, Tensor)
-
-
 def is_stock_linear(module: nn.Module) -> bool:
     """Not wrapped, hooked or quantised, which some libraries do with a tensor subclass."""
     if type(module) is not nn.Linear or nn.Linear.forward is not _TORCHS_FORWARD:
         return False
     parameters = parameters_of(module)
-    return (
-        is_stock_tensor(parameters.get("weight")) and "bias" in parameters and not has_hooks(module)
-    )
+    is_plain = type(parameters.get("weight")) in _STOCK_TENSORS and "bias" in parameters
+    return is_plain and not has_hooks(module)
 
 
 def does_nothing(module: nn.Module) -> bool:
@@ -84,5 +79,6 @@ def gate_and_project(
     x: Tensor, up: Tensor | None, projection: Any, **gate_options: Unpack[GateOptions]
 ) -> Tensor:
     if torch.is_grad_enabled() and is_stock_linear(projection):
-        return gated_linear(x, up, projection.weight, projection.bias, **gate_options)
+        parameters = parameters_of(projection)
+        return unchecked_gated_linear(x, up, parameters["weight"], parameters["bias"], gate_options)
     return project(projection, fusewise.gated_act(x, up, **gate_options))

@@ -172,7 +172,7 @@ def gated_through_dropout(self, x, g, s):
 @fires("add_layer_norm")
 def gated_and_normed(self, x, g, s):
     h = x + g * self.fc(x)
-    return self.norm(h), h
+    return h + self.norm(h)
 
 
 @fires("addcmul")

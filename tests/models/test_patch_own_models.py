@@ -138,7 +138,7 @@ class Titan(nn.Module):
 @pytest.mark.parametrize(
     ("cls", "fused", "adds"),
     [
-        (Gpt, {"layer_norm": 3, "add_layer_norm": 2, "gelu": 2}, LAYERS + 1),
+        (Gpt, {"layer_norm": 3, "add_layer_norm": 2, "bias_act": 2}, LAYERS + 1),
         (Titan, {"rms_norm": 3, "add_rms_norm": 2, "gated_act": 2, "rope": 4}, LAYERS),
     ],
 )

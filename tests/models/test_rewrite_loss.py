@@ -117,4 +117,4 @@ def test_a_changed_library_keeps_its_loss(parameter, factor, reason, monkeypatch
     monkeypatch.setattr(losses, "ForCausalLMLoss", load(source).ForCausalLMLoss)
     logits, ops = compare(head(), False)
     assert logits is not None and not ours(ops)
-    assert reason in fusewise.patch(head()).left[""].detail
+    assert reason in fusewise.patch(head()).replaced[""].detail.partition(";")[2]

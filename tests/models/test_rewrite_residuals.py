@@ -21,8 +21,6 @@ each_norm = pytest.mark.parametrize(
     "body",
     [
         "return NORM(x + y)",
-        "h = x + self.a(y)\nr = h\nreturn self.b(NORM(h)), r",
-        "h = x + y\nif x.ndim == 9:\n    h.zero_()\nreturn NORM(h)",
         "if x.ndim == 3:\n    h = x + y\nelse:\n    h = -y\nreturn NORM(h)",
         "for _ in range(1):\n    x = NORM(x + y)\nreturn x",
     ],
@@ -30,6 +28,20 @@ each_norm = pytest.mark.parametrize(
 def test_an_add_and_its_norm_are_one_op(body, dtype, norm, op):
     module = block(body.replace("NORM", norm)).to(dtype)
     assert assert_same(module, data(2, dtype)) == {f"add_{op}": 1}
+
+
+@each_norm
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = x + self.a(y)\nr = h\nreturn self.b(NORM(h)), r",
+        "h = x + y\nif x.ndim == 9:\n    h.zero_()\nreturn NORM(h)",
+    ],
+)
+def test_a_sum_that_others_see_is_fused_only_in_inference(body, norm, op):
+    module = block(body.replace("NORM", norm))
+    assert assert_same(module, grad=False) == {f"add_{op}": 1}
+    assert assert_same(module) == {"aten.add": 1, op: 1}
 
 
 @each_norm

@@ -85,12 +85,12 @@ FAMILIES = {
     "gpt2": (
         "GPT2LMHeadModel",
         _TEXT | {"n_embd": HIDDEN, "n_layer": 2, "n_head": 4},
-        {"gelu": 2, "layer_norm": 3, "add_layer_norm": 2},
+        {"bias_act": 2, "layer_norm": 3, "add_layer_norm": 2},
     ),
     "bert": (
         "BertForMaskedLM",
         _ENCODER | _TEXT,
-        {"gelu": 3, "layer_norm": 2, "add_layer_norm": 4},
+        {"bias_act": 3, "layer_norm": 2, "add_layer_norm": 4},
     ),
     "t5": ("T5ForConditionalGeneration", _T5, {"rms_norm": 12}),
     "t5-gelu": (
@@ -106,7 +106,7 @@ FAMILIES = {
     "clip": (
         "CLIPTextModel",
         _ENCODER | _TEXT,
-        {"quick_gelu": 2, "layer_norm": 3, "add_layer_norm": 2},
+        {"bias_act": 2, "layer_norm": 3, "add_layer_norm": 2},
     ),
 }
 

@@ -103,7 +103,7 @@ class Head:
         if not (trains and is_dense_float(x) and is_stock_linear(head)):
             return head(x)
         weight, bias = parameters_of(head)["weight"], parameters_of(head)["bias"]
-        casts = autocasts(x.device) and x.dtype is not torch.float64
+        casts = autocasts(x) and x.dtype is not torch.float64
         return Logits(
             x, weight, bias, torch.get_autocast_dtype(x.device.type) if casts else x.dtype
         )

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_exporting, may_be_transformed
+from .._compat import is_exporting, may_autocast, may_be_transformed
 from .._extension import build_info
-from .._ops.overloads import private_op
 from .._ops.unfused import is_unfused, switch
 
 _HAS_CUDA = build_info()["cuda"] is not None
 _STOCK = (Tensor, torch.nn.Parameter)
-_add_backward = private_op("_add_backward")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -39,7 +37,10 @@ def _has_kernels(tensor: Tensor) -> bool:
     return _HAS_CUDA if tensor.is_cuda else tensor.is_cpu or tensor.is_meta
 
 
-def autocasts(device: torch.device) -> bool:
+def autocasts(tensor: Tensor) -> bool:
+    if (tensor.is_cuda or tensor.is_cpu) and not may_autocast():
+        return False
+    device = tensor.device
     # Dynamo cannot trace is_autocast_available in torch 2.11.
     available = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
     return available and torch.is_autocast_enabled(device.type)
@@ -47,16 +48,9 @@ def autocasts(device: torch.device) -> bool:
 
 def autocast(tensor: Any) -> Any:
     """An operand as autocast would hand it to `F.linear`."""
-    if tensor is None or tensor.dtype not in _FLOATS[:3] or not autocasts(tensor.device):
+    if tensor is None or tensor.dtype not in _FLOATS[:3] or not autocasts(tensor):
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
-
-
-def column_sums(rows: Tensor) -> Tensor:
-    """A bias's gradient. The backward of our `add` sums at the speed of memory; ATen's does not."""
-    if runs_separately(rows) or len(rows) == 0:
-        return rows.sum(0)
-    return _add_backward(rows, rows, rows[0], None, 2)[1]
 
 
 class Checks:

@@ -10,10 +10,10 @@ from typing_extensions import Unpack
 
 import fusewise
 
-from .._compat import apply_of
+from .._extension import gated_linear_node
 from .._options import GateOptions
-from .common import autocasts, column_sums, needs_plain_autograd
-from .gate import check_gate_options, gate_backward
+from .common import autocasts, needs_plain_autograd
+from .gate import check_gate_options
 
 
 def gated_linear(
@@ -41,7 +41,34 @@ def gated_linear(
     if torch.compiler.is_compiling():
         # The compiler would merge a Function's recomputation with the first one, and save that.
         return checkpoint(_composed, x, up, weight, bias, gate_options, use_reentrant=False)
-    return _apply(x, up, weight, bias, gate_options)
+    options = {name: _as_number(option) for name, option in gate_options.items()}
+    return _through_node(x, up, weight, bias, options)
+
+
+def unchecked_gated_linear(
+    x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: Any
+) -> Tensor:
+    """`gated_linear` for callers whose arguments have the right types, since checks take time."""
+    is_eager = isinstance(x, Tensor) and not torch.compiler.is_compiling()
+    if is_eager and _recomputes(x, up, weight, bias):
+        return _through_node(x, up, weight, bias, options)
+    return gated_linear(x, up, weight, bias, **options)
+
+
+def _through_node(
+    x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: Any
+) -> Tensor:
+    try:
+        y = gated_linear_node(x, up, weight, bias, options)
+    except RuntimeError:
+        _explain_misfit(fusewise.gated_act(x, up, **options), weight, bias)
+        raise
+    return _composed(x, up, weight, bias, options) if y is None else y
+
+
+def _as_number(option: Any) -> Any:
+    """NumPy's scalars and tensors of one element may stand for numbers."""
+    return option.item() if hasattr(option, "item") else option
 
 
 def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:
@@ -50,6 +77,7 @@ def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | Non
     return (
         keeps_both
         and weight.ndim == 2
+        and (up is None or isinstance(up, Tensor))
         and (bias is None or bias.ndim == 1)
         and not needs_plain_autograd()
     )
@@ -84,51 +112,5 @@ def _explain_misfit(product: Tensor, weight: Tensor, bias: Tensor | None) -> Non
         if tensor is None:
             continue
         require(tensor.device == device, name, f"on {tensor.device}", f"on {device} like x")
-        fits = autocasts(device) or tensor.dtype == product.dtype
+        fits = autocasts(product) or tensor.dtype == product.dtype
         require(fits, name, tensor.dtype, f"{product.dtype} like the gate's result")
-
-
-class GatedLinear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        up: Tensor | None,
-        weight: Tensor,
-        bias: Tensor | None,
-        options: GateOptions,
-    ) -> Tensor:
-        ctx.save_for_backward(x, up, weight)
-        ctx.options = options
-        # F.linear may return a view, and a Function's view cannot be changed in place.
-        return _composed(x, up, weight, bias, options).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        """Made of differentiable ops, so that it has a backward of its own.
-
-        `grad` has the dtype in which forward multiplied, with or without autocast. Autograd casts
-        each result to its input's dtype.
-        """
-        x, up, weight = ctx.saved_tensors
-        wants_x, wants_up, _, wants_bias, _ = ctx.needs_input_grad
-        outputs, width = weight.shape
-        rows = grad.shape[:-1].numel()
-        flat = grad.reshape(rows, outputs)
-
-        # The product is freed before its gradient, of the same size, is made.
-        product = fusewise.gated_act(x, up, **ctx.options).to(grad.dtype).reshape(rows, width)
-        grad_weight = flat.T @ product
-        del product
-        grad_product = (flat @ weight.to(grad.dtype)).view(*grad.shape[:-1], width)
-        grad_x, grad_up = gate_backward(grad_product, x, up, ctx.options, wants_x | wants_up << 1)
-        return (
-            grad_x if wants_x else None,
-            grad_up if wants_up else None,
-            grad_weight,
-            column_sums(flat) if wants_bias else None,
-            None,
-        )
-
-
-_apply = apply_of(GatedLinear)

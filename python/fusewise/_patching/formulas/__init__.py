@@ -8,7 +8,6 @@ y = norm(x) if call is None else call.run()
 import functools
 import inspect
 import itertools
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
@@ -175,6 +174,6 @@ def formula_of_method(module: nn.Module, name: str = "forward") -> Formula | Non
     if not isinstance(function, FunctionType) or not function.__code__.co_argcount:
         return None
     inputs = _inputs(function) | {function.__code__.co_varnames[0]: SELF}
-    unchanged = term("call", operator.is_, term("attr", cls, name), function)
+    unchanged = term("is", term("attr", cls, name), function)
     paths = paths_of(function, inputs, module)
     return _formula(function, tuple(Path((unchanged, *c), result) for c, result in paths), True)

@@ -4,7 +4,9 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..._compat import parameter
 from . import vocabulary
+from .reader import SELF
 from .terms import Term
 
 _SYNTAX = {
@@ -65,6 +67,8 @@ class _Writer:
     def _spell(self, value: Term, args: list[str]) -> str:
         if value.op in _SYNTAX:
             return _SYNTAX[value.op].format(*args)
+        if value.op == "attr" and value.args[0] == SELF and value.args[1] in ("weight", "bias"):
+            return f"{self.constant(parameter)}({', '.join(args)})"
         if value.op in ("attr", "global"):
             return f"{args[0]}.{value.args[1]}"
         if value.op == "setitem":

@@ -22,6 +22,8 @@ def dtype_of(value: Any, data: Term) -> Any:
         dtype = value.args[1]
         is_of_tensor = has_op(dtype, "attr") and dtype.args[1] == "dtype"
         return dtype_of(dtype.args[0], data) if is_of_tensor else dtype
+    if value == data:
+        return term("attr", value, "dtype")
     if value.op in ("input", "attr", "global", "call", "linear"):
         return term("call", _dtype, value)
     if value.op in ("add", "sub", "mul", "div", "tuple"):
@@ -41,7 +43,7 @@ def casts_are_to_floats(value: Term, data: list[Term]) -> list[Term]:
         target.args[0] for target in targets if has_op(target, "attr") and target.args[1] == "dtype"
     )
     options = (o for o in owners if has_op(o, "input", "attr", "global") and o not in data)
-    return [term("in", term("call", _dtype, owner), FLOATS) for owner in dict.fromkeys(options)]
+    return [term("in", term("attr", owner, "dtype"), FLOATS) for owner in dict.fromkeys(options)]
 
 
 def rounding_of(value: Term, weight: Any, data: Term) -> Any:

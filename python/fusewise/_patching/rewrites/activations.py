@@ -18,6 +18,7 @@ from ..formulas.neighbours import Projected
 from ..operands import is_dense_float
 from .body import Body
 from .callees import Prepare
+from .functions import run
 
 
 def rewrite(body: Body) -> None:
@@ -36,25 +37,26 @@ def rewrite(body: Body) -> None:
 
 
 def project_later(prepare: Prepare, projection: Any, x: Any) -> Any:
-    call = prepare(projection, x) if is_dense_float(x) else None
+    call = prepare(projection, x) if is_dense_float(x) and x.ndim > 0 else None
     return projection(x) if call is None else call
 
 
 def activate(prepare: Prepare, activation: Any, z: Any, /, *args: Any, **keywords: Any) -> Any:
-    if isinstance(z, Projected):
-        casts = autocasts(z.x.device) and z.x.dtype is not torch.float64
-        dtype = torch.get_autocast_dtype(z.x.device.type) if casts else z.x.dtype
-        like = z.x.new_empty((), dtype=dtype).expand(*z.x.shape[:-1], z.weight.shape[0])
-        call = prepare(activation, like, *args, **keywords)
-        if call is not None and call.dtype is dtype:
-            return linear_act(*z, act=call.name, beta=call.beta)
-        if call is not None and z.bias is not None:  # Autocast widens this activation's result.
-            options = {"act": call.name, "beta": call.beta, "out_dtype": call.dtype}
-            return fusewise.bias_act(F.linear(z.x, z.weight), z.bias, **options)
-        z = z.run()
-    call = (
-        None
-        if isinstance(activation, torch.nn.Module)
-        else prepare(activation, z, *args, **keywords)
-    )
-    return activation(z, *args, **keywords) if call is None or call.in_place else call.run()
+    if isinstance(z, Projected) and z.bias is not None:
+        x, weight, bias = z
+        if torch.is_grad_enabled() or autocasts(x):
+            # Autocast decides the product's dtype, and for some activations the result's.
+            product = F.linear(x, weight)
+            if (call := prepare(activation, product, *args, **keywords)) is not None:
+                options = {"act": call.name, "beta": call.beta, "out_dtype": call.dtype}
+                return fusewise.bias_act(product, bias, **options)
+            z = product + bias.to(product.dtype)
+        else:
+            like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
+            call = prepare(activation, like, *args, **keywords)
+            if call is not None and call.dtype is x.dtype:
+                return linear_act(x, weight, bias, act=call.name, beta=call.beta)
+    z = z.run() if isinstance(z, Projected) else z
+    if isinstance(activation, torch.nn.Module):
+        return activation(z)
+    return run(prepare, activation, z, *args, **keywords)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..._compat import submodule
 from .callees import Callee, Role, Site
 from .flow import VIEW_METHODS, Flow
 
@@ -172,10 +173,19 @@ class Body:
         self._taken.add(name)
         return name
 
+    def _speed_up_lookups(self) -> None:
+        """`self.norm` fails as an ordinary attribute first, which takes as long as a small op."""
+        for node in self.flow.order:
+            if isinstance(node, ast.Call) and path_of(node.func) in self._submodules:
+                match node.func:
+                    case ast.Attribute(ast.Name("self") as module, name):
+                        self.replace(node.func, submodule, module, name)
+
     def finish(self) -> ast.FunctionDef | None:
         """The new definition, unless nothing changed."""
         if not self._replacements:
             return None
+        self._speed_up_lookups()
         definition = _Replacer(self._replacements, self._wrappers).visit(self._definition)
         definition.body[: bool(ast.get_docstring(definition))] = self._prologue
         definition.decorator_list, definition.returns = [], None

@@ -21,7 +21,7 @@ from ..source import Unsupported
 from ..subclass import original_class
 from .flow import Branch
 
-Role = Kind | Literal["dropout", "tensor", "delegate", "other"]
+Role = Kind | Literal["dropout", "tensor", "delegate", "absent", "other"]
 # Takes the callee and its arguments. None means that the callee must be called after all.
 Prepare = Callable[..., Any]
 Path = tuple[str, ...]
@@ -68,6 +68,8 @@ def value_at(path: Path, function: FunctionType, self_name: str, module: nn.Modu
 
 
 def callee_of(value: Any, path: Path, self_name: str, module: nn.Module) -> Callee | None:
+    if len(path) == 2 and path[0] == self_name and value is None:
+        return Callee("absent", "")
     if isinstance(value, Tensor):
         return Callee("tensor", "")
     if isinstance(value, nn.Module) and path[0] == self_name:
@@ -128,9 +130,7 @@ def _submodule(module: nn.Module, name: str) -> Callee:
     has_bias = parameters_of(module).get("bias") is not None
     if hasattr(module, "in_features"):
         wrapped = None if is_stock_linear(module) else f"its {name} is wrapped or quantised"
-        return Callee(
-            "projection", cls.__name__, name, hooks or wrapped, None, _of_linear, has_bias
-        )
+        return Callee("projection", cls.__name__, name, hooks or wrapped, None, projected, has_bias)
     if cls in (nn.Dropout, nn.Identity):
         return Callee("dropout", cls.__name__, name, hooks)
     with contextlib.suppress(Unsupported):
@@ -141,8 +141,8 @@ def _submodule(module: nn.Module, name: str) -> Callee:
     return Callee("other", original_class(cls).__name__, name)
 
 
-def _of_linear(linear: Any, x: Tensor) -> Projected | None:
-    if x.ndim == 0 or not is_stock_linear(linear):
+def projected(linear: Any, x: Tensor) -> Projected | None:
+    if not is_stock_linear(linear):
         return None
     parameters = parameters_of(linear)
     weight, bias = parameters["weight"], parameters["bias"]

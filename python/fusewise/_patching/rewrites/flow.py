@@ -17,8 +17,8 @@ VIEW_METHODS: tuple[str, ...] = (
     "chunk",
 )
 # These may return their input too.
-VIEW_METHODS += ("to", "type_as", "float", "contiguous")
-_PURE_METHODS = (*VIEW_METHODS, "size", "dim", "tanh")
+VIEW_METHODS += ("to", "type_as", "float", "half", "bfloat16", "contiguous")
+_PURE_METHODS = (*VIEW_METHODS, "size", "dim", "tanh", "clone")
 _PURE_FUNCTIONS = ("isinstance", "hasattr", "len")
 _QUIET = (
     *(ast.Name, ast.Constant, ast.Tuple, ast.List, ast.Slice, ast.Starred, ast.keyword),

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from ..._compat import parameters_of, submodules_of, version_of
+from ..._compat import submodules_of, version_of
 from ..._products.common import runs_separately
 from ..._products.linears import linears
-from ..._submodules import is_stock_linear, project
+from ..._submodules import project
 from ..operands import is_dense_float
 from .body import Body
-from .callees import Prepare
+from .callees import Prepare, projected
 
 
 def rewrite(body: Body) -> None:
@@ -43,10 +43,13 @@ def rewrite(body: Body) -> None:
         if projection.has_bias and projection.obstacle is None:
             body.replace(call, project_with_bias, projection.prepare, call.func, call.args[0])
             body.note(call, "bias gradient")
+    if any(site.op for site in body.sites):
+        for call, _ in list(body.calls("projection")):
+            body.replace(call, project, call.func, call.args[0])
 
 
 def project_with_bias(prepare: Prepare, projection: Any, x: Any) -> Any:
-    trains = torch.is_grad_enabled() and not is_compiling() and is_dense_float(x)
+    trains = torch.is_grad_enabled() and not is_compiling() and is_dense_float(x) and x.ndim > 0
     call = prepare(projection, x) if trains else None
     if call is None or call.bias is None or not call.bias.requires_grad or runs_separately(*call):
         return project(projection, x)
@@ -72,9 +75,13 @@ class SharedInput:
         submodules, names, self._names = submodules_of(self._module), self._names, ()
         if not (is_dense_float(x) and x.requires_grad and x.ndim > 0) or runs_separately(x):
             return
-        projections: list[Any] = [submodules.get(name) for name in names]
-        if all([is_stock_linear(projection) for projection in projections]):  # noqa: C419
-            parameters = [parameters_of(projection) for projection in projections]
-            results = linears(x, [p["weight"] for p in parameters], [p["bias"] for p in parameters])
-            self._ready = list(zip(projections, results, strict=True))[::-1]
-            self._input = x, version_of(x)
+        projections, weights, biases = [], [], []
+        for name in names:
+            projection: Any = submodules.get(name)
+            if (call := projected(projection, x)) is None:
+                return
+            projections.append(projection)
+            weights.append(call.weight)
+            biases.append(call.bias)
+        self._ready = list(zip(projections, linears(x, weights, biases), strict=True))[::-1]
+        self._input = x, version_of(x)

@@ -83,7 +83,7 @@ def _is_seen(body: Body, add: ast.BinOp) -> bool:
         parent = body.flow.parent_of(use)
         is_added = isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.Add)
         is_read = body.flow.attribute_of(use) in ("dtype", "shape", "device", "ndim")
-        if not (is_added or is_read or body.callee(parent, "norm")):
+        if not (is_added or is_read or body.callee(parent, "norm", "absent")):
             return True
     return False
 

@@ -1,0 +1,68 @@
+#include "nodes/common.h"
+
+namespace fusewise::nodes {
+namespace {
+
+struct Linears : torch::autograd::Function<Linears> {
+  static constexpr bool is_traceable = true;  // By compiled autograd.
+
+  static variable_list forward(AutogradContext* ctx, const Tensor& x, at::TensorList weights,
+                               at::TensorList biases, Constants<int64_t> places) {
+    const std::vector<int64_t>& biased = places.values;
+    ctx->set_materialize_grads(false);
+    ctx->saved_data["biased"] = biased;
+    variable_list saved(weights.begin(), weights.end());
+    if (std::ranges::any_of(weights, &Tensor::requires_grad)) saved.push_back(x);
+    ctx->save_for_backward(std::move(saved));
+
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    const Tensor rows = as_rows(x);
+    variable_list results;
+    for (size_t i = 0, b = 0; i < weights.size(); ++i) {
+      const bool has_bias = b < biased.size() && size_t(biased[b]) == i;
+      const Tensor matrix = weights[i].t();
+      results.push_back(from_rows(has_bias ? biases[b++].addmm(rows, matrix) : rows.mm(matrix), x));
+    }
+    return results;
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    const std::vector<int64_t> biased = ctx->saved_data["biased"].toIntVector();
+    const size_t count = grads.size();
+    const Tensor rows = saved.size() > count ? as_rows(saved.back()) : Tensor();
+    // In the order of forward's arguments.
+    variable_list found(1 + count + biased.size() + 1);
+    Tensor of_rows, like;
+    for (size_t i = 0; i < count; ++i) {
+      if (!grads[i].defined()) continue;
+      const Tensor grad = as_rows(like = grads[i]);
+      if (of_rows.defined()) {
+        of_rows.addmm_(grad, saved[i]);
+      } else if (ctx->needs_input_grad(0)) {
+        // Backward may run under an autocast that forward did not.
+        of_rows = grad.mm(saved[i]).to(grad.scalar_type());
+      }
+      if (ctx->needs_input_grad(1 + i)) found[1 + i] = weight_gradient(grad, rows, saved[i]);
+      const size_t b = std::ranges::find(biased, int64_t(i)) - biased.begin();
+      if (b < biased.size() && ctx->needs_input_grad(1 + count + b)) {
+        found[1 + count + b] = bias_gradient(grad);
+      }
+    }
+    if (of_rows.defined()) found[0] = from_rows(of_rows, like);
+    return found;
+  }
+};
+
+}  // namespace
+
+std::vector<Tensor> linears(const Tensor& x, const std::vector<Tensor>& weights,
+                            const std::vector<OptionalTensor>& biases) {
+  const Present present(biases);
+  // As in ATen's linear, what is saved of a strided batch is a copy.
+  const Tensor input = x.dim() > 2 ? x.contiguous() : x;
+  return Linears::apply(input, at::TensorList(weights), present.tensors(),
+                        Constants<int64_t>{present.places()});
+}
+
+}  // namespace fusewise::nodes

@@ -1,0 +1,35 @@
+// Autograd nodes that span several ops, to save a pass over memory or a saved tensor. They are in
+// C++ because a Python Function costs more host time than a small model's kernels take. Their
+// backward passes are made of differentiable ops. torch.func and compilers cannot use them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/stack.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace fusewise::nodes {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using torch::jit::Stack;
+
+// Linear layers of one input, whose gradient is added up inside the matrix products. All operands
+// have one dtype.
+std::vector<Tensor> linears(const Tensor& x, const std::vector<Tensor>& weights,
+                            const std::vector<OptionalTensor>& biases);
+
+// A linear layer of gated_act(x, up), which backward computes again. `options` are all of that
+// op's.
+Tensor gated_linear(const Tensor& x, const OptionalTensor& up, const Tensor& weight,
+                    const OptionalTensor& bias, const Stack& options);
+
+// The norm of x, and x itself for the residual path. The norm's backward adds the two gradients.
+// `parameters` and `options` are all the other arguments of the op `norm`.
+std::vector<Tensor> forked_norm(const std::string& norm, const Tensor& x,
+                                const std::vector<OptionalTensor>& parameters,
+                                const Stack& options);
+
+}  // namespace fusewise::nodes
