@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from encoder_and_diffusion_models import (
 from model_checks import FusedCalls, assert_close, randn
 from patched_runs import assert_same_gradients
 from tiny_models import HIDDEN, patched_copy, randomize
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusewise
 
@@ -44,6 +46,14 @@ def test_float32(device, family):
     assert assert_same_model(patched_copy(model), model, inputs_of(family, device))
 
 
+@pytest.fixture
+def no_cudnn_attention():
+    """At these sizes its backward gives NaN now and then, in the unpatched models too."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+@pytest.mark.usefixtures("no_cudnn_attention")
 @pytest.mark.parametrize("mode", ["bfloat16", "autocast"])
 @pytest.mark.parametrize("family", ENCODERS + DIFFUSION)
 def test_16_bits_have_the_same_dtypes_and_no_more_error(device, family, mode):
@@ -165,11 +175,13 @@ def test_a_users_processor(device, family, when):
 @pytest.mark.parametrize("name", ["AttnProcessor", "AttnProcessor2_0", "SlicedAttnProcessor"])
 def test_stock_processors(device, diffusers, name, when):
     def make(patches):
-        block = diffusers.models.attention.BasicTransformerBlock(HIDDEN, 4, 8, attention_bias=True)
+        block = importlib.import_module("diffusers.models.attention").BasicTransformerBlock(
+            HIDDEN, 4, 8, attention_bias=True
+        )
         randomize(block).to(device)
         if patches and when == "patched first":
             fusewise.patch(block)
-        cls = getattr(diffusers.models.attention_processor, name)
+        cls = getattr(importlib.import_module("diffusers.models.attention_processor"), name)
         block.attn1.set_processor(cls(2) if "Sliced" in name else cls())
         if patches and when == "patched last":
             fusewise.patch(block)

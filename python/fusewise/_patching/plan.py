@@ -60,7 +60,7 @@ def plan_for(module: nn.Module, settings: Settings) -> Plan:
     return plan
 
 
-def _check_class(cls: type) -> None:
+def _check_class(cls: Any) -> None:
     if not isinstance(inspect.getattr_static(cls, "forward"), FunctionType):
         raise Unsupported("its forward is not a Python method")
     if (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):

@@ -26,6 +26,13 @@ def linear_act(
     """
     if not isinstance(x, torch.fx.Proxy):
         x, weight, bias = _checked(x, weight, bias, act, beta)
+    return unchecked_linear_act(x, weight, bias, act, beta)
+
+
+def unchecked_linear_act(
+    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, beta: float
+) -> Tensor:
+    """For callers whose arguments are known to fit, outside autocast."""
     if bias is None:
         return fusewise.bias_act(
             F.linear(x, weight), weight.new_zeros(weight.shape[0]), act=act, beta=beta

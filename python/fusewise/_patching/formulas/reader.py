@@ -171,8 +171,8 @@ class Reader:
                 self._assign(leading, _item(value, term("slice", None, -1, None)), variables)
                 self._assign(last, _item(value, -1), variables)
             case ast.Tuple(targets):
-                for index, each in enumerate(targets):
-                    self._assign(each, _item(value, index), variables)
+                for position, each in enumerate(targets):
+                    self._assign(each, _item(value, position), variables)
             case _:
                 raise Unsupported("it stores a value")
 

@@ -94,7 +94,10 @@ def torch_call(name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
     bound = _bind(name, args, keywords)
     if name == "softmax":
         x, dim, dtype = bound
-        return term(name, x if dtype is None else term("to", x, dtype), dim)
+        if dtype is None:
+            return term(name, x, dim)
+        # Autocast does not overrule a dtype that is given.
+        return term("to", term(name, term("to", x, dtype), dim), dtype)
     return term(name, *bound)
 
 

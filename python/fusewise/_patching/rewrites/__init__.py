@@ -8,7 +8,7 @@ did. So a rewrite is right whatever the module's attributes become later.
 import ast
 import contextlib
 import functools
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -45,7 +45,8 @@ _MOST_DELEGATES = 3
 
 
 class Rewritten(NamedTuple):
-    function: FunctionType | None
+    function: Any
+    """None if nothing was rewritten."""
     code: str | None
     sites: tuple[Site, ...]
 
@@ -84,7 +85,7 @@ def rewrite(
                 if inner.function is not None:
                     redirect = delegates.redirection(delegate.function, inner.function)
                     callee = Callee("delegate", "", prepare=redirect, sites=inner.sites)
-                    inner_code.append(inner.code)
+                    inner_code.append(str(inner.code))
         callees[path] = callee
     callees |= inner_functions(function, definition)
     if loss.LOSS in callees:

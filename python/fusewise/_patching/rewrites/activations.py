@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import fusewise
 
 from ..._products.common import autocasts
-from ..._products.linear_act import linear_act
+from ..._products.linear_act import unchecked_linear_act
 from ..formulas.activations import ONLY_IN_GATES
 from ..formulas.neighbours import Projected
 from ..operands import is_dense_float
@@ -42,8 +42,8 @@ def project_later(prepare: Prepare, projection: Any, x: Any) -> Any:
 
 
 def activate(prepare: Prepare, activation: Any, z: Any, /, *args: Any, **keywords: Any) -> Any:
-    if isinstance(z, Projected) and z.bias is not None:
-        x, weight, bias = z
+    if isinstance(z, Projected) and (bias := z.bias) is not None:
+        x, weight = z.x, z.weight
         if torch.is_grad_enabled() or autocasts(x):
             # Autocast decides the product's dtype, and for some activations the result's.
             product = F.linear(x, weight)
@@ -54,8 +54,8 @@ def activate(prepare: Prepare, activation: Any, z: Any, /, *args: Any, **keyword
         else:
             like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
             call = prepare(activation, like, *args, **keywords)
-            if call is not None and call.dtype is x.dtype:
-                return linear_act(x, weight, bias, act=call.name, beta=call.beta)
+            if call is not None and call.dtype is x.dtype is bias.dtype:
+                return unchecked_linear_act(x, weight, bias, call.name, call.beta)
     z = z.run() if isinstance(z, Projected) else z
     if isinstance(activation, torch.nn.Module):
         return activation(z)

@@ -98,7 +98,7 @@ def inner_functions(function: FunctionType, definition: ast.FunctionDef) -> dict
         if isinstance(n, ast.Name) and not isinstance(n.ctx, ast.Load)
     ]
     codes = {c.co_name: c for c in function.__code__.co_consts if isinstance(c, CodeType)}
-    found = {}
+    found: dict[Path, Callee] = {}
     for node in inner:
         code = codes.get(node.name)
         is_fixed = not (node.decorator_list or node.args.defaults or node.args.kwonlyargs)

@@ -23,6 +23,7 @@ class Delegate(NamedTuple):
 
 def delegate_of(callee: Any, module: nn.Module, position: int | None) -> Delegate | None:
     """`position` is that of the module among the call's arguments, if it is there."""
+    function: Any
     if isinstance(callee, MethodType) and callee.__self__ is module:
         function, position = callee.__func__, 0
     elif position is None or isinstance(callee, nn.Module | type):

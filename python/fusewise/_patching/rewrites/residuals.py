@@ -143,7 +143,8 @@ class Stream:
             or call.x.dtype is not product.options["out_dtype"]
         ):
             return product.run()
-        y, total = fusewise.add_layer_norm(x, residual, *call.operands, gate=gate, **call.options)
+        weight, bias = call.operands
+        y, total = fusewise.add_layer_norm(x, residual, weight, bias, gate, **call.options)
         self._normed = norm, total, y
         return total
 
