@@ -73,6 +73,8 @@ _CONVOLUTION = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"
 _GEMMA4 = {"global_head_dim": 16}
 _LLAMA4 = {"num_hidden_layers": 2, "no_rope_layers": [1, 0], "moe_layers": [1], "layer_types": None}
 OVERRIDES = {
+    # With narrower heads, a change of the weights by one ulp already exceeds the tolerance.
+    "bailing_hybrid": {"head_dim": 16},
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 2},
