@@ -151,7 +151,7 @@ def test_the_report_holds_the_new_code():
     code = fusewise.patch(nn.ModuleDict({"mlp": block(GATE), "act": nn.GELU()})).code
     assert list(code) == ["mlp"]
     assert code["mlp"].startswith("def forward(self, x, y):")
-    assert "_project_gate(self.down, " in code["mlp"]
+    assert "_project_gate(_submodule(self, 'down'), " in code["mlp"]
 
 
 def test_a_copy_keeps_its_exclusions():

@@ -78,7 +78,7 @@ def pretrained(name):
 @pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "replaced"),
-    [("distilbert/distilgpt2", 26), ("HuggingFaceTB/SmolLM2-135M-Instruct", 182)],
+    [("distilbert/distilgpt2", 38), ("HuggingFaceTB/SmolLM2-135M-Instruct", 182)],
 )
 def test_a_pretrained_model_writes_the_same_text(name, replaced):
     def text():
