@@ -16,6 +16,7 @@ import fusewise
 
 from ._compat import is_in_backward, may_have_hooks, may_hook_saved_tensors, parameters_of
 from ._options import GateOptions
+from ._products.common import STOCK_TENSORS
 from ._products.gated_linear import unchecked_gated_linear
 
 # Some LoRA loaders replace the forward of the class itself, before or after this import.
@@ -23,7 +24,6 @@ _TORCHS_FORWARD = (
     nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
 )
 
-_STOCK_TENSORS = (nn.Parameter, Tensor)
 
 _had_hooks: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -57,7 +57,7 @@ def is_stock_linear(module: nn.Module) -> bool:
     if type(module) is not nn.Linear or nn.Linear.forward is not _TORCHS_FORWARD:
         return False
     parameters = parameters_of(module)
-    is_plain = type(parameters.get("weight")) in _STOCK_TENSORS and "bias" in parameters
+    is_plain = type(parameters.get("weight")) in STOCK_TENSORS and "bias" in parameters
     return is_plain and not has_hooks(module)
 
 

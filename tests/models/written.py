@@ -5,13 +5,11 @@ import itertools
 import linecache
 import sys
 import textwrap
-from collections import Counter
 from types import ModuleType
 
 import torch
-from model_checks import assert_close, randn
+from model_checks import FusedCalls, assert_close, randn
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusewise
 
@@ -71,20 +69,13 @@ def data(count=2, dtype=torch.float32, shape=SHAPE):
     return [randn(*shape, seed=seed, dtype=dtype) for seed in range(count)]
 
 
-class Ops(TorchDispatchMode):
+class Ops(FusedCalls):
     """Counts our ops, and PyTorch's arithmetic under names such as `aten.mul`."""
 
-    def __enter__(self):
-        self.counts = Counter()
-        super().__enter__()
-        return self.counts
-
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "fusewise":
-            self.counts[op._opname] += 1
-        elif (name := op._opname.removesuffix("_")) in ARITHMETIC:
+        if op.namespace != "fusewise" and (name := op._opname.removesuffix("_")) in ARITHMETIC:
             self.counts[f"aten.{name}"] += 1
-        return op(*args, **kwargs or {})
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 def _is_differentiable(value):

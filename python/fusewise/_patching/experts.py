@@ -16,6 +16,7 @@ import fusewise
 
 from .._compat import parameters_of
 from .._products.common import runs_separately
+from .._products.experts import MOST_CHOSEN
 from .formulas import Formula
 from .operands import is_dense_float
 from .pins import pin
@@ -32,7 +33,7 @@ _KNOWN = {
     *("has_gate", "up_proj", "up_proj_bias", "has_post_expert_norm", "_apply_post_expert_norm"),
     *("_is_expert_parallel", "cpu", "mps"),
 }
-_MOST_CHOSEN, _FEW_TOKENS = 64, 64
+_FEW_TOKENS = 64
 
 
 def implementation_of(experts: Any) -> str:
@@ -99,7 +100,7 @@ def _run(experts: Any, prepare: Any, x: Any, indices: Any, weights: Any) -> Tens
     if runs_separately(x, indices, weights, gate_up, down, *biases) or GATE in experts.__dict__:
         return None
     fits = x.ndim == 2 and indices.dtype is torch.int64 and indices.shape == weights.shape
-    if not (fits and indices.ndim == 2 and indices.shape[1] <= _MOST_CHOSEN):
+    if not (fits and indices.ndim == 2 and indices.shape[1] <= MOST_CHOSEN):
         return None
     is_mixed = any([tensor.dtype is not x.dtype for tensor in (gate_up, down, *biases)])  # noqa: C419
     if is_mixed and not torch.is_autocast_enabled(x.device.type):

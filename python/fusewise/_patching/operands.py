@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .._compat import is_alias_of
+from .._products.common import FLOAT_DTYPES
 
-FLOATS = frozenset({torch.float32, torch.bfloat16, torch.float16, torch.float64})
+FLOATS = frozenset(FLOAT_DTYPES)
 
 
 def is_dense_float(x: Any) -> bool:
@@ -37,6 +38,17 @@ def is_row_of(parameter: Any, x: Any) -> bool:
         is_dense_float(parameter)
         and parameter.shape == x.shape[-1:]
         and parameter.device == x.device
+    )
+
+
+def is_broadcast_operand(operand: Any, x: Tensor) -> bool:
+    """Whether an op takes it as a gate, a scale or a shift of x."""
+    return (
+        is_dense_float(operand)
+        and operand.ndim > 0
+        and operand.device == x.device
+        and broadcasts_to(operand.shape, x.shape)
+        and converts(x.dtype, operand.dtype)
     )
 
 

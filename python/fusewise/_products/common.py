@@ -11,8 +11,8 @@ from .._extension import build_info
 from .._ops.unfused import is_unfused, switch
 
 _HAS_CUDA = build_info()["cuda"] is not None
-_STOCK = (Tensor, torch.nn.Parameter)
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+STOCK_TENSORS = (Tensor, torch.nn.Parameter)
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def needs_plain_autograd() -> bool:
@@ -28,7 +28,7 @@ def needs_plain_autograd() -> bool:
 def runs_separately(*tensors: Tensor | None) -> bool:
     """The same, or whether a private op would meet a subclass or a device that it does not know."""
     for t in tensors:
-        if t is not None and not (type(t) in _STOCK and _has_kernels(t)):
+        if t is not None and not (type(t) in STOCK_TENSORS and _has_kernels(t)):
             return True
     return needs_plain_autograd()
 
@@ -48,7 +48,7 @@ def autocasts(tensor: Tensor) -> bool:
 
 def autocast(tensor: Any) -> Any:
     """An operand as autocast would hand it to `F.linear`."""
-    if tensor is None or tensor.dtype not in _FLOATS[:3] or not autocasts(tensor):
+    if tensor is None or tensor.dtype not in FLOAT_DTYPES[:3] or not autocasts(tensor):
         return tensor
     return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
@@ -87,7 +87,7 @@ class Checks:
         """That they have one float dtype."""
         first = next(iter(tensors))
         dtypes = {name: t.dtype for name, t in tensors.items() if t is not None}
-        if dtypes[first] not in _FLOATS:
+        if dtypes[first] not in FLOAT_DTYPES:
             self.fail(first, dtypes[first], "float32, float16, bfloat16 or float64")
         for name, dtype in dtypes.items():
             if dtype != dtypes[first]:

@@ -19,7 +19,7 @@ from .grouped import grouped_product
 _sort_by_expert = torch.ops.fusewise._sort_by_expert.default
 _gather_add = torch.ops.fusewise._gather_add.default
 _mul_backward = torch.ops.fusewise._mul_backward.default
-_MOST_CHOSEN = 64  # That _gather_add takes.
+MOST_CHOSEN = 64  # That _gather_add takes.
 
 
 def gated_experts(
@@ -59,7 +59,7 @@ def gated_experts(
     check.shape("down_bias", down_bias, experts, hidden)
 
     tensors = (x, indices, weights, gate_up, down, gate_up_bias, down_bias)
-    if runs_separately(*tensors) or indices.shape[1] > _MOST_CHOSEN:
+    if runs_separately(*tensors) or indices.shape[1] > MOST_CHOSEN:
         return _every_expert(*tensors, options=gate_options)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         return GatedExperts.apply(*tensors, gate_options)

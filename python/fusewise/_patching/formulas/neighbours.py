@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operands import broadcasts_to, converts, is_dense_float
+from ..operands import converts, is_broadcast_operand, is_dense_float
 from .pattern import Found, Pattern, prepare
 from .terms import Term
 
@@ -30,10 +30,8 @@ class Scaled(NamedTuple):
 
 
 def scaled(x: Tensor, gate: Any, dtype: Any) -> Scaled | None:
-    if not (is_dense_float(gate) and gate.ndim > 0 and gate.device == x.device):
-        return None
-    fits = broadcasts_to(gate.shape, x.shape) and converts(gate.dtype, dtype)
-    return Scaled(x, gate, dtype) if fits and converts(x.dtype, dtype) else None
+    fits = is_broadcast_operand(gate, x) and converts(x.dtype, dtype)
+    return Scaled(x, gate, dtype) if fits else None
 
 
 class Projected(NamedTuple):

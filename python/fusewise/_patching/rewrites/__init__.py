@@ -72,9 +72,8 @@ def rewrite(
         value = value_at(path, function, self_name, module)
         callee = callee_of(value, path, self_name, module)
         if callee and _is_excluded(callee, isinstance(value, MethodType), excluded):
-            notes += [Site("", f"its {callee.submodule} is excluded")] * (
-                callee.role == "activation"
-            )
+            if callee.role == "activation":
+                notes.append(Site("", f"its {callee.submodule} is excluded"))
             continue
         delegate = None if callee else delegates.delegate_of(value, module, handed_at)
         if delegate and depth < _MOST_DELEGATES:
@@ -96,7 +95,7 @@ def rewrite(
 
     found = _rewrite(decorated, definition, self_name, tuple(callees.items()), stock, keep_logits)
     sites = [s for s in found.sites if all(_may_run(b, self_name, module) for b in s.branches)]
-    if found.code is None or not (sites or not found.sites):
+    if found.code is None or (found.sites and not sites):
         return Rewritten(None, None, (*sites, *notes))
     return Rewritten(found.function, "\n\n".join([found.code, *inner_code]), (*sites, *notes))
 

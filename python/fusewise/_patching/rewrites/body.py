@@ -21,6 +21,10 @@ def path_of(node: ast.expr) -> tuple[str, ...] | None:
     return None
 
 
+def has_one_argument(call: ast.Call) -> bool:
+    return len(call.args + call.keywords) == 1
+
+
 class Body:
     def __init__(
         self, definition: ast.FunctionDef, self_name: str, callees: Mapping[Any, Callee | None]
@@ -53,7 +57,7 @@ class Body:
         if callee is None or callee.role not in roles or isinstance(node.args[0], ast.Starred):
             return None
         # Only a function's options may follow the data.
-        return callee if callee.submodule is None or len(node.args + node.keywords) == 1 else None
+        return callee if callee.submodule is None or has_one_argument(node) else None
 
     def calls(self, *roles: Role) -> Iterator[tuple[ast.Call, Callee]]:
         for node in self.flow.order:

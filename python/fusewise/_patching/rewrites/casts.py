@@ -1,6 +1,6 @@
 """Casts to float32 and back around a fused op, which computes in float32 anyway.
 
-(x.float() + gate * y).type_as(x)   →   add(widen_later(x), ..., uncast=True).type_as(x)
+(x.float() + gate * y).type_as(x)   →   add_uncast(widen_later(x), ...).type_as(x)
 """
 
 import ast
@@ -26,10 +26,10 @@ def drop_widening(body: Body, operand: ast.expr, consumer: ast.AST) -> bool:
 
 def is_cast(body: Body, node: ast.expr) -> bool:
     """Whether it is cast at once, so that a helper may give an `Uncast` for it."""
-    for call in body.flow.order:
-        match call:
-            case ast.Call(ast.Attribute(cast, "type_as" | "to")) if cast is node:
-                return body.flow.is_quiet(node, call)
+    method = body.flow.parent_of(node)
+    match method and body.flow.parent_of(method):
+        case ast.Call(ast.Attribute(cast, "type_as" | "to")) as call if cast is node:
+            return body.flow.is_quiet(node, call)
     return False
 
 

@@ -9,8 +9,12 @@ from typing import Any
 import torch
 
 from ..formulas.pattern import OpCall
-from ..operands import broadcasts_to, converts, is_dense_float, is_row_major, promoted
-from .body import Body
+from ..operands import (
+    is_broadcast_operand,
+    is_row_major,
+    promoted,
+)
+from .body import Body, has_one_argument
 from .callees import Prepare
 from .casts import Uncast, Widened, drop_widening, is_cast, widened
 
@@ -21,13 +25,13 @@ def rewrite(body: Body) -> None:
             case ast.BinOp(normed, ast.Mult(), factor) if scale := scale_of(factor):
                 _rewrite_modulated(body, add, normed, factor, scale)
     for call, norm in list(body.calls("norm")):
-        if is_plain(call) and is_cast(body, call) and drop_widening(body, call.args[0], call):
+        if (
+            has_one_argument(call)
+            and is_cast(body, call)
+            and drop_widening(body, call.args[0], call)
+        ):
             body.replace(call, norm_uncast, norm.prepare, call.func, call.args[0])
             body.note(call, f"{norm.name} without casts", norm)
-
-
-def is_plain(call: ast.Call) -> bool:
-    return len(call.args + call.keywords) == 1
 
 
 def scale_of(factor: ast.expr) -> ast.expr | None:
@@ -45,7 +49,7 @@ def _rewrite_modulated(
         norm = body.callee(call, "norm")
         if not (isinstance(call, ast.Call) and norm and norm.name == "layer_norm"):
             continue
-        if is_plain(call) and body.flow.is_quiet(call, add) and body.is_free(add.left):
+        if has_one_argument(call) and body.flow.is_quiet(call, add) and body.is_free(add.left):
             drop_widening(body, call.args[0], call)
             body.replace(call, norm_later, norm.prepare, call.func, call.args[0])
             one = factor.left if scale is factor.right else factor.right
@@ -74,19 +78,13 @@ def norm_uncast(prepare: Prepare, norm: Any, x: Any) -> Any:
 def modulate(normed: Any, one: float, scale: Any, shift: Any, uncast: bool) -> Any:
     if not isinstance(normed, OpCall):
         return normed * (one + scale) + shift
-    if not (normed.name == "layer_norm" and _fits(scale, normed.x) and _fits(shift, normed.x)):
+    if not (
+        normed.name == "layer_norm"
+        and is_broadcast_operand(scale, normed.x)
+        and is_broadcast_operand(shift, normed.x)
+    ):
         return normed.run() * (one + scale) + shift
     dtype = promoted(normed.options["out_dtype"], scale.dtype, shift.dtype)
     operands = (*normed.operands, scale, shift)
     call = OpCall("layer_norm", normed.x, operands, {**normed.options, "out_dtype": dtype})
     return Uncast(call) if uncast else call.run()
-
-
-def _fits(operand: Any, x: Any) -> bool:
-    return (
-        is_dense_float(operand)
-        and operand.ndim > 0
-        and operand.device == x.device
-        and broadcasts_to(operand.shape, x.shape)
-        and converts(x.dtype, operand.dtype)
-    )

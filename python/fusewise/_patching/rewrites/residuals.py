@@ -20,7 +20,7 @@ from ..._compat import version_of
 from ..._prenorm import fork_norm
 from ..formulas.neighbours import Scaled
 from ..operands import converts, is_dense_float, is_like, is_row_major, promoted
-from .body import Body
+from .body import Body, has_one_argument
 from .callees import Prepare
 from .casts import Uncast, Widened, is_cast
 from .scales import add_product, defer_scale, value_of
@@ -33,7 +33,7 @@ def rewrite(body: Body) -> None:
     norms, joins, detours = [], [], []
     fused: dict[ast.BinOp, tuple[Any, ...]] = {}
     for call, norm in body.calls("norm"):
-        if len(call.args + call.keywords) > 1:
+        if not has_one_argument(call):
             continue
         sources = flow.sources(call.args[0])
         earlier = {
