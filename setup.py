@@ -32,6 +32,10 @@ UNITY_BUILDS = {
     "small_kernels.cu": ("cuda/common", "cuda/moe", "cuda/loss"),
 }
 
+# Its instructions exist on sm_90 alone, so it is compiled for that, whatever the other targets.
+GEMM_FOLDER = "csrc/cuda/gemm/"
+GEMM_FLAGS = ["-gencode=arch=compute_90a,code=sm_90a", "-DNDEBUG"]
+
 
 def installers_path() -> list[str]:
     """The module path of the Python that runs pip.
@@ -103,6 +107,22 @@ def wants_cuda() -> bool:
     return False
 
 
+def find_cutlass() -> importlib.metadata.Distribution | None:
+    """CUTLASS, if this build with CUDA has a use for it."""
+    from torch.utils.cpp_extension import _get_cuda_arch_flags
+
+    if not any("code=sm_90" in flag for flag in _get_cuda_arch_flags()):
+        return None
+    found = next(iter(importlib.metadata.distributions(name="nvidia-cutlass")), None)
+    if found is None:
+        print(
+            "fusewise: gated_mlp will be slower on sm_90, because nvidia-cutlass is not installed. "
+            "See docs/install.md.",
+            file=sys.stderr,
+        )
+    return found
+
+
 def sources(*patterns: str) -> list[str]:
     paths = (path for pattern in patterns for path in (ROOT / "csrc").rglob(pattern))
     return sorted(path.relative_to(ROOT).as_posix() for path in paths)
@@ -144,13 +164,21 @@ def extension(cuda: bool) -> Extension:
         link = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all"]
         cxx += [*link, "-O1", "-g1"]
 
+    macros: list[tuple[str, str | None]] = [("FUSEWISE_WITH_CUDA", None)] if cuda else []
+    left_out = [] if cuda else ["csrc/cuda/"]
+    if cuda and (cutlass := find_cutlass()):
+        macros.append(("FUSEWISE_CUTLASS", cutlass.version))
+        nvcc += ["-isystem", str(cutlass.locate_file("cutlass_library/source/include"))]
+    else:
+        left_out.append(GEMM_FOLDER)
+
     make = cpp_extension.CUDAExtension if cuda else cpp_extension.CppExtension
     made: Extension = make(
         "fusewise._C",
-        [s for s in sources("*.cpp", "*.cu") if cuda or not s.startswith("csrc/cuda/")],
+        [s for s in sources("*.cpp", "*.cu") if not s.startswith(tuple(left_out))],
         depends=sources("*.h", "*.cuh"),
         include_dirs=[str(ROOT / "csrc")],
-        define_macros=[("FUSEWISE_WITH_CUDA", None)] if cuda else [],
+        define_macros=macros,
         extra_compile_args={"cxx": cxx, "nvcc": nvcc},
         extra_link_args=link,
     )
@@ -170,10 +198,20 @@ def build_arguments() -> dict[str, Any]:
             self.force = True
 
         def build_extension(self, ext: Extension) -> None:
+            ext = copy.copy(ext)
+            if gemms := [s for s in ext.sources if s.startswith(GEMM_FOLDER)]:
+                ext.sources = [s for s in ext.sources if s not in gemms]
+                ext.extra_objects = self.compile_gemms(ext, gemms)
             if os.environ.get("FUSEWISE_UNITY") != "0":
-                ext = copy.copy(ext)
                 ext.sources = unified(ext.sources, ROOT / "build" / "unity")
             super().build_extension(ext)
+
+        def compile_gemms(self, ext: Any, gemms: list[str]) -> list[str]:
+            flags = {"cxx": [], "nvcc": ext.extra_compile_args["nvcc"] + GEMM_FLAGS}
+            folder = f"{self.build_temp}-sm_90a"
+            return self.compiler.compile(
+                gemms, folder, include_dirs=ext.include_dirs, extra_postargs=flags
+            )
 
         def run(self) -> None:
             super().run()

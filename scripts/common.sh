@@ -42,6 +42,8 @@ install_fusewise() {
   choose_python
   choose_devices
   pip_install 'setuptools>=77' ninja numpy
+  # The build reads only its headers.
+  pip_install --no-deps "$(grep --only-matching 'nvidia-cutlass==[0-9.]*' pyproject.toml)"
   echo "Building fusewise for $PYTHON. The first build takes a few minutes."
   mkdir -p build
   # Of all that pip prints, this shows fusewise's own notes, and each file as it is compiled.

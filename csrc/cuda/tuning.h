@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 
 namespace fusewise::cuda::tuning {
 
@@ -120,6 +121,23 @@ constexpr int kSortLoads = 8;  // That a thread waits for at once.
 // The loss.
 
 constexpr int kLossBlocksPerSm = 2;  // Of the largest, which limits the registers of a thread.
+
+// The gate in a matrix product.
+
+constexpr int kGemmRows = 128;  // Of a tile.
+constexpr int kGemmColumns = 192;
+constexpr int kGemmDepth = 64;
+constexpr int kGemmCluster = 2;  // Tiles above each other, which load their weights together.
+constexpr int kGemmStages = 5;   // All that fit beside the epilogue's band.
+
+// How many clusters side by side walk the tiles, so that large operands are reused from L2.
+inline int gemm_swizzle(int64_t, int64_t, int64_t) {
+  return atoi(getenv("SWZ") ? getenv("SWZ") : "4");
+}
+
+constexpr bool gates_in_product(bool backward, int64_t rows, int64_t columns, int64_t depth) {
+  return rows >= 2048 && columns >= 1024 && (depth >= 512 || backward);
+}
 
 // The rest also fix the order of a sum, and so the last bits of results.
 

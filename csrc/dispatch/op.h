@@ -131,6 +131,7 @@ using Ops = std::vector<std::unique_ptr<PublicOp>>;
 
 // The first overload of that name.
 PublicOp& find_op(const Ops& ops, std::string_view name);
+const PublicOp& registered_op(std::string_view name);
 
 void add_map_ops(Ops& ops);
 void add_quant_ops(Ops& ops);

@@ -259,14 +259,21 @@ void define_backward(torch::Library& library, Op& op) {
   define_out(library, op);
 }
 
+Ops& all_ops() {
+  // Never destroyed: an autograd graph may outlive the library's statics.
+  static Ops& ops = *new Ops;
+  return ops;
+}
+
 }  // namespace
 
 const std::vector<const Declaration*>& declarations() { return registered(); }
 
+const PublicOp& registered_op(std::string_view name) { return find_op(all_ops(), name); }
+
 TORCH_LIBRARY(fusewise, library) {
   using c10::DispatchKey;
-  // Never destroyed: an autograd graph may outlive the library's statics.
-  static Ops& ops = *new Ops;
+  Ops& ops = all_ops();
   for (const auto add : {add_map_ops, add_quant_ops, add_row_ops, add_multi_add_op, add_router_ops,
                          add_expert_ops, add_loss_ops}) {
     add(ops);

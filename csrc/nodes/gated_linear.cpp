@@ -1,20 +1,8 @@
-#include "nodes/common.h"
+#include "nodes/epilogue.h"
+#include "nodes/gate.h"
 
 namespace fusewise::nodes {
 namespace {
-
-// x, up and the gate's own bias, which it never has here, and then the options.
-Stack gate_arguments(const Tensor& x, const Tensor& up, c10::ArrayRef<c10::IValue> options) {
-  Stack stack{x, or_none(up), c10::IValue()};
-  stack.insert(stack.end(), options.begin(), options.end());
-  return stack;
-}
-
-Tensor gated_act(Stack stack) {
-  static const c10::OperatorHandle kOp = op_named("gated_act");
-  kOp.callBoxed(stack);
-  return stack[0].toTensor();
-}
 
 // The gradients of x and up. The last option, round_steps, has a backward op of its own.
 Stack gated_act_backward(const Tensor& grad, Stack stack, int64_t wanted) {
@@ -33,14 +21,16 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
 
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& weight,
                         const OptionalTensor& up, const OptionalTensor& bias,
-                        Constants<c10::IValue> constants) {
+                        Constants<c10::IValue> constants, Constants<Tensor> made) {
     const Stack& options = constants.values;
     const Tensor second = up.value_or(Tensor());
     ctx->save_for_backward({x, second, weight});
     ctx->saved_data["options"] = as_list(options);
     ctx->saved_data["has_bias"] = bias.has_value();
+    const Tensor product =
+        made.values[0].defined() ? made.values[0] : gated_act(gate_arguments(x, second, options));
     // linear may return a view, and a node's view cannot be changed in place.
-    return at::linear(gated_act(gate_arguments(x, second, options)), weight, bias).detach();
+    return at::linear(product, weight, bias).detach();
   }
 
   // The gradient has the dtype in which forward multiplied, with or without autocast. Autograd
@@ -48,7 +38,7 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
     const variable_list saved = ctx->get_saved_variables();
     const Tensor &x = saved[0], &up = saved[1], &weight = saved[2];
-    const Stack arguments = gate_arguments(x, up, ctx->saved_data["options"].toListRef());
+    const c10::ArrayRef<c10::IValue> options = ctx->saved_data["options"].toListRef();
     const Tensor grad = as_rows(grads[0]);
     const at::ScalarType dtype = grad.scalar_type();
     // An absent tensor has no number among the inputs.
@@ -56,10 +46,22 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     const bool wants_up = up.defined() && ctx->needs_input_grad(2);
     const bool wants_bias =
         ctx->saved_data["has_bias"].toBool() && ctx->needs_input_grad(up.defined() ? 3 : 2);
+    const bool wants_weight = ctx->needs_input_grad(1);
 
-    variable_list found(5);
+    variable_list found(6);
+    if (wants_bias) found[3] = bias_gradient(grad);
+    if (!at::GradMode::is_enabled() && wants_x && wants_up == up.defined()) {
+      if (auto made = gate_in_backward(grad, weight, x, up, options, wants_weight)) {
+        found[0] = made->arguments[0];
+        if (wants_weight) found[1] = weight_gradient(grad, made->product, weight);
+        if (wants_up) found[2] = made->arguments[1];
+        return found;
+      }
+    }
+
+    const Stack arguments = gate_arguments(x, up, options);
     // The product is freed before its gradient, of the same size, is made.
-    if (ctx->needs_input_grad(1)) {
+    if (wants_weight) {
       found[1] = weight_gradient(grad, as_rows(gated_act(arguments).to(dtype)), weight);
     }
     if (wants_x || wants_up) {
@@ -69,7 +71,6 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
       if (wants_x) found[0] = of_gate[0].toTensor();
       if (wants_up) found[2] = of_gate[1].toTensor();
     }
-    if (wants_bias) found[3] = bias_gradient(grad);
     return found;
   }
 };
@@ -77,8 +78,9 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
 }  // namespace
 
 Tensor gated_linear(const Tensor& x, const OptionalTensor& up, const Tensor& weight,
-                    const OptionalTensor& bias, const Stack& options) {
-  return GatedLinear::apply(x, weight, up, bias, Constants<c10::IValue>{options});
+                    const OptionalTensor& bias, const Stack& options, const Tensor& product) {
+  return GatedLinear::apply(x, weight, up, bias, Constants<c10::IValue>{options},
+                            Constants<Tensor>{{product}});
 }
 
 }  // namespace fusewise::nodes

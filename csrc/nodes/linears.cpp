@@ -7,13 +7,15 @@ struct Linears : torch::autograd::Function<Linears> {
   static constexpr bool is_traceable = true;  // By compiled autograd.
 
   static variable_list forward(AutogradContext* ctx, const Tensor& x, at::TensorList weights,
-                               at::TensorList biases, Constants<int64_t> places) {
+                               at::TensorList biases, Constants<int64_t> places,
+                               Constants<Tensor> made) {
     const std::vector<int64_t>& biased = places.values;
     ctx->set_materialize_grads(false);
     ctx->saved_data["biased"] = biased;
     variable_list saved(weights.begin(), weights.end());
     if (std::ranges::any_of(weights, &Tensor::requires_grad)) saved.push_back(x);
     ctx->save_for_backward(std::move(saved));
+    if (!made.values.empty()) return made.values;
 
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const Tensor rows = as_rows(x);
@@ -32,7 +34,7 @@ struct Linears : torch::autograd::Function<Linears> {
     const size_t count = grads.size();
     const Tensor rows = saved.size() > count ? as_rows(saved.back()) : Tensor();
     // In the order of forward's arguments.
-    variable_list found(1 + count + biased.size() + 1);
+    variable_list found(1 + count + biased.size() + 2);
     Tensor of_rows, like;
     for (size_t i = 0; i < count; ++i) {
       if (!grads[i].defined()) continue;
@@ -57,12 +59,13 @@ struct Linears : torch::autograd::Function<Linears> {
 }  // namespace
 
 std::vector<Tensor> linears(const Tensor& x, const std::vector<Tensor>& weights,
-                            const std::vector<OptionalTensor>& biases) {
+                            const std::vector<OptionalTensor>& biases,
+                            const std::vector<Tensor>& results) {
   const Present present(biases);
   // As in ATen's linear, what is saved of a strided batch is a copy.
   const Tensor input = x.dim() > 2 ? x.contiguous() : x;
   return Linears::apply(input, at::TensorList(weights), present.tensors(),
-                        Constants<int64_t>{present.places()});
+                        Constants<int64_t>{present.places()}, Constants<Tensor>{results});
 }
 
 }  // namespace fusewise::nodes

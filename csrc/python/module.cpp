@@ -8,6 +8,7 @@
 #include "cpu/simd/isa.h"
 #include "dispatch/declaration.h"
 #include "math/table.h"
+#include "nodes/epilogue.h"
 #include "nodes/nodes.h"
 #include "python/fast_call.h"
 
@@ -29,6 +30,11 @@ py::dict build_info() {
 #else
   info["cuda"] = py::none();
   info["cuda_architectures"] = py::list();
+#endif
+#ifdef FUSEWISE_CUTLASS
+  info["cutlass"] = C10_STRINGIZE(FUSEWISE_CUTLASS);
+#else
+  info["cutlass"] = py::none();
 #endif
   info["cpu_isa"] = fusewise::cpu::isa_in_use();
   info["cpu_isas"] = fusewise::cpu::available_isas();
@@ -75,7 +81,12 @@ py::dict declarations() {
 
 namespace nodes = fusewise::nodes;
 
-// These two give None for options that are not of the schema's very types.
+std::vector<at::Tensor> linears(const at::Tensor& x, const std::vector<at::Tensor>& weights,
+                                const std::vector<nodes::OptionalTensor>& biases) {
+  return nodes::linears(x, weights, biases);
+}
+
+// These give None for options that are not of the schema's very types.
 
 nodes::OptionalTensor gated_linear(const at::Tensor& x, const nodes::OptionalTensor& up,
                                    const at::Tensor& weight, const nodes::OptionalTensor& bias,
@@ -84,6 +95,14 @@ nodes::OptionalTensor gated_linear(const at::Tensor& x, const nodes::OptionalTen
   if (!options) return {};
   const py::gil_scoped_release others_may_run;
   return nodes::gated_linear(x, up, weight, bias, *options);
+}
+
+nodes::OptionalTensor gated_mlp(const at::Tensor& x, const std::vector<at::Tensor>& weights,
+                                const at::Tensor& down, const py::dict& given) {
+  const auto options = fusewise::python::parse_options("gated_act", given);
+  if (!options) return {};
+  const py::gil_scoped_release others_may_run;
+  return nodes::gated_mlp(x, weights, down, *options);
 }
 
 std::optional<std::vector<at::Tensor>> forked_norm(
@@ -95,6 +114,31 @@ std::optional<std::vector<at::Tensor>> forked_norm(
   return nodes::forked_norm(norm, x, parameters, *options);
 }
 
+// These give the arguments and then the product, or nothing if the epilogue is not used.
+
+std::vector<at::Tensor> flattened(const std::optional<nodes::GateResults>& made) {
+  if (!made) return {};
+  std::vector<at::Tensor> tensors = made->arguments;
+  if (made->product.defined()) tensors.push_back(made->product);
+  return tensors;
+}
+
+std::vector<at::Tensor> gate_in_forward(const at::Tensor& x, const std::vector<at::Tensor>& weights,
+                                        bool keeps_arguments, const py::dict& given) {
+  const auto options = fusewise::python::parse_options("gated_act", given);
+  if (!options) return {};
+  return flattened(nodes::gate_in_forward(x, weights, *options, keeps_arguments));
+}
+
+std::vector<at::Tensor> gate_in_backward(const at::Tensor& grad, const at::Tensor& down,
+                                         const at::Tensor& x, const nodes::OptionalTensor& up,
+                                         bool wants_product, const py::dict& given) {
+  const auto options = fusewise::python::parse_options("gated_act", given);
+  if (!options) return {};
+  return flattened(
+      nodes::gate_in_backward(grad, down, x, up.value_or(at::Tensor()), *options, wants_product));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -102,8 +146,12 @@ PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);
-  module.def("linears", torch::wrap_pybind_function_no_gil(nodes::linears));
+  module.def("linears", torch::wrap_pybind_function_no_gil(linears));
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
+  module.def("gated_mlp", torch::wrap_pybind_function(gated_mlp));
+  module.def("gate_in_forward", torch::wrap_pybind_function(gate_in_forward));
+  module.def("gate_in_backward", torch::wrap_pybind_function(gate_in_backward));
+  module.def("force_epilogue", &nodes::force_epilogue);
   module.def("forked_norm", torch::wrap_pybind_function(forked_norm));
   module.def("allow_pdl", []([[maybe_unused]] bool allowed) {
 #ifdef FUSEWISE_WITH_CUDA

@@ -19,6 +19,7 @@ from ._patching import patch as patch
 from ._patching import unpatch as unpatch
 from ._products.experts import gated_experts as gated_experts
 from ._products.gated_linear import gated_linear as gated_linear
+from ._products.gated_mlp import gated_mlp as gated_mlp
 from ._products.linear_act import linear_act as linear_act
 from ._products.loss import linear_cross_entropy as linear_cross_entropy
 from .export import decompose as decompose
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 else:
     globals().update(_functions.FUNCTIONS)
     __all__ = ["build_info", "decompose", "nn", "reference", "unfused"]
-    __all__ += ["gated_experts", "gated_linear", "linear_act", "linear_cross_entropy"]
+    __all__ += ["gated_experts", "gated_linear", "gated_mlp", "linear_act", "linear_cross_entropy"]
     __all__ += ["Act", "GateOptions", "PatchReport", "patch", "unpatch", *reference.__all__]
 
 _other_devices.register()

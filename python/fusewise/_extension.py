@@ -31,6 +31,8 @@ from . import _C  # noqa: E402
 
 declarations, fast_call = _C.declarations, _C.fast_call
 linears_node, gated_linear_node, forked_norm_node = _C.linears, _C.gated_linear, _C.forked_norm
+gated_mlp_node = _C.gated_mlp
+gate_in_forward, gate_in_backward = _C.gate_in_forward, _C.gate_in_backward
 
 if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
     _C.use_cpu_isa(_isa)
@@ -45,6 +47,7 @@ def build_info() -> dict[str, Any]:
     """What this copy was built with, and the CPU instruction set in use.
 
     The keys are `torch`, `compiler`, `cuda` (the toolkit's version, or None),
-    `cuda_architectures`, `cpu_isa` and `cpu_isas` (those that this processor runs).
+    `cuda_architectures`, `cutlass` (its version, or None if `gated_mlp` has no kernels of its own),
+    `cpu_isa` and `cpu_isas` (those that this processor runs).
     """
     return _C.build_info()

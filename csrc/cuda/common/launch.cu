@@ -75,6 +75,14 @@ bool Grid::launches_dependents() const {
 
 int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
 
+bool is_sm90() { return attribute(cudaDevAttrComputeCapabilityMajor) == 9; }
+
+void bind_context() {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  check(cudaSetDevice(device));
+}
+
 size_t most_shared_bytes() {
   return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
 }

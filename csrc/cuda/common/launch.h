@@ -23,6 +23,10 @@ struct Grid {
 void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream);
 
 int multiprocessors();  // Of the current device.
+bool is_sm90();
+
+// For calls of the driver, which fail in a thread that has not yet run anything on its device.
+void bind_context();
 
 // The most dynamic shared memory that a block may have on the current device.
 size_t most_shared_bytes();

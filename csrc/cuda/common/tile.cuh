@@ -93,6 +93,20 @@ FUSEWISE_INLINE auto element(const uint32_t* words, int i) {
   }
 }
 
+// Two values, rounded to a 16-bit dtype.
+template <DType kType>
+FUSEWISE_INLINE uint32_t pack_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (kType == DType::BFloat16) {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    memcpy(&word, &pair, 4);
+  } else {
+    const __half2 pair = __floats2half2_rn(low, high);
+    memcpy(&word, &pair, 4);
+  }
+  return word;
+}
+
 template <DType kType, int kCount, class S>
 FUSEWISE_INLINE void store_pack(char* to, const S* values) {
   constexpr int kBytes = kCount * kBytesOf<kType>;
@@ -107,13 +121,7 @@ FUSEWISE_INLINE void store_pack(char* to, const S* values) {
     FUSEWISE_UNROLL(i, (kCount + 1) / 2) {
       const float low = float(values[2 * i]);
       const float high = kCount == 1 ? 0.0F : float(values[kCount == 1 ? 0 : 2 * i + 1]);
-      if constexpr (kType == DType::BFloat16) {
-        const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-        memcpy(&words[i], &pair, 4);
-      } else {
-        const __half2 pair = __floats2half2_rn(low, high);
-        memcpy(&words[i], &pair, 4);
-      }
+      words[i] = pack_pair<kType>(low, high);
     }
   }
   store_words<kBytes>(to, words);

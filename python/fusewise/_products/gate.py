@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 from .. import reference
+from .._compat import keyword_schema
 from .._ops.arguments import check_constant
 from .._ops.overloads import private_op
 from .._options import GateOptions
@@ -18,6 +20,7 @@ _DEFAULTS = {
     for name, parameter in inspect.signature(reference.gated_act).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name != "out"
 }
+SCHEMA_OF_OPTIONS = keyword_schema(torch.ops.fusewise.gated_act.default)
 
 
 def check_gate_options(function: str, options: GateOptions, without: Collection[str] = ()) -> None:

@@ -1,0 +1,199 @@
+#include "nodes/epilogue.h"
+
+#include <ATen/TensorSubclassLikeUtils.h>
+
+#include <atomic>
+
+#include "cuda/common/launch.h"
+#include "cuda/gemm/gate_gemm.h"
+#include "cuda/tuning.h"
+#include "math/table.h"
+#include "nodes/gate.h"
+#include "tensor/device_context.h"
+#include "tensor/plan_builder.h"
+
+namespace fusewise::nodes {
+namespace {
+
+#ifdef FUSEWISE_CUTLASS
+constexpr bool kHasKernels = true;
+#else
+constexpr bool kHasKernels = false;
+#endif
+
+std::atomic<std::optional<bool>> forced_epilogue;
+
+// The kernel goes past the dispatcher, so nothing there may have a say.
+bool is_plain(const Tensor& tensor, const Tensor& like) {
+  return tensor.is_cuda() && tensor.device() == like.device() && tensor.dtype() == like.dtype() &&
+         tensor.layout() == at::kStrided && !at::isTensorSubclassLike(tensor) &&
+         !tensor.is_nested() && !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
+bool has_kernel_for(const Tensor& tensor) {
+  const bool is_narrow = tensor.scalar_type() == at::kBFloat16 || tensor.scalar_type() == at::kHalf;
+  return kHasKernels && is_narrow && is_plain(tensor, tensor) && tensor.dim() > 0 &&
+         tensor.numel() > 0;
+}
+
+bool is_chosen(Direction direction, int64_t rows, int64_t columns, int64_t depth) {
+  constexpr int64_t kLargestSize = 1 << 30;  // The kernel's indices are ints, and overshoot.
+  return std::max({rows, columns, depth}) <= kLargestSize &&
+         forced_epilogue.load().value_or(cuda::tuning::gates_in_product(
+             direction == Direction::Backward, rows, columns, depth));
+}
+
+bool is_aligned(const Tensor& matrix) {
+  constexpr int64_t kElements = cuda::kGemmAlignment / 2;
+  const int64_t rows = matrix.size(0), columns = matrix.size(1), stride = matrix.stride(0);
+  // Libraries that shard or offload weights free a storage and keep its tensor.
+  const int64_t end = matrix.storage_offset() + (rows - 1) * stride + columns;
+  return matrix.numel() > 0 && matrix.stride(1) == 1 && stride >= columns &&
+         stride % kElements == 0 && columns % kElements == 0 &&
+         matrix.storage().nbytes() >= size_t(2 * end) &&
+         reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % cuda::kGemmAlignment == 0;
+}
+
+cuda::Matrix matrix_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), 2 * tensor.stride(0)};
+}
+
+// The two operands of a gate, in the order of its formula: the activated one first.
+using Operands = std::array<Tensor, 2>;
+
+// A call of gated_act, checked by that op. While it lives, the device of x is the current one.
+class GateCall {
+ public:
+  GateCall(const Tensor& x, const Tensor& up, c10::ArrayRef<c10::IValue> options)
+      : stack_(gate_arguments(x, up, options)),
+        call_{gate_op(), stack_},
+        context_(call_),
+        dtype_(x.scalar_type()) {
+    if (!is_last_dim(x, options)) return;
+    settings_ = gate_op().parse(call_).settings;
+    const c10::IValue& out_dtype = gate_option(options, "out_dtype");
+    fits_ = !settings_.interleaved && (out_dtype.isNone() || out_dtype.toScalarType() == dtype_);
+    if constexpr (kHasKernels) fits_ = fits_ && cuda::is_sm90();
+  }
+
+  [[nodiscard]] bool fits() const { return fits_; }
+
+  // Of two matrices, or of one that is packed along `dim`.
+  [[nodiscard]] Operands operands(at::TensorList matrices, int64_t dim) const {
+    Operands two{matrices.front(), matrices.back()};
+    if (matrices.size() == 1) {
+      const int64_t half = two[0].size(dim) / 2;
+      two = {two[0].narrow(dim, 0, half), two[0].narrow(dim, half, half)};
+    }
+    if (settings_.swap) std::swap(two[0], two[1]);
+    return two;
+  }
+
+  [[nodiscard]] Tensor empty(int64_t rows, int64_t columns) const {
+    return context_.empty({rows, columns}, dtype_);
+  }
+
+  // Two matrices of this size, or one that packs them.
+  [[nodiscard]] std::vector<Tensor> empty_arguments(int64_t rows, int64_t columns) const {
+    if (!call_.tensor(1)) return {empty(rows, 2 * columns)};
+    return {empty(rows, columns), empty(rows, columns)};
+  }
+
+  template <Direction kDirection>
+  void launch(const Tensor& x, const Tensor& weight, const Operands& values, const Tensor& product,
+              const Operands& grads = {}) const {
+    const cuda::GateGemm gemm{
+        int(x.size(1)),
+        matrix_of(x),
+        matrix_of(weight),
+        {int(x.size(0)), int(values[0].size(1)), matrix_of(values[0]), matrix_of(values[1]),
+         matrix_of(product), matrix_of(grads[0]), matrix_of(grads[1]), kFirstActLike[settings_.row],
+         settings_.options.as<float>()}};
+    if constexpr (kHasKernels) {
+      cuda::launch_gate_gemm<kDirection>(gemm, ops::engine_dtype(dtype_), context_.stream());
+    }
+  }
+
+ private:
+  Stack stack_;
+  ops::Call call_;
+  ops::DeviceContext context_;
+  at::ScalarType dtype_;
+  ops::Settings settings_;
+  bool fits_ = false;
+};
+
+}  // namespace
+
+bool may_gate_in_forward(const Tensor& x, int64_t columns) {
+  return has_kernel_for(x) &&
+         is_chosen(Direction::Forward, x.numel() / x.size(-1), columns, x.size(-1));
+}
+
+std::optional<GateResults> gate_in_forward(const Tensor& x, at::TensorList weights,
+                                           c10::ArrayRef<c10::IValue> options,
+                                           bool keeps_arguments) {
+  const bool packed = weights.size() == 1;
+  const auto is_usable = [&](const Tensor& weight) {
+    return is_plain(weight, x) && weight.dim() == 2 && weight.sizes() == weights[0].sizes() &&
+           weight.size(1) == x.size(-1) && is_aligned(weight);
+  };
+  if (!has_kernel_for(x) || !std::ranges::all_of(weights, is_usable)) return {};
+  TORCH_CHECK(packed || weights.size() == 2, "fusewise: a gate has one or two weights");
+  const int64_t parts = packed ? 2 : 1;
+  const int64_t columns = weights[0].size(0) / parts;
+  const bool rows_align = weights[0].size(0) % (parts * cuda::kGemmAlignment / 2) == 0;
+  if (!rows_align || !may_gate_in_forward(x, columns)) return {};
+
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Tensor rows = as_rows(x);
+  if (!is_aligned(rows)) return {};
+  // x stands for the gate's arguments, which are not made yet.
+  const GateCall gate(x, packed ? Tensor() : x, options);
+  if (!gate.fits()) return {};
+
+  GateResults results{gate.empty(rows.size(0), columns), {}};
+  Operands values{results.product, Tensor()};
+  if (keeps_arguments) {
+    results.arguments = gate.empty_arguments(rows.size(0), columns);
+    values = gate.operands(results.arguments, 1);
+  }
+  const Operands matrices = gate.operands(weights, 0);
+  at::mm_out(values[0], rows, matrices[0].t());
+  gate.launch<Direction::Forward>(rows, matrices[1], values, results.product);
+  for (Tensor& argument : results.arguments) argument = from_rows(argument, x);
+  return results;
+}
+
+std::optional<GateResults> gate_in_backward(const Tensor& grad, const Tensor& weight,
+                                            const Tensor& x, const Tensor& up,
+                                            c10::ArrayRef<c10::IValue> options,
+                                            bool wants_product) {
+  if (!has_kernel_for(grad) || !is_plain(weight, weight) || !is_plain(x, grad)) return {};
+  if (up.defined() && !(is_plain(up, grad) && up.sizes() == x.sizes())) return {};
+  if (grad.dim() != 2 || weight.dim() != 2 || weight.size(0) != grad.size(1)) return {};
+  const int64_t columns = weight.size(1), width = up.defined() ? columns : 2 * columns;
+  if (x.size(-1) != width || x.numel() != grad.size(0) * width) return {};
+  if (!is_chosen(Direction::Backward, grad.size(0), columns, grad.size(1))) return {};
+  const GateCall gate(x, up, options);
+  if (!gate.fits() || !is_aligned(grad)) return {};
+
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const Tensor matrix = weight.to(grad.options());  // As autocast did in forward.
+  std::vector<Tensor> arguments{as_rows(x)};
+  if (up.defined()) arguments.push_back(as_rows(up));
+  const Operands values = gate.operands(arguments, 1);
+  if (!is_aligned(matrix) || !std::ranges::all_of(values, is_aligned)) return {};
+
+  GateResults results{wants_product ? gate.empty(grad.size(0), columns) : Tensor(),
+                      gate.empty_arguments(grad.size(0), columns)};
+  gate.launch<Direction::Backward>(grad, matrix, values, results.product,
+                                   gate.operands(results.arguments, 1));
+  for (Tensor& argument : results.arguments) argument = from_rows(argument, x);
+  return results;
+}
+
+void force_epilogue(std::optional<bool> used) { forced_epilogue = used; }
+
+}  // namespace fusewise::nodes

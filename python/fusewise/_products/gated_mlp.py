@@ -1,0 +1,88 @@
+"""A whole gated MLP. On sm_90 its gate runs inside the matrix products."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from typing_extensions import Unpack
+
+from .._extension import gated_mlp_node
+from .._options import GateOptions
+from .common import Checks, autocast, autocasts, runs_separately
+from .epilogue import compiled_gated_mlp, may_have_epilogue
+from .gate import check_gate_options
+from .gated_linear import gated_linear
+
+
+def gated_mlp(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor | None,
+    down_weight: Tensor,
+    **gate_options: Unpack[GateOptions],
+) -> Tensor:
+    """`F.linear(gated_act(F.linear(x, gate_weight), F.linear(x, up_weight)), down_weight)`.
+
+    With `up_weight=None`, `gate_weight` is packed. Backward keeps the gate's inputs and not its
+    result. Autocast acts as on `F.linear`.
+    """
+    check_gate_options("gated_mlp", gate_options, without=("dim",))
+    if isinstance(x, torch.fx.Proxy):
+        return _composed(x, gate_weight, up_weight, down_weight, gate_options)
+    _check(x, gate_weight, up_weight, down_weight, gate_options.get("out_dtype"))
+    return unchecked_gated_mlp(x, gate_weight, up_weight, down_weight, gate_options)
+
+
+def unchecked_gated_mlp(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, options: Any
+) -> Tensor:
+    """`gated_mlp` for callers whose arguments have the right types, since checks take time."""
+    operands = x, gate_weight, up_weight, down_weight
+    if runs_separately(*operands) or not _is_dense(x):
+        return _composed(*operands, options)
+    if autocasts(x):
+        x, gate_weight, up_weight, down_weight = map(autocast, operands)
+    if torch.compiler.is_compiling():
+        has_ops = may_have_epilogue(x) and options.get("out_dtype") is None
+        route = compiled_gated_mlp if has_ops else _composed
+        return route(x, gate_weight, up_weight, down_weight, options)
+    weights = [gate_weight] if up_weight is None else [gate_weight, up_weight]
+    y = gated_mlp_node(x, weights, down_weight, options)
+    return _composed(*operands, options) if y is None else y
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested and x.ndim > 0
+
+
+def _composed(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, options: Any
+) -> Tensor:
+    gate = F.linear(x, gate_weight)
+    up = None if up_weight is None else F.linear(x, up_weight)
+    return gated_linear(gate, up, down_weight, **options)
+
+
+def _check(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor | None,
+    down_weight: Tensor,
+    out_dtype: torch.dtype | None,
+) -> None:
+    checks = Checks("gated_mlp")
+    required = {"x": x, "gate_weight": gate_weight, "down_weight": down_weight}
+    checks.tensors(required, {"up_weight": up_weight})
+    if x.ndim == 0:
+        checks.fail("x", "0-d", "at least 1-d")
+    checks.shape("gate_weight", gate_weight, "intermediate", x.shape[-1])
+    checks.shape("up_weight", up_weight, *gate_weight.shape)
+    rows = gate_weight.shape[0]
+    if up_weight is None and rows % 2 != 0:
+        checks.fail("gate_weight", list(gate_weight.shape), "of an even number of rows when packed")
+    checks.shape("down_weight", down_weight, "outputs", rows // 2 if up_weight is None else rows)
+    if not autocasts(x):
+        checks.floats(x=x, gate_weight=gate_weight, up_weight=up_weight)
+        if down_weight.dtype != (dtype := out_dtype or x.dtype):
+            checks.fail("down_weight", down_weight.dtype, f"{dtype} like the gate's result")
