@@ -1,4 +1,4 @@
-"""Reads the results of both benchmarks."""
+"""Reads the results of the benchmarks."""
 
 import json
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ class Results:
 
     ops: list[Result] = field(default_factory=list)
     models: list[Result] = field(default_factory=list)
+    epilogue: Result | None = None
 
     def of(self, suite: str, **wanted: Any) -> list[Result]:
         rows = [row for row in self.ops if row["suite"] == suite]
@@ -26,18 +27,21 @@ class Results:
 
 def load(folder: Path) -> Results:
     """Where files repeat a row, the one whose name sorts last wins."""
-    ops, models = {}, {}
+    ops, models, epilogue = {}, {}, None
     for path in sorted(folder.glob("*.json")):
         run = json.loads(path.read_text())
         if run.get("tiny") or "--tiny" in run.get("command", ""):
             raise SystemExit(f"{path} is from a trial with --tiny, and holds no real figures")
+        if "epilogue" in run:
+            epilogue = run
+            continue
         for row in run["rows"]:
             if "machines" in run:
                 machine = run["machines"].get(row["suite"], {})
                 ops[row["label"]] = row | {"machine": machine, "command": run["command"]}
             else:
                 models[row["label"]] = row
-    return Results(list(ops.values()), list(models.values()))
+    return Results(list(ops.values()), list(models.values()), epilogue)
 
 
 def speedup(row: Result) -> float | None:
