@@ -61,6 +61,19 @@ def is_stock_linear(module: nn.Module) -> bool:
     return is_plain and not has_hooks(module)
 
 
+def weights_without_bias(projections: tuple[Any, ...]) -> list[Tensor] | None:
+    """None unless each is a stock linear layer that has no bias."""
+    weights = []
+    for projection in projections:
+        if not is_stock_linear(projection):
+            return None
+        parameters = parameters_of(projection)
+        if parameters["bias"] is not None:
+            return None
+        weights.append(parameters["weight"])
+    return weights
+
+
 def does_nothing(module: nn.Module) -> bool:
     if type(module) is nn.Dropout:
         return not (module.training and module.p > 0) and not has_hooks(module)

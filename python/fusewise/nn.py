@@ -9,8 +9,10 @@ from typing_extensions import Unpack
 
 import fusewise
 
+from ._compat import submodule
 from ._options import Act, Approximate, GateOptions
-from ._submodules import gate_and_project
+from ._products.gated_mlp import unchecked_gated_mlp
+from ._submodules import gate_and_project, weights_without_bias
 from .reference._common import promoted
 
 __all__ = [
@@ -363,10 +365,11 @@ def _layer_norm(
 
 
 class GatedMLP(_WithOptions):
-    """down_proj(gated_act(gate_proj(x), up_proj(x), **gate_options)), through `gated_linear`.
+    """down_proj(gated_act(gate_proj(x), up_proj(x), **gate_options)), through `gated_mlp`.
 
     The parameters have Llama's names; with `packed`, one `gate_up_proj` makes both inputs of the
-    gate, as in Phi-3. A `down_proj` that is wrapped or has hooks is called as a module.
+    gate, as in Phi-3. A projection that is wrapped or has hooks is called as a module. Then, and
+    with biases, the gate and a plain `down_proj` run as `gated_linear`.
     """
 
     def __init__(
@@ -392,11 +395,14 @@ class GatedMLP(_WithOptions):
         self.down_proj = nn.Linear(intermediate_size, hidden_size, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.packed:
-            return gate_and_project(self.gate_up_proj(x), None, self.down_proj, **self._options())
-        return gate_and_project(
-            self.gate_proj(x), self.up_proj(x), self.down_proj, **self._options()
-        )
+        gate = submodule(self, "gate_up_proj" if self.packed else "gate_proj")
+        up = None if self.packed else submodule(self, "up_proj")
+        down, options = submodule(self, "down_proj"), self._options()
+        weights = weights_without_bias((gate, down) if up is None else (gate, up, down))
+        if weights is not None and isinstance(x, Tensor):
+            up_weight = None if up is None else weights[1]
+            return unchecked_gated_mlp(x, weights[0], up_weight, weights[-1], options)
+        return gate_and_project(gate(x), None if up is None else up(x), down, **options)
 
 
 def _check_gate(packed: bool, options: GateOptions) -> None:

@@ -59,14 +59,14 @@ def classes(model):
 def test_the_report(model):
     model.model.layers[1].mlp.act_fn = nn.Tanh()
     report = fusewise.patch(model)
-    assert report.replaced[MLP] == ("LlamaMLP", "gated_linear(silu), shared input gradient")
+    assert report.replaced[MLP] == ("LlamaMLP", "gated_mlp(silu)")
     assert str(report).splitlines() == [
         "Replaced 13 modules",
         "    1 x the model (LlamaForCausalLM): cross_entropy",
         "    2 x model.layers.* (LlamaDecoderLayer): residual gradient, add_rms_norm",
         "    2 x model.layers.*.self_attn (LlamaAttention): rope, shared input gradient",
-        "    1 x model.layers.0.mlp (LlamaMLP): gated_linear(silu), shared input gradient",
-        "    1 x model.layers.0.mlp.act_fn (SiLUActivation): part of gated_linear(silu)",
+        "    1 x model.layers.0.mlp (LlamaMLP): gated_mlp(silu)",
+        "    1 x model.layers.0.mlp.act_fn (SiLUActivation): part of gated_mlp(silu)",
         "    2 x model.layers.*.input_layernorm (LlamaRMSNorm): rms_norm",
         "    2 x model.layers.*.post_attention_layernorm (LlamaRMSNorm): part of add_rms_norm",
         "    1 x model.layers.1.mlp (LlamaMLP): shared input gradient; "

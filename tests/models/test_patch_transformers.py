@@ -100,7 +100,7 @@ def test_every_activation_is_fused_or_reported(name):
     x, gated = randn(TOKENS, HIDDEN, grad=True), fused or name in ("relu", "sigmoid")
     expected = [results_and_gradients(module, x) for module in (mlp, mlp.act_fn)]
     detail = fusewise.patch(mlp).replaced[""].detail
-    assert ("gated_linear" if gated else "no fused gate has its activation") in detail
+    assert ("gated_mlp" if gated else "no fused gate has its activation") in detail
     assert fused_calls(mlp, x) == ({"gated_act": 1} if gated else {})
     report = fusewise.patch(mlp.act_fn)
     assert "" in (report.replaced if fused else report.left), report

@@ -21,7 +21,7 @@ from .codegen import function_of
 from .dtypes import casts_are_to_floats
 from .pattern import Found, Kind, Pattern, Prepared, prepare
 from .reader import SELF, Path, paths_of
-from .terms import Term, has_op, reads_values, term
+from .terms import Term, has_op, reads_values, subterms, term
 
 __all__ = ["Formula", "Kind", "Prepared", "formula_of_function", "formula_of_method"]
 
@@ -39,6 +39,8 @@ class Formula:
     data: frozenset[str]
     """The parameters that are the op's data. `prepare` never reads their values."""
     has_every_branch: bool
+    inspects_data: bool
+    """Whether a branch or an option depends on the data's shape, dtype or the like."""
     prepare: Callable[..., Any]
     """Takes the function's arguments, and gives a `Prepared`, or None to refuse them."""
 
@@ -72,11 +74,13 @@ class _Case(NamedTuple):
     data: tuple[Term, ...]
     conditions: tuple[Term, ...]
     replacement: Term
+    options: tuple[Any, ...] = ()
 
 
 def _case(pattern: Pattern, found: Found) -> _Case:
     conditions = (*found.conditions, *casts_are_to_floats(found.value, found.data))
-    return _Case(pattern, tuple(found.data), conditions, pattern.replacement(found))
+    replacement = pattern.replacement(found)
+    return _Case(pattern, tuple(found.data), conditions, replacement, tuple(found.options))
 
 
 def _cases_of_value(value: Any, patterns: tuple[Pattern, ...] = _PATTERNS) -> list[_Case]:
@@ -95,9 +99,9 @@ def _cases_of_tuple(values: tuple[Any, ...]) -> Iterator[_Case]:
     positions = range(len(values))
     rotations = [_cases_of_value(value, rotary.PATTERNS) for value in values]
     if values and all(rotations):
-        patterns, data, conditions, calls = zip(*(cases[0] for cases in rotations), strict=True)
+        patterns, data, conditions, calls, options = zip(*(c[0] for c in rotations), strict=True)
         joined = prepare(_results, term("tuple", *calls), (), tuple(positions))
-        yield _Case(patterns[0], sum(data, ()), sum(conditions, ()), joined)
+        yield _Case(patterns[0], sum(data, ()), sum(conditions, ()), joined, sum(options, ()))
     for pair in itertools.permutations(positions, 2):
         for case in _cases_of_value(term("tuple", *(values[i] for i in pair)), routers.PATTERNS):
             rest = [i for i in positions if i not in pair]
@@ -112,7 +116,7 @@ def _formula(function: Any, paths: tuple[Path, ...], is_method: bool) -> Formula
     signature = _signature(function, is_method)
     parameters = tuple(signature.parameters)[is_method:]
     no_more = [term("not", term("input", name)) for name in _MORE if name in parameters]
-    cases, covered = [], set()
+    cases, covered, inspects_data = [], set(), False
     for conditions, result in paths:
         is_tuple = has_op(result, "tuple")
         for case in _cases_of_tuple(result.args) if is_tuple else _cases_of_value(result):
@@ -122,6 +126,8 @@ def _formula(function: Any, paths: tuple[Path, ...], is_method: bool) -> Formula
                 checks = (term("call", case.pattern.takes, x) for x in tensors)
                 cases.append(case._replace(conditions=(*checks, *needed, *no_more)))
                 covered.add(conditions)
+                parts = (part for value in (*needed, *case.options) for part in subterms(value))
+                inspects_data |= any(part in case.data for part in parts)
     if not cases:
         return None
     # A gated norm whose gate is optional counts as gated.
@@ -134,6 +140,7 @@ def _formula(function: Any, paths: tuple[Path, ...], is_method: bool) -> Formula
         parameters,
         frozenset(x.args[0] for x in first.data),
         len(covered) == len(paths),
+        inspects_data,
         function_of(signature, [(case.conditions, case.replacement) for case in cases]),
     )
 

@@ -64,9 +64,13 @@ class Found:
     def data(self) -> list[Term]:
         return [self[name] for name in ("X", "GATE") if name in self._variables]
 
+    @property
+    def options(self) -> list[Any]:
+        return [value for value in self._variables.values() if value not in self.data]
+
     def is_separable(self) -> bool:
         """Whether the data are arguments, and the other operands are cheap to get without them."""
-        others = [value for value in self._variables.values() if value not in self.data]
+        others = self.options
         if self.data and any(has_op(t, "linear", "addmm") for v in others for t in subterms(v)):
             return False
         return all(

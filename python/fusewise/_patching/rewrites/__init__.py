@@ -21,6 +21,7 @@ from . import (
     functions,
     gates,
     loss,
+    mlps,
     modulation,
     projections,
     residuals,
@@ -32,6 +33,7 @@ from .flow import Branch
 
 # A node goes to the first pattern that wants it.
 _PATTERNS = (
+    mlps,
     gates,
     activations,
     modulation,

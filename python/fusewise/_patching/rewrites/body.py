@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,6 +43,8 @@ class Body:
         self._replacements: dict[ast.AST, ast.expr] = {}
         self._claimed: set[ast.AST] = set()
         self._wrappers: dict[ast.AST, ast.expr] = {}
+        self._bypasses: dict[ast.AST, tuple[ast.expr, ast.expr]] = {}
+        self._muted: set[ast.AST] = set()
         self._prologue: list[ast.stmt] = []
         names = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
         self._taken = {*names, *self.flow.parameters}
@@ -135,10 +137,16 @@ class Body:
     # Changes.
 
     def note(self, node: ast.AST, op: str, *callees: Callee) -> None:
+        if node in self._muted:
+            return
         obstacle = next((callee.obstacle for callee in callees if callee.obstacle), None)
         absorbed = tuple(c.submodule for c in callees if c.submodule and c.formula)
         reason = obstacle and f"no {op} while {obstacle}"
         self.sites.append(Site(op, reason, absorbed, self.flow.branches_around(node)))
+
+    def mute(self, nodes: Iterable[ast.AST]) -> None:
+        """Keeps later fusions inside them out of the report, since they are only a fallback."""
+        self._muted.update(part for node in nodes for part in ast.walk(node))
 
     def replace(self, node: ast.expr, helper: Any, *args: Any, keywords: Any = ()) -> None:
         """Puts a call in its place. What is not a node is passed as a constant."""
@@ -152,6 +160,21 @@ class Body:
     def wrap(self, node: ast.expr, helper: Any) -> None:
         """Passes its value through the helper, whatever else happens to it."""
         self._wrappers[node] = self._node(helper)
+
+    def bypass(
+        self, steps: dict[ast.expr, Any], last: ast.expr, helper: Any, *args: Any, keywords: Any
+    ) -> None:
+        """Calls the helper before the first step. Its result, unless None, stands for `last`.
+
+        The steps are then skipped, and give the constants that they map to.
+        """
+        name = self._fresh("_result")
+        result = ast.Name(name, ast.Load())
+        call = ast.Call(self._node(helper), [self._node(a) for a in args], list(keywords))
+        tested: ast.expr = ast.NamedExpr(ast.Name(name, ast.Store()), call)
+        for node, value in (*steps.items(), (last, result)):
+            test = ast.Compare(tested, [ast.IsNot()], [ast.Constant(None)])
+            self._bypasses[node], tested = (test, self._node(value)), result
 
     def state(self, cls: type, *args: Any) -> "State":
         """A new instance of `cls` for each call of the function."""
@@ -187,10 +210,11 @@ class Body:
 
     def finish(self) -> ast.FunctionDef | None:
         """The new definition, unless nothing changed."""
-        if not self._replacements:
+        if not (self._replacements or self._bypasses):
             return None
         self._speed_up_lookups()
-        definition = _Replacer(self._replacements, self._wrappers).visit(self._definition)
+        replacer = _Replacer(self._replacements, self._bypasses, self._wrappers)
+        definition = replacer.visit(self._definition)
         definition.body[: bool(ast.get_docstring(definition))] = self._prologue
         definition.decorator_list, definition.returns = [], None
         for node in ast.walk(definition.args):
@@ -213,10 +237,14 @@ class State(NamedTuple):
 @dataclass
 class _Replacer(ast.NodeTransformer):
     replacements: dict[ast.AST, ast.expr]
+    bypasses: dict[ast.AST, tuple[ast.expr, ast.expr]]
     wrappers: dict[ast.AST, ast.expr]
 
     def visit(self, node: ast.AST) -> Any:
         new: Any = self.generic_visit(self.replacements.get(node, node))
+        if node in self.bypasses:
+            test, value = self.bypasses[node]
+            new = ast.copy_location(ast.IfExp(self.visit(test), value, new), node)
         if node in self.wrappers:
             return ast.copy_location(ast.Call(self.wrappers[node], [new], []), node)
         return new
