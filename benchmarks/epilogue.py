@@ -73,7 +73,9 @@ def measure(tokens: int, hidden: int, inner: int, name: str, rounds: int) -> dic
     return {key: round(time - second * (key != "alone"), 2) for key, time in us.items()}
 
 
-def checks(tokens: int, hidden: int, inner: int, name: str, us: dict[str, float]) -> Iterator[Check]:
+def checks(
+    tokens: int, hidden: int, inner: int, name: str, us: dict[str, float]
+) -> Iterator[Check]:
     ratio = us["fusewise"] / us["separate"]
     specialised = SPECIALISED.get((hidden, inner, name), 1) if tokens == 8192 else 1
     yield Check("x separate", round(ratio, 3), NOISE * specialised)

@@ -135,7 +135,7 @@ inline int gemm_swizzle(int64_t, int64_t, int64_t) {
   return atoi(getenv("SWZ") ? getenv("SWZ") : "4");
 }
 
-constexpr bool gates_in_product(bool backward, int64_t rows, int64_t columns, int64_t depth) {
+constexpr bool gates_in_product(bool backward, bool /*biased*/, int64_t rows, int64_t columns, int64_t depth) {
   return rows >= 2048 && columns >= 1024 && (depth >= 512 || backward);
 }
 

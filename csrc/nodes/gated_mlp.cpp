@@ -1,33 +1,32 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 
 #include "nodes/epilogue.h"
-#include "nodes/gate.h"
 
 namespace fusewise::nodes {
 namespace {
 
 // The kernel wants two matrices, and every other row of one is a matrix too.
-bool unbinds(const Tensor& x, const std::vector<Tensor>& weights, const Stack& options) {
+bool unbinds(const Tensor& x, const std::vector<Tensor>& weights, const Gate& gate) {
   const Tensor& packed = weights[0];
-  return weights.size() == 1 && gate_option(options, "interleaved").toBool() &&
-         is_last_dim(x, options) && packed.sym_size(0) % 2 == 0 &&
-         !at::isTensorSubclassLike(packed) && may_gate_in_forward(x, packed.size(0) / 2);
+  return weights.size() == 1 && gate.option("interleaved").toBool() && gate.is_along_rows(x) &&
+         !at::isTensorSubclassLike(packed) && packed.size(0) % 2 == 0 &&
+         may_gate_in_forward(x, packed.size(0) / 2, gate);
 }
 
 }  // namespace
 
 Tensor gated_mlp(const Tensor& x, const std::vector<Tensor>& weights, const Tensor& down,
-                 const Stack& options) {
-  if (unbinds(x, weights, options)) {
-    Stack separate = options;
-    separate[gate_option_index("interleaved")] = false;
-    separate[gate_option_index("dim")] = -1;
+                 const Gate& gate) {
+  if (unbinds(x, weights, gate)) {
+    Gate separate = gate;
+    separate.set_option("interleaved", false);
+    separate.set_option("dim", -1);
     return gated_mlp(x, weights[0].unflatten(0, {-1, 2}).unbind(1), down, separate);
   }
   const bool records = at::GradMode::is_enabled() &&
                        (x.requires_grad() || std::ranges::any_of(weights, &Tensor::requires_grad));
   // The nodes record what the kernel computed, and so need no backward pass for it.
-  const GateResults made = gate_in_forward(x, weights, options, records).value_or(GateResults{});
+  const GateResults made = gate_in_forward(x, weights, {}, gate, records).value_or(GateResults{});
   const Tensor product = made.product.defined() ? from_rows(made.product, x) : Tensor();
   if (!records && product.defined()) return at::linear(product, down);
 
@@ -38,8 +37,8 @@ Tensor gated_mlp(const Tensor& x, const std::vector<Tensor>& weights, const Tens
     for (const Tensor& weight : weights) arguments.push_back(at::linear(x, weight));
   }
   const OptionalTensor up = arguments.size() == 2 ? OptionalTensor(arguments[1]) : std::nullopt;
-  if (records) return gated_linear(arguments[0], up, down, {}, options, product);
-  return at::linear(gated_act(gate_arguments(arguments[0], up.value_or(Tensor()), options)), down);
+  if (records) return gated_linear(arguments[0], up, down, {}, gate, product);
+  return at::linear(gate.forward(arguments[0], up.value_or(Tensor())), down);
 }
 
 }  // namespace fusewise::nodes

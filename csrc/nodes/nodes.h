@@ -16,20 +16,28 @@ using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using torch::jit::Stack;
 
+class Gate;
+
 // Linear layers of one input, whose gradient is added up inside the matrix products. All operands
 // have one dtype. A caller that has computed the results already passes them.
 std::vector<Tensor> linears(const Tensor& x, const std::vector<Tensor>& weights,
                             const std::vector<OptionalTensor>& biases,
                             const std::vector<Tensor>& results = {});
 
-// A linear layer of gated_act(x, up), which backward computes again. `options` are all of that
-// op's, and `product` is its result if the caller has that already.
-Tensor gated_linear(const Tensor& x, const OptionalTensor& up, const Tensor& weight,
-                    const OptionalTensor& bias, const Stack& options, const Tensor& product = {});
+// A linear layer of gate(x, second), which backward computes again. `product` is the gate's result
+// if the caller has that already.
+Tensor gated_linear(const Tensor& x, const OptionalTensor& second, const Tensor& weight,
+                    const OptionalTensor& bias, const Gate& gate, const Tensor& product = {});
 
 // Those two in a row, without biases. There are two `weights`, or a packed one.
 Tensor gated_mlp(const Tensor& x, const std::vector<Tensor>& weights, const Tensor& down,
-                 const Stack& options);
+                 const Gate& gate);
+
+// bias_act of a linear layer, and with `down` a second linear layer of that. It gives nothing for
+// sizes at which the activation is not to run inside the matrix product.
+OptionalTensor linear_act(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                          const Gate& gate, const OptionalTensor& down,
+                          const OptionalTensor& down_bias);
 
 // The norm of x, and x itself for the residual path. The norm's backward adds the two gradients.
 // `parameters` and `options` are all the other arguments of the op `norm`.

@@ -88,21 +88,37 @@ std::vector<at::Tensor> linears(const at::Tensor& x, const std::vector<at::Tenso
 
 // These give None for options that are not of the schema's very types.
 
+std::optional<nodes::Gate> parse_gate(nodes::Gate::Kind kind, const py::dict& given) {
+  const char* const op = kind == nodes::Gate::Kind::Biased ? "bias_act" : "gated_act";
+  auto options = fusewise::python::parse_options(op, given);
+  if (!options) return {};
+  return nodes::Gate(kind, *std::move(options));
+}
+
 nodes::OptionalTensor gated_linear(const at::Tensor& x, const nodes::OptionalTensor& up,
                                    const at::Tensor& weight, const nodes::OptionalTensor& bias,
                                    const py::dict& given) {
-  const auto options = fusewise::python::parse_options("gated_act", given);
-  if (!options) return {};
+  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+  if (!gate) return {};
   const py::gil_scoped_release others_may_run;
-  return nodes::gated_linear(x, up, weight, bias, *options);
+  return nodes::gated_linear(x, up, weight, bias, *gate);
 }
 
 nodes::OptionalTensor gated_mlp(const at::Tensor& x, const std::vector<at::Tensor>& weights,
                                 const at::Tensor& down, const py::dict& given) {
-  const auto options = fusewise::python::parse_options("gated_act", given);
-  if (!options) return {};
+  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+  if (!gate) return {};
   const py::gil_scoped_release others_may_run;
-  return nodes::gated_mlp(x, weights, down, *options);
+  return nodes::gated_mlp(x, weights, down, *gate);
+}
+
+nodes::OptionalTensor linear_act(const at::Tensor& x, const at::Tensor& weight,
+                                 const at::Tensor& bias, const nodes::OptionalTensor& down,
+                                 const nodes::OptionalTensor& down_bias, const py::dict& given) {
+  const auto gate = parse_gate(nodes::Gate::Kind::Biased, given);
+  if (!gate) return {};
+  const py::gil_scoped_release others_may_run;
+  return nodes::linear_act(x, weight, bias, *gate, down, down_bias);
 }
 
 std::optional<std::vector<at::Tensor>> forked_norm(
@@ -125,18 +141,18 @@ std::vector<at::Tensor> flattened(const std::optional<nodes::GateResults>& made)
 
 std::vector<at::Tensor> gate_in_forward(const at::Tensor& x, const std::vector<at::Tensor>& weights,
                                         bool keeps_arguments, const py::dict& given) {
-  const auto options = fusewise::python::parse_options("gated_act", given);
-  if (!options) return {};
-  return flattened(nodes::gate_in_forward(x, weights, *options, keeps_arguments));
+  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+  if (!gate) return {};
+  return flattened(nodes::gate_in_forward(x, weights, {}, *gate, keeps_arguments));
 }
 
 std::vector<at::Tensor> gate_in_backward(const at::Tensor& grad, const at::Tensor& down,
                                          const at::Tensor& x, const nodes::OptionalTensor& up,
                                          bool wants_product, const py::dict& given) {
-  const auto options = fusewise::python::parse_options("gated_act", given);
-  if (!options) return {};
+  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+  if (!gate) return {};
   return flattened(
-      nodes::gate_in_backward(grad, down, x, up.value_or(at::Tensor()), *options, wants_product));
+      nodes::gate_in_backward(grad, down, x, up.value_or(at::Tensor()), *gate, wants_product));
 }
 
 }  // namespace
@@ -149,6 +165,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("linears", torch::wrap_pybind_function_no_gil(linears));
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
   module.def("gated_mlp", torch::wrap_pybind_function(gated_mlp));
+  module.def("linear_act", torch::wrap_pybind_function(linear_act));
   module.def("gate_in_forward", torch::wrap_pybind_function(gate_in_forward));
   module.def("gate_in_backward", torch::wrap_pybind_function(gate_in_backward));
   module.def("force_epilogue", &nodes::force_epilogue);

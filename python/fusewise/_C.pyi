@@ -20,6 +20,15 @@ def gated_linear(
 def gated_mlp(
     x: Tensor, weights: Sequence[Tensor], down: Tensor, options: Mapping[str, Any], /
 ) -> Tensor | None: ...
+def linear_act(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    down: Tensor | None,
+    down_bias: Tensor | None,
+    options: Mapping[str, Any],
+    /,
+) -> Tensor | None: ...
 def gate_in_forward(
     x: Tensor, weights: Sequence[Tensor], keeps_arguments: bool, options: Mapping[str, Any], /
 ) -> list[Tensor]: ...

@@ -1,6 +1,5 @@
 """gated_mlp against float64, with its gate inside the matrix products and beside them."""
 
-import contextlib
 import copy
 import functools
 from typing import get_args
@@ -8,22 +7,19 @@ from typing import get_args
 import pytest
 import torch
 import torch.nn.functional as F
+from epilogue_checks import (
+    each_narrow_dtype,
+    epilogues_run,
+    forced,
+    needs_epilogue,
+)
 from model_checks import FusedCalls, assert_close, count_saved, randn, results_and_gradients
 from torch.autograd import gradcheck, gradgradcheck
-from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import fusewise
-from fusewise import _C
 from fusewise._products import epilogue
-from support.backends import HAS_CUDA
 from support.bounds import assert_same_bits
-
-HAS_EPILOGUE = (
-    HAS_CUDA and fusewise.build_info()["cutlass"] and torch.cuda.get_device_capability()[0] == 9
-)
-needs_epilogue = pytest.mark.skipif(not HAS_EPILOGUE, reason="needs sm_90 and CUTLASS")
-each_narrow_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 TOKENS, HIDDEN, INNER = 150, 72, 200  # A tile and a little more, each way.
 GATES = {
@@ -38,15 +34,6 @@ GATES = {
     ),
     "interleaved, swapped": (True, {"interleaved": True, "swap": True}),
 }
-
-
-@contextlib.contextmanager
-def forced(in_epilogue):
-    _C.force_epilogue(in_epilogue)
-    try:
-        yield
-    finally:
-        _C.force_epilogue(None)
 
 
 @pytest.fixture(
@@ -98,13 +85,6 @@ def assert_like_float64(inputs, function=fusewise.gated_mlp, dtype=None, **optio
     found = run(function, inputs, **options)
     assert found[0].dtype == dtype
     assert_close([t.double() for t in found], run(definition, wide, **options), precision=dtype)
-
-
-def epilogues_run(function):
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        function()
-        torch.cuda.synchronize()
-    return sum("gate_gemm" in event.name for event in profiler.events())
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -167,7 +167,7 @@ class GateEpilogue {
 
   // In the precision that the map kernels choose.
   template <class Map, bool kRoundsSteps>
-  static FUSEWISE_INLINE void apply(const Options<float>& options, const Words* in, Words* out) {
+  FUSEWISE_INLINE void apply(const Options<float>& options, const Words* in, Words* out) const {
     using M =
         math::Approximate<float, std::conditional_t<Map::kHasShort && !kRoundsSteps,
                                                     typename Map::ShortPrecision, math::Full>>;
@@ -176,6 +176,10 @@ class GateEpilogue {
       FUSEWISE_UNROLL(i, 2) {
         float x[Map::kInputs];
         FUSEWISE_UNROLL(n, Map::kInputs) x[n] = element<kType>(in[n], 2 * word + i);
+        if (args_.is_biased) {
+          x[0] += x[1];
+          x[1] = 1;
+        }
         Map::template apply<M>(x, y[i], options);
       }
       FUSEWISE_UNROLL(m, Map::kOutputs) out[m][word] = pack_pair<kType>(y[0][m], y[1][m]);

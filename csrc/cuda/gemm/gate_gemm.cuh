@@ -63,7 +63,8 @@ void launch_typed(const GateGemm& gemm, Stream stream) {
   args.scheduler.max_swizzle_size =
       tuning::gemm_swizzle(gemm.epilogue.rows, gemm.epilogue.columns, gemm.depth);
 
-  if (const char* r = getenv("RAS")) args.scheduler.raster_order = decltype(args.scheduler.raster_order)(atoi(r));  // TEMP
+  if (const char* r = getenv("RAS"))
+    args.scheduler.raster_order = decltype(args.scheduler.raster_order)(atoi(r));  // TEMP
   bind_context();  // The driver describes the operands to the TMA.
   const typename Gemm::Params params = Gemm::to_underlying_arguments(args, nullptr);
   const dim3 blocks = Gemm::get_grid_shape(params);

@@ -25,6 +25,7 @@ struct GateOperands {
   int rows;
   int columns;
   Matrix gate, up, product, grad_gate, grad_up;
+  bool is_biased;  // The result is act(gate + up), as for a bias, and not act(gate) up.
   int activation;  // As in kFirstActLike.
   Options<float> options;
 };

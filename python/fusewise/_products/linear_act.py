@@ -9,9 +9,11 @@ from torch import Tensor
 import fusewise
 
 from .._compat import addmm_tanh_gelu
+from .._extension import linear_act_node
 from .._ops.arguments import check_constant
 from .._options import Act
 from .common import Checks, autocast, runs_separately
+from .epilogue import may_have_epilogue
 
 _ACTS = get_args(Act)
 
@@ -21,8 +23,8 @@ def linear_act(
 ) -> Tensor:
     """`act(F.linear(x, weight, bias))`. Autocast acts as on `F.linear`.
 
-    The bias's gradient comes out of the activation's backward pass. In 16-bit inference on a GPU,
-    `"gelu_tanh"` runs inside the matrix product.
+    The bias's gradient comes out of the activation's backward pass. At 16 bits, the activation runs
+    inside a large matrix product on sm_90, and in inference `"gelu_tanh"` does on any GPU.
     """
     if not isinstance(x, torch.fx.Proxy):
         x, weight, bias = _checked(x, weight, bias, act, beta)
@@ -32,18 +34,43 @@ def linear_act(
 def unchecked_linear_act(
     x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, beta: float
 ) -> Tensor:
-    """For callers whose arguments are known to fit, outside autocast."""
+    """For callers whose arguments are known to fit, and are cast as autocast would."""
     if bias is None:
-        return fusewise.bias_act(
-            F.linear(x, weight), weight.new_zeros(weight.shape[0]), act=act, beta=beta
-        )
-    if isinstance(x, torch.fx.Proxy) or not _is_inference(x, weight, bias):
+        bias = weight.new_zeros(weight.shape[0])
+    if isinstance(x, torch.fx.Proxy):
         return fusewise.bias_act(F.linear(x, weight), bias, act=act, beta=beta)
-    if act == "gelu_tanh" and x.is_cuda and x.itemsize == 2 and x.numel() and addmm_tanh_gelu:
+    infers = _is_inference(x, weight, bias)
+    is_narrow = x.is_cuda and x.itemsize == 2
+    if infers and act == "gelu_tanh" and is_narrow and x.numel() and addmm_tanh_gelu:
         rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
         return addmm_tanh_gelu(bias, rows, weight.T).view(*x.shape[:-1], len(weight))
+    if (y := in_epilogue(x, weight, bias, act, beta)) is not None:
+        return y
     product = F.linear(x, weight)
-    return fusewise.bias_act(product, bias, act=act, beta=beta, out=product)
+    if infers:
+        return fusewise.bias_act(product, bias, act=act, beta=beta, out=product)
+    return fusewise.bias_act(product, bias, act=act, beta=beta)
+
+
+def in_epilogue(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    act: Act,
+    beta: float,
+    down: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor | None:
+    """`linear_act`, and then the linear layer `down`, or None if this kernel is not the one to use.
+
+    With `down`, backward runs the activation inside that layer's product, and so need not keep its
+    result.
+    """
+    if not may_have_epilogue(x) or torch.compiler.is_compiling():
+        return None
+    if runs_separately(x, weight, bias, down, down_bias):
+        return None
+    return linear_act_node(x, weight, bias, down, down_bias, {"act": act, "beta": beta})
 
 
 def _checked(

@@ -1,6 +1,7 @@
-"""A linear layer with a bias, and the activation after it.
+"""A linear layer with a bias, the activation after it, and a linear layer after that.
 
-self.act(self.linear(x))   →   activate(self.act, project_later(self.linear, x))
+self.down(self.act(self.up(x)))
+→   project_activation(self.down, activate_later(self.act, project_later(self.up, x)))
 """
 
 import ast
@@ -11,17 +12,25 @@ import torch.nn.functional as F
 
 import fusewise
 
-from ..._products.common import autocasts
-from ..._products.linear_act import unchecked_linear_act
+from ..._products.common import autocast, autocasts
+from ..._products.linear_act import in_epilogue
 from ..formulas.activations import ONLY_IN_GATES
 from ..formulas.neighbours import Projected
 from ..operands import is_dense_float
 from .body import Body
-from .callees import Prepare
+from .callees import Prepare, projected
 from .functions import run
+from .passing import Activated, pass_through
+from .projections import project_with_bias
 
 
 def rewrite(body: Body) -> None:
+    consumers = {}
+    for down, projection in body.calls("projection"):
+        if projection.has_bias and projection.obstacle is None and projection.formula is None:
+            for origin, dropouts in body.through_dropouts(down.args[0], down):
+                consumers[origin] = down, dropouts
+
     for call, activation in list(body.calls("activation")):
         if activation.name in ONLY_IN_GATES:
             continue
@@ -31,9 +40,28 @@ def rewrite(body: Body) -> None:
                 continue
             if body.flow.is_quiet(origin, call) and body.is_free(call):
                 body.replace(origin, project_later, projection.prepare, origin.func, origin.args[0])
+                down, dropouts = consumers.get(call, (None, []))
+                waits = down is not None and not _feeds_activation(body, down)
                 args = activation.prepare, call.func, *call.args
-                body.replace(call, activate, *args, keywords=call.keywords)
+                helper = activate_later if waits else activate
+                body.replace(call, helper, *args, keywords=call.keywords)
                 body.note(call, "linear_act", activation, projection._replace(formula=None))
+                if down is not None and waits:
+                    _hand_on(body, down, [dropout for dropout, _ in dropouts])
+
+
+def _feeds_activation(body: Body, projection: ast.Call) -> bool:
+    """Then it is the first layer of the next `linear_act`."""
+    calls = body.calls("activation")
+    return any(projection in body.flow.origins(call.args[0]) for call, _ in calls)
+
+
+def _hand_on(body: Body, down: ast.Call, dropouts: list[ast.Call]) -> None:
+    for dropout in dropouts:
+        body.replace(dropout, pass_through, dropout.func, dropout.args[0])
+    if body.is_free(down):
+        body.replace(down, project_activation, down.func, down.args[0])
+        body.note(down, "bias gradient")
 
 
 def project_later(prepare: Prepare, projection: Any, x: Any) -> Any:
@@ -41,22 +69,34 @@ def project_later(prepare: Prepare, projection: Any, x: Any) -> Any:
     return projection(x) if call is None else call
 
 
-def activate(prepare: Prepare, activation: Any, z: Any, /, *args: Any, **keywords: Any) -> Any:
-    if isinstance(z, Projected) and (bias := z.bias) is not None:
-        x, weight = z.x, z.weight
-        if torch.is_grad_enabled() or autocasts(x):
-            # Autocast decides the product's dtype, and for some activations the result's.
-            product = F.linear(x, weight)
-            if (call := prepare(activation, product, *args, **keywords)) is not None:
-                options = {"act": call.name, "beta": call.beta, "out_dtype": call.dtype}
-                return fusewise.bias_act(product, bias, **options)
-            z = product + bias.to(product.dtype)
-        else:
-            like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
-            call = prepare(activation, like, *args, **keywords)
-            if call is not None and call.dtype is x.dtype is bias.dtype:
-                return unchecked_linear_act(x, weight, bias, call.name, call.beta)
+def activate_later(
+    prepare: Prepare, activation: Any, z: Any, /, *args: Any, **keywords: Any
+) -> Any:
+    if isinstance(z, Projected) and z.bias is not None:
+        # Autocast decides the product's dtype, and for some activations the result's.
+        x, weight, bias = map(autocast, z) if autocasts(z.x) else z
+        like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
+        call = prepare(activation, like, *args, **keywords)
+        if call is not None and bias.dtype is x.dtype:
+            if call.dtype is x.dtype:
+                return Activated(x, weight, bias, call.name, call.beta)
+            options = {"act": call.name, "beta": call.beta, "out_dtype": call.dtype}
+            return fusewise.bias_act(F.linear(x, weight), bias, **options)
     z = z.run() if isinstance(z, Projected) else z
     if isinstance(activation, torch.nn.Module):
         return activation(z)
     return run(prepare, activation, z, *args, **keywords)
+
+
+def activate(*args: Any, **keywords: Any) -> Any:
+    y = activate_later(*args, **keywords)
+    return y.run() if isinstance(y, Activated) else y
+
+
+def project_activation(projection: Any, x: Any) -> Any:
+    if isinstance(x, Activated):
+        down = projected(projection, x.x) if torch.is_grad_enabled() else None
+        if down is not None and (y := in_epilogue(*x, down.weight, down.bias)) is not None:
+            return y
+        x = x.run()
+    return project_with_bias(projected, projection, x)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 import fusewise
 
+from ..._options import Act
+from ..._products.linear_act import unchecked_linear_act
 from ..._submodules import does_nothing
 from ..formulas.neighbours import Scaled
 
@@ -29,7 +31,20 @@ class Gated(NamedTuple):
         return self.run().to(*args, **keywords)
 
 
+class Activated(NamedTuple):
+    """A linear layer and its activation, which have not run yet."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor
+    act: Act
+    beta: float
+
+    def run(self) -> Tensor:
+        return unchecked_linear_act(*self)
+
+
 def pass_through(dropout: Any, x: Any) -> Any:
-    if isinstance(x, (Gated, Scaled)):
+    if isinstance(x, (Gated, Activated, Scaled)):
         return x if does_nothing(dropout) else dropout(x.run())
     return dropout(x)

@@ -1,0 +1,33 @@
+"""Chooses and observes whether a gate runs inside a matrix product."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import fusewise
+from fusewise import _C
+from support.backends import HAS_CUDA
+
+HAS_EPILOGUE = (
+    HAS_CUDA and fusewise.build_info()["cutlass"] and torch.cuda.get_device_capability()[0] == 9
+)
+needs_epilogue = pytest.mark.skipif(not HAS_EPILOGUE, reason="needs sm_90 and CUTLASS")
+each_narrow_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+
+
+@contextlib.contextmanager
+def forced(in_epilogue):
+    _C.force_epilogue(in_epilogue)
+    try:
+        yield
+    finally:
+        _C.force_epilogue(None)
+
+
+def epilogues_run(function):
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        function()
+        torch.cuda.synchronize()
+    return sum("gate_gemm" in event.name for event in profiler.events())
