@@ -39,7 +39,8 @@ def unchecked_gated_mlp(
 ) -> Tensor:
     """`gated_mlp` for callers whose arguments have the right types, since checks take time."""
     operands = x, gate_weight, up_weight, down_weight
-    if runs_separately(*operands) or not _is_dense(x):
+    is_dense = x.layout is torch.strided and not x.is_nested and x.ndim > 0
+    if not is_dense or runs_separately(*operands):
         return _composed(*operands, options)
     if autocasts(x):
         x, gate_weight, up_weight, down_weight = map(autocast, operands)
@@ -50,10 +51,6 @@ def unchecked_gated_mlp(
     weights = [gate_weight] if up_weight is None else [gate_weight, up_weight]
     y = gated_mlp_node(x, weights, down_weight, options)
     return _composed(*operands, options) if y is None else y
-
-
-def _is_dense(x: Tensor) -> bool:
-    return x.layout is torch.strided and not x.is_nested and x.ndim > 0
 
 
 def _composed(
