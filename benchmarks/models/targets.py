@@ -1,10 +1,11 @@
 """What `patch` must reach, and how a row stands against it."""
 
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ..targets import Check
-from .workloads import OPTIONAL, WORKLOADS
+from .workloads import MAIN, OPTIONAL, WORKLOADS
 
 LONGEST_PATCH_S = 2
 # Their logits are a large part of the peak.
@@ -17,9 +18,8 @@ def ratios(name: str) -> Iterator[tuple[str, str, str, float]]:
     if kind in ("cpu", "generation"):
         yield "fusewise", "ms", "eager", 1.0 if kind == "cpu" else 0.65
     elif name not in OPTIONAL:
-        yield "fusewise", "ms", "compile", 1.0
-        if kind != "inference":
-            yield "fusewise", "gib", "compile", 0.75 if name in _LARGE_VOCABULARY else 1.0
+        yield "fusewise", "ms", "compile", 0.97 if name in MAIN else 1.0
+        yield "fusewise", "gib", "compile", 0.75 if name in _LARGE_VOCABULARY else 1.0
         if kind == "causal training":
             yield "fusewise", "gib", "liger", 1.0
             yield "fusewise-logits", "ms", "compile", 1.0
@@ -38,3 +38,13 @@ def checks(name: str, measured: Mapping[str, Mapping[str, Any]]) -> Iterator[tup
     if patches:
         slowest = max(patches, key=patches.__getitem__)
         yield slowest, Check(" s to patch", patches[slowest], LONGEST_PATCH_S)
+
+
+def overall(rows: Iterable[Mapping[str, Any]]) -> Check | None:
+    """The geometric mean of the main rows, if all were measured."""
+    measured = {row["label"]: row["contenders"] for row in rows}
+    try:
+        shares = [measured[n]["fusewise"]["ms"] / measured[n]["compile"]["ms"] for n in MAIN]
+    except KeyError:
+        return None
+    return Check("x compile", statistics.geometric_mean(shares), 0.9)

@@ -31,6 +31,11 @@ LLAMA_1B = {
     "vocab_size": 128256,
     "tie_word_embeddings": True,
 }
+LLAMA_8B = LLAMA_1B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "tie_word_embeddings": False,
+}
 QWEN3_06B = {
     "hidden_size": 1024,
     "intermediate_size": 3072,
@@ -151,6 +156,22 @@ def _causal_training(
     return Workload(f"{title}, training", "causal training", build)
 
 
+def _lora(scale: Scale) -> Built:
+    from peft import LoraConfig, get_peft_model
+
+    model = _causal_model(scale.config("llama", 16, LLAMA_1B))
+    model.gradient_checkpointing_enable()
+    # In place. The adapters are float32, and random, since a product with zeros is faster.
+    get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
+    ids = torch.randint(model.config.vocab_size, scale.pick((4, 2048), (2, 8)))
+
+    @torch.autocast(ids.device.type, BF16)
+    def loss_of(model: nn.Module) -> Tensor:
+        return model(ids, labels=ids, use_cache=False).loss
+
+    return _training(model, loss_of, model.model.layers)
+
+
 def _bert(scale: Scale) -> Built:
     from transformers import AutoModelForMaskedLM
 
@@ -255,6 +276,8 @@ WORKLOADS = {
     "vit_train": Workload("ViT-L, training", "training", _vit, "timm"),
     "flux": Workload("FLUX.1, inference", "inference", _flux, "diffusers"),
     "wan": Workload("Wan, inference", "inference", _wan, "diffusers"),
+    "llama8b_train": _causal_training("Llama 3.1 8B", "llama", 4, LLAMA_8B, (4, 2048)),
+    "lora_train": Workload("Llama 3.2 1B, LoRA", "causal training", _lora, "peft"),
     "llama_decode": Workload("Llama 3.2 1B, 16 tokens by `generate`", "generation", _llama_decode),
     "gpt_oss": Workload("gpt-oss layer, training", "training", _gpt_oss),
     "llama_cpu": Workload(
@@ -267,9 +290,12 @@ WORKLOADS = {
     "vit_cpu": Workload("ViT-B, inference", "cpu", _cpu_vit, "timm"),
 }
 OPTIONAL = ("gpt_oss",)
+# The rows that fusewise was tuned on. The next two show how far that carries.
+MAIN = tuple(WORKLOADS)[:8]
 _ON_CPU = [name for name, workload in WORKLOADS.items() if workload.kind == "cpu"]
 GROUPS = {
     "gpu": [name for name in WORKLOADS if name not in (*_ON_CPU, *OPTIONAL)],
+    "main": list(MAIN),
     "llama": ["llama_train", "llama_decode"],
     "cpu": _ON_CPU,
 }

@@ -1,10 +1,12 @@
 """The report's tables of whole models."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 
 from ..log import figure
 from ..models.contenders import CONTENDERS
 from ..models.measure import Measurement
+from ..models.targets import overall
 from ..models.workloads import WORKLOADS
 from .results import Result, Results, hardware
 from .tables import check_text, grouped, paragraphs, table
@@ -69,6 +71,9 @@ def _section(rows: Sequence[Result], on_cpu: bool) -> Iterator[str]:
     )
     yield f"A step in ms{'' if on_cpu else ', with its peak GiB in brackets'}. {sources}"
     yield _by_contender(rows, _time, [("`fusewise` takes", _share), ("targets", _target)])
+    if mean := overall(rows):
+        verdict = "met" if mean.met else "a **miss**"
+        yield f"The geometric mean of the first eight rows is {check_text(asdict(mean))}: {verdict}."
     if not on_cpu:
         yield "Glue in ms, with the number of all kernels in brackets:"
         yield _by_contender(rows, _glue)

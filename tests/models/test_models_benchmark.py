@@ -67,21 +67,30 @@ def test_a_worker_outlives_a_timeout_and_a_crash():
         ("llama_train", [True, False, False, False, True, True, False]),
         ("moe_train", [True, True, False, False, True, True, False]),
         ("vit_train", [True, True, True, False]),
-        ("flux", [True, True, False]),
+        ("flux", [True, True, True, False]),
         ("llama_decode", [False, False]),
         ("bert_cpu", [True, False]),
     ],
 )
 def test_targets(name, met):
     measured = {
-        "eager": {"ms": 150},
+        "eager": {"ms": 140},
         "compile": {"ms": 100, "gib": 10},
         "liger": {"ms": 120, "gib": 7},
-        "fusewise": {"ms": 99, "gib": 8, "patch_s": 3},
+        "fusewise": {"ms": 96, "gib": 8, "patch_s": 3},
         "fusewise-logits": {"ms": 101, "gib": 10},
         "compile+fusewise": {"ms": 101},
     }
     assert [check.met for _, check in targets.checks(name, measured)] == met
+
+
+def test_the_mean_needs_every_main_row():
+    rows = [
+        {"label": name, "contenders": {"fusewise": {"ms": ms}, "compile": {"ms": 10}}}
+        for name, ms in zip(WORKLOADS, [4, 16] * 4 + [100], strict=False)
+    ]
+    assert targets.overall(rows).value == pytest.approx(0.8)
+    assert targets.overall(rows[1:]) is None
 
 
 def test_a_merge_checks_again(tmp_path):
@@ -91,7 +100,7 @@ def test_a_merge_checks_again(tmp_path):
     first.add("wan", "fusewise", {"ms": 12, "first_step_s": 1, "glue_ms": 3, "kernels": 70})
     first.add("wan", "compile+fusewise", {"error": "TimeoutError: over the limit"})
     text = report.tables(load(tmp_path))
-    for part in ("**miss**: `fusewise` 1.200× compile", "1 not checked", "timed out", "2.0 (30)"):
+    for part in ("**miss**: `fusewise` 1.200× compile", "2 not checked", "timed out", "2.0 (30)"):
         assert part in text
 
     second = log_at(path)
