@@ -68,6 +68,7 @@ def refuse_isolated_uv() -> None:
         raise SystemExit(
             "fusewise must be built against the torch that will import it, which uv hides. Run:\n"
             "  uv pip install torch numpy setuptools ninja\n"
+            "  uv pip install --no-deps nvidia-cutlass==4.2.0.0\n"
             "  uv pip install --no-build-isolation SOURCE\n"
             "SOURCE is fusewise's folder, sdist or git URL. For uv projects, see docs/install.md."
         )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from . import chart, models, tables
+from . import chart, epilogue, models, tables
 from .results import Result, Results, load, ran
 
 CHART = "docs/speed.svg"
@@ -29,6 +29,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "summary": tables.summary,
     "headline": tables.headline,
     "products": tables.products,
+    "epilogue": epilogue.tables,
     "models": models.tables,
     "footprint": tables.footprint,
     "misses": tables.misses,

@@ -3,6 +3,8 @@
 //   Forward:   up = x weightᵀ, and from it and `gate` the product.
 //   Backward:  the product's gradient = x weight, and from it, `gate` and `up` their gradients and
 //              the product once more.
+//
+// For an activation with a bias, the bias is `gate` in forward and `up` in backward.
 #pragma once
 
 #include <cstdint>
