@@ -24,6 +24,7 @@ from . import (
     mlps,
     modulation,
     projections,
+    releases,
     residuals,
     unbinding,
 )
@@ -42,6 +43,7 @@ _PATTERNS = (
     projections,
     unbinding,
     delegates,
+    releases,
 )
 _MOST_DELEGATES = 3
 

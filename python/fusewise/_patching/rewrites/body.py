@@ -45,6 +45,7 @@ class Body:
         self._wrappers: dict[ast.AST, ast.expr] = {}
         self._bypasses: dict[ast.AST, tuple[ast.expr, ast.expr]] = {}
         self._muted: set[ast.AST] = set()
+        self._released: set[str] = set()
         self._prologue: list[ast.stmt] = []
         names = (node.id for node in ast.walk(definition) if isinstance(node, ast.Name))
         self._taken = {*names, *self.flow.parameters}
@@ -74,6 +75,9 @@ class Body:
     def is_free(self, node: ast.AST) -> bool:
         return node not in self._replacements and node not in self._claimed
 
+    def calls_submodule(self, node: ast.AST | None) -> bool:
+        return isinstance(node, ast.Call) and path_of(node.func) in self._submodules
+
     def is_option(self, node: Any) -> bool:
         """Whether it is an attribute of the module, and no tensor."""
         path = path_of(node) if isinstance(node, ast.Attribute) else None
@@ -102,9 +106,7 @@ class Body:
             match origin:
                 case ast.Call(ast.Attribute(viewed, method)) if method in VIEW_METHODS:
                     found = self.makers(viewed)
-                case ast.Call(callee) if path_of(callee) in self._submodules:
-                    found = [origin]
-                case ast.BinOp():
+                case _ if isinstance(origin, ast.BinOp) or self.calls_submodule(origin):
                     found = [origin]
                 case _:
                     found = []
@@ -176,6 +178,10 @@ class Body:
             test = ast.Compare(tested, [ast.IsNot()], [ast.Constant(None)])
             self._bypasses[node], tested = (test, self._node(value)), result
 
+    def release(self, names: set[str]) -> None:
+        """Sets each variable to None after the last statement that names it."""
+        self._released |= names
+
     def state(self, cls: type, *args: Any) -> "State":
         """A new instance of `cls` for each call of the function."""
         name = self._fresh(f"_{cls.__name__.lower()}")
@@ -203,7 +209,7 @@ class Body:
     def _speed_up_lookups(self) -> None:
         """`self.norm` fails as an ordinary attribute first, which takes as long as a small op."""
         for node in self.flow.order:
-            if isinstance(node, ast.Call) and path_of(node.func) in self._submodules:
+            if isinstance(node, ast.Call) and self.calls_submodule(node):
                 match node.func:
                     case ast.Attribute(ast.Name("self") as module, name):
                         self.replace(node.func, submodule, module, name)
@@ -216,11 +222,23 @@ class Body:
         replacer = _Replacer(self._replacements, self._bypasses, self._wrappers)
         definition = replacer.visit(self._definition)
         definition.body[: bool(ast.get_docstring(definition))] = self._prologue
+        _insert_releases(definition.body, self._released)
         definition.decorator_list, definition.returns = [], None
         for node in ast.walk(definition.args):
             if isinstance(node, ast.arg):
                 node.annotation = None
         return ast.fix_missing_locations(definition)
+
+
+def _insert_releases(statements: list[ast.stmt], names: set[str]) -> None:
+    last = statements[-1]
+    for index, statement in reversed(list(enumerate(statements))):
+        dead = names & {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
+        names = names - dead
+        if dead and statement is not last:
+            targets: list[ast.expr] = [ast.Name(name, ast.Store()) for name in sorted(dead)]
+            release = ast.Assign(targets, ast.Constant(None))
+            statements.insert(index + 1, ast.copy_location(release, statement))
 
 
 class State(NamedTuple):

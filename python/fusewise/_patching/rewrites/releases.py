@@ -1,0 +1,34 @@
+"""Variables that are not needed any more, which would keep their tensors until the return.
+
+y = self.out(attended)   →   y = self.out(attended)
+                             attended = None
+"""
+
+import ast
+
+from .body import Body
+from .flow import VIEW_METHODS, Binding
+
+
+def rewrite(body: Body) -> None:
+    reads = body.flow.reaching
+    # Any other object might act when it is destroyed.
+    others = {
+        read.id
+        for read, bindings in reads.items()
+        if not (
+            bindings and body.flow.is_tracked(read) and all(_is_result(body, b) for b in bindings)
+        )
+    }
+    body.release({read.id for read in reads} - others)
+
+
+def _is_result(body: Body, binding: Binding) -> bool:
+    """Whether a submodule or an operator made its value."""
+    value = binding.value or binding.unpacked
+    while True:
+        match value:
+            case ast.Call(ast.Attribute(viewed, method)) if method in VIEW_METHODS:
+                value = viewed
+            case _:
+                return isinstance(value, ast.BinOp) or body.calls_submodule(value)
