@@ -1,6 +1,7 @@
-"""`python -m fusewise`: error and speed against eager PyTorch, on this machine's devices."""
+"""`python -m fusewise`: error and speed of some ops and a patched model, against eager PyTorch."""
 
 import argparse
+import copy
 import functools
 import statistics
 import sys
@@ -10,9 +11,11 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import fusewise
+
+from ._small_model import SmallModel
 
 Formula = Callable[..., Tensor]
 # In ulp. Several roundings of float32 show in a float32 result, and vanish in a bfloat16 one.
@@ -25,6 +28,21 @@ class Op(NamedTuple):
     fused: Formula
     eager: Formula
     ranks: tuple[int, ...]  # of its inputs: 2 for a matrix, 1 for one value per column
+
+
+class Trial(NamedTuple):
+    dtype: torch.dtype
+    layers: int
+    width: int
+    batch: tuple[int, int]  # sequences, and their length
+    bound: float  # of the patched model's difference from eager, most of which is eager's rounding
+
+
+TRIALS = {
+    "cpu": Trial(torch.float32, layers=1, width=256, batch=(2, 128), bound=1e-4),
+    # Large enough that the host keeps ahead of the device.
+    "cuda": Trial(torch.bfloat16, layers=4, width=2048, batch=(8, 1024), bound=0.05),
+}
 
 
 def _eager_swiglu(x: Tensor) -> Tensor:
@@ -81,8 +99,10 @@ def _errors(op: Op, dtype: torch.dtype, device: str) -> list[float]:
     return [worst(op.fused), worst(op.eager)]
 
 
-def _microseconds(steps: Sequence[Callable[[], object]], device: str) -> list[float]:
-    def sample(step: Callable[[], object], calls: int = 4) -> float:
+def _microseconds(
+    steps: Sequence[Callable[[], object]], device: str, calls: int = 4
+) -> list[float]:
+    def sample(step: Callable[[], object]) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             step()
@@ -91,7 +111,7 @@ def _microseconds(steps: Sequence[Callable[[], object]], device: str) -> list[fl
         return (time.perf_counter() - start) / calls * 1e6
 
     # In turns, so that a busy machine slows all alike. The first round warms up.
-    rounds = [[sample(step) for step in steps] for _ in range(6)]
+    rounds = [[sample(step) for step in steps] for _ in range(1 + 20 // calls)]
     return [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
 
 
@@ -102,6 +122,10 @@ def _speeds(op: Op, shape: tuple[int, int], dtype: torch.dtype, device: str) -> 
     both = [functools.partial(_train, formula, inputs, grad) for formula in (op.fused, op.eager)]
     pairs = (_microseconds(steps, device) for steps in (forward, both))
     return "".join(f"{ours:11.0f}{eager:7.0f}{eager / ours:6.1f}x" for ours, eager in pairs)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _table(device: str, title: str, shape: tuple[int, int]) -> bool:
@@ -115,12 +139,75 @@ def _table(device: str, title: str, shape: tuple[int, int]) -> bool:
             ours, eager = _errors(op, dtype, device)
             right = ours <= bound
             all_right &= right
-            label = f"{op.name:17}{str(dtype).removeprefix('torch.'):8}"
+            label = f"{op.name:17}{_name(dtype):8}"
             speeds = _speeds(op, shape, dtype, device)
             print(
                 f"{label}{ours:10.2f}{eager:7.2f}{speeds}{'' if right else '  WRONG'}", flush=True
             )
     return all_right
+
+
+@torch.no_grad()
+def _inference_step(model: nn.Module, ids: Tensor) -> Sequence[Tensor]:
+    return [model(ids)]
+
+
+def _training_step(model: nn.Module, ids: Tensor) -> Sequence[Tensor]:
+    loss = F.cross_entropy(model(ids).flatten(0, 1).float(), ids.roll(-1, 1).flatten())
+    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+
+
+def _difference(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    pairs = zip(found, expected, strict=True)
+    return float(torch.stack([(a.float() - b).norm() / b.float().norm() for a, b in pairs]).max())
+
+
+def _peak_gib(step: Callable[[], object]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return torch.cuda.max_memory_allocated() / 2**30
+
+
+def _model_table(device: str) -> bool:
+    """Print it, and say whether the patched model agrees with eager."""
+    dtype, layers, width, batch, bound = TRIALS[device]
+    with torch.device(device):
+        eager, ids = SmallModel(layers, width, batch[1]).to(dtype), torch.randint(width, batch)
+    # They share their weights, so that a peak counts them once.
+    patched = copy.deepcopy(eager, {id(weight): weight for weight in eager.parameters()})
+    report = fusewise.patch(patched)
+    sizes = f"depth {layers}, width {width}, {ids.numel()} tokens, {_name(dtype)}"
+    print(f"\nA Llama-like model, {len(report.replaced)} modules patched: {sizes}")
+    print(f"{'':25}{'difference':>17}{'fusewise':>11}{'eager':>7}{'gain':>7}")
+
+    def show(label: str, ours: float, theirs: float, difference: str = "", mark: str = "") -> None:
+        figures = f"{ours:11.2f}{theirs:7.2f}{theirs / ours:6.2f}x"
+        print(f"{label:27}{difference:>15}{figures}{mark}", flush=True)
+
+    all_right = True
+    for label, step in (("inference", _inference_step), ("training step", _training_step)):
+        steps = [functools.partial(step, model, ids) for model in (patched, eager)]
+        difference = _difference(*(each() for each in steps))
+        right = difference <= bound
+        all_right &= right
+        ours, theirs = (us / 1000 for us in _microseconds(steps, device, calls=1))
+        show(f"{label} (ms)", ours, theirs, f"{difference:.1e}", "" if right else "  WRONG")
+        if device == "cuda" and step is _training_step:
+            ours, theirs = map(_peak_gib, steps)
+            show("its peak memory (GiB)", ours, theirs)
+    return all_right
+
+
+def _gpu_model_table() -> bool:
+    """A GPU that cannot run the model is no failure."""
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        print("\nThe model is left out: this GPU has no bfloat16 matrix products.")
+        return True
+    try:
+        return _model_table("cuda")
+    except torch.OutOfMemoryError:
+        print("\nThe model is left out: this GPU has too little free memory.")
+        return True
 
 
 def main() -> int:
@@ -132,14 +219,18 @@ def main() -> int:
 
     cpu = f"CPU ({info['cpu_isa']}, threads: {torch.get_num_threads()})"
     all_right = _table("cpu", cpu, SMALL)
+    all_right &= _model_table("cpu")
+    print("On a CPU, the matrix products take most of a model's time, and stay as they are.")
     if torch.cuda.is_available() and info["cuda"]:
         # Large enough to hide the launches, and small enough for 16 float32 tensors to fit.
         rows = min(16384, torch.cuda.mem_get_info()[0] // (16 * 4 * 8192))
         all_right &= _table("cuda", torch.cuda.get_device_name(), (rows, 8192))
+        all_right &= _gpu_model_table()
     elif torch.cuda.is_available():
         print("\nThis build has no kernels for your GPU. Put nvcc on PATH and install it again.")
 
     print("\nError: the worst of value and gradient against float64; results below 1 count as 1.")
+    print("Difference: from eager, relative to its norm; the worst of logits, loss and gradients.")
     print("All errors are within bounds." if all_right else "Some errors are out of bounds.")
     return 0 if all_right else 1
 
