@@ -6,6 +6,9 @@
 A case's number and device decide all about it. Its results and gradients are held to the float64
 oracle, or with infinities and NaN among its inputs to `fusewise.reference`. Its results must have
 the same bits in a random layout as in a dense one, and in an `out` that lies between guard bytes.
+
+Every eighth case is of a function that holds matrix products. Those get finite inputs only, are
+held to the oracle, and on CUDA run both with and without the epilogue.
 """
 
 import argparse
@@ -20,8 +23,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from models.epilogue_checks import forced
 from support import op_table as table
-from support import oracle
+from support import oracle, products
 from support.backends import BACKENDS, DEVICES, using
 from support.bounds import FLUSHED_BELOW, assert_none, assert_same_bits
 from support.expectations import check_gradients, check_results, draw_grads, gradients_of
@@ -31,8 +35,12 @@ from support.op_table import as_tuple, float_tensors, is_float
 FINITE = [0.0, -0.0, 1.0, -1.0, 1.5, -1.5, 3.0, -3.0, 6.0, 7.0, 20.0, -20.0, 1e-3, -1e-4]
 NON_FINITE = [math.inf, -math.inf, math.nan]
 CASES_A_BATCH = 250
+CASES_A_PRODUCT = 8
 # Only tensors of more than 2¹⁶ elements reach the widest forward kernels on CUDA.
 LARGE_SHARE = {"cpu": 0.01, "cuda": 0.06}
+DTYPES = [*table.TUNED * 3, torch.float64]
+# cuBLASLt's GELU has a coarse tanh, which shows where 1 + tanh cancels. Relative to its argument.
+CUBLAS_GELU_ERROR = 2.0**-10
 
 
 class Dice(random.Random):
@@ -63,6 +71,15 @@ class Dice(random.Random):
         outer = [self.randint(1, 3) for _ in range(max(min_rank - 2, self.randint(0, 1)))]
         return (*outer, self.randint(2**16, 90000) // (width * math.prod(outer)) + 1, width)
 
+    def product_sizes(self):
+        """The leading dimensions, and three widths. An epilogue needs multiples of 8."""
+        # Few and small; some tiles each way; several chunks of the loss.
+        tokens, width = self.choices([(20, 96), (300, 400), (10000, 24)], [88, 10, 2])[0]
+        tokens = 0 if self.chance(0.02) else self.randint(1, tokens)
+        rows = self.choice([(tokens,)] * 6 + [(2, tokens // 2), (tokens // 3, 1, 3), ()])
+        step = self.choice([1, 8, 8, 8])
+        return rows, *(step * self.randint(1, width // step) for _ in range(3))
+
     def strides(self, shape):
         rank = len(shape)
         order = self.sample(range(rank), rank) if self.chance(0.2) else None
@@ -71,6 +88,10 @@ class Dice(random.Random):
 
     def offset(self):
         return 0 if self.chance(0.5) else self.randint(1, 8)
+
+    def backend(self, device):
+        isa = self.choice([name for name in BACKENDS if name != "cuda"])
+        return "cuda" if device == "cuda" else isa
 
 
 def act_options(dice):
@@ -130,9 +151,13 @@ def any_rotary(dice):
     )
 
 
-def any_loss(dice):
+def loss_options(dice):
     options = dice.some(ignore_index=[-1, 0], label_smoothing=[0.1, 1.0], softcap=[2.0, 30.0])
-    return table.loss(reduction=dice.choice(["none", "sum", "mean"]), **options)
+    return {"reduction": dice.choice(["none", "sum", "mean"])} | options
+
+
+def any_loss(dice):
+    return table.loss(**loss_options(dice))
 
 
 def any_experts(dice):
@@ -179,6 +204,49 @@ def from_the_table(dice):
 
 MAKERS = [from_the_table] * 5 + [any_gate, any_gate, any_bias, any_norm, any_experts]
 MAKERS += [any_quantised, any_quantised, any_layer_norm, any_gated_norm, any_rotary, any_loss]
+
+
+def product_gate_options(dice, form):
+    return gate_options(dice, form == "packed") | dice.some(round_steps=[True])
+
+
+def any_linear_act(dice, draw):
+    rows, hidden, inner, _ = dice.product_sizes()
+    return products.linear_act(draw, rows, hidden, inner, dice.chance(0.7), **act_options(dice))
+
+
+def any_gated_linear(dice, draw):
+    rows, inner, outputs, _ = dice.product_sizes()
+    form = dice.choice(["packed", "up", "broadcast"])
+    options = product_gate_options(dice, form)
+    return products.gated_linear(draw, rows, inner, outputs, form, dice.chance(0.5), **options)
+
+
+def any_gated_mlp(dice, draw):
+    form = dice.choice(["packed", "up"])
+    return products.gated_mlp(draw, *dice.product_sizes(), form, **product_gate_options(dice, form))
+
+
+def any_linear_loss(dice, draw):
+    rows, hidden, classes, _ = dice.product_sizes()
+    options = loss_options(dice)
+    return products.linear_cross_entropy(draw, rows, hidden, classes, dice.chance(0.5), **options)
+
+
+def any_gated_experts(dice, draw):
+    rows, hidden, inner, _ = dice.product_sizes()
+    tokens = math.prod(rows)
+    # Above 64 choices it takes another route.
+    k = 65 if tokens <= 20 and dice.chance(0.05) else dice.randint(1, 4)
+    sizes = tokens, hidden, inner, dice.randint(1, 9), k
+    biases = dice.chance(0.4), dice.chance(0.4)
+    weights_dtype = dice.choice([draw.dtype, torch.promote_types(draw.dtype, torch.float32)])
+    options = product_gate_options(dice, "packed")
+    return products.gated_experts(draw, *sizes, biases, weights_dtype, **options)
+
+
+PRODUCT_MAKERS = [any_gated_mlp] * 3 + [any_linear_act] * 2
+PRODUCT_MAKERS += [any_gated_linear, any_linear_loss, any_gated_experts]
 
 
 def varied(dice, case, x, specials):
@@ -271,7 +339,7 @@ def draw_call(dice, device):
         case = dataclasses.replace(
             case, options=options, oracle_formula=_without_out_dtype(case.oracle_formula)
         )
-    dtype = dice.choice([*table.TUNED * 3, torch.float64])
+    dtype = dice.choice(DTYPES)
     shape = (dice.large_shape if dice.chance(LARGE_SHARE[device]) else dice.shape)(case.min_rank)
     inputs = case.make("cpu", dtype, shape, seed=dice.getrandbits(31))
     specials = dice.choice([None, None, FINITE, FINITE, NON_FINITE])
@@ -288,25 +356,66 @@ def describe(x):
     return f"{table.dtype_name(x.dtype)}{list(x.shape)} strides {x.stride()} +{x.storage_offset()}"
 
 
-def run_case(number, device):
-    """None, or a report of the failure."""
-    dice = Dice(number)
+def moved(x, device):
+    return x.to(device, non_blocking=True).detach() if torch.is_tensor(x) else x
+
+
+def op_trial(dice, device):
+    """The backend, a case, its inputs, and the function that checks it."""
     case, dense, finite = draw_call(dice, device)
-    backend = dice.choice([name for name in BACKENDS if name != "cuda"])
-    backend = "cuda" if device == "cuda" else backend
+    backend = dice.backend(device)
     inputs = [placed(dice, x, device) for x in dense]
     for x in float_tensors(inputs):
         x.requires_grad_(case.differentiable and finite and dice.chance(0.7))
+
+    def check():
+        results = as_tuple(case.fused(*inputs))
+        copies = [moved(x, device) for x in dense]
+        assert_same_bits(results, as_tuple(case.fused(*copies)), "in another layout, result")
+        (check_results if finite else check_non_finite)(case, dense, results)
+        if any(result.requires_grad for result in results):
+            check_backward(dice, case, inputs, results)
+        if case.has_out and dice.chance(0.5):
+            check_out(dice, case, inputs, results)
+
+    return backend, case, inputs, check
+
+
+def product_trial(dice, device):
+    draw = table.Draw("cpu", dice.choice(DTYPES + table.HALVES * 2), dice.getrandbits(31))
+    product = dice.choice(PRODUCT_MAKERS)(dice, draw)
+    # Most random layouts rule an epilogue out.
+    scattered, trained = dice.choice([0, 0, 0.3, 1]), dice.choice([0, 0.6, 1, 1])
+
+    def place(x):
+        return placed(dice, x, device) if dice.chance(scattered) else moved(x, device)
+
+    inputs = [place(x) for x in product.inputs]
+    wants = [x.requires_grad_(dice.chance(trained)).requires_grad for x in float_tensors(inputs)]
+    in_cublas = device == "cuda" and draw.dtype in table.HALVES and not any(wants)
+    in_cublas &= product.name == "linear_act" and product.op.options["act"] == "gelu_tanh"
+
+    def check():
+        grad, expected = products.expectations(product, draw, CUBLAS_GELU_ERROR * in_cublas)
+        grad = place(grad)
+        for in_epilogue in (False, True) if device == "cuda" else (False,):
+            with forced(in_epilogue):
+                route = "with the epilogue" if in_epilogue else "without the epilogue"
+                products.check_product(product, inputs, grad, expected, route)
+
+    return dice.backend(device), product, inputs, check
+
+
+def draw_trial(number, device):
+    return (op_trial if number % CASES_A_PRODUCT else product_trial)(Dice(number), device)
+
+
+def run_case(number, device):
+    """None, or a report of the failure."""
+    backend, case, inputs, check = draw_trial(number, device)
     try:
         with using(backend):
-            results = as_tuple(case.fused(*inputs))
-            copies = [x.to(device, non_blocking=True) if torch.is_tensor(x) else x for x in dense]
-            assert_same_bits(results, as_tuple(case.fused(*copies)), "in another layout, result")
-            (check_results if finite else check_non_finite)(case, dense, results)
-            if any(result.requires_grad for result in results):
-                check_backward(dice, case, inputs, results)
-            if case.has_out and dice.chance(0.5):
-                check_out(dice, case, inputs, results)
+            check()
     except Exception:
         lines = [f"case {number} on {backend}: {case.id}", *map(describe, inputs)]
         return "\n  ".join(lines) + "\n" + traceback.format_exc(limit=-1)

@@ -1,11 +1,43 @@
-"""A short run of the fuzzer."""
+"""A short run of the fuzzer. It reaches every function, and its checks of products can fail."""
 
 import pytest
+import torch
 
-from fuzz import CASES_A_BATCH, run_batch
+import fusewise
+from fuzz import CASES_A_BATCH, PRODUCT_MAKERS, Dice, draw_trial, run_batch
+from support import products
+from support.op_table import Draw
+
+CASES = 8 * CASES_A_BATCH
+NOT_ARITHMETIC = {"build_info", "decompose", "nn", "patch", "reference", "unfused", "unpatch"}
 
 
-@pytest.mark.parametrize("first", range(0, 8 * CASES_A_BATCH, CASES_A_BATCH))
+@pytest.mark.parametrize("first", range(0, CASES, CASES_A_BATCH))
 def test_fuzz(first, device):
     reports = run_batch(range(first, first + CASES_A_BATCH), device)
     assert not reports, "\n".join(reports[:5])
+
+
+def test_every_public_function_is_drawn():
+    missing = {name for name in fusewise.__all__ if name.islower()} - NOT_ARITHMETIC
+    for number in range(10 * CASES):
+        missing.discard(draw_trial(number, "cpu")[1].name)
+        if not missing:
+            break
+    assert not missing
+
+
+@pytest.mark.parametrize("wrong", ["result", "gradient 0"])
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.001), (torch.bfloat16, 1.2)])
+@pytest.mark.parametrize("maker", dict.fromkeys(PRODUCT_MAKERS))
+def test_wrong_product_is_caught(maker, dtype, factor, wrong, monkeypatch):
+    draw = Draw("cpu", dtype)
+    product = maker(Dice(1), draw)
+    grad, expected = products.expectations(product, draw)
+    if wrong == "result":
+        right = getattr(fusewise, product.name)
+        monkeypatch.setattr(fusewise, product.name, lambda *a, **k: right(*a, **k) * factor)
+    else:
+        product.inputs[0].requires_grad_().register_hook(lambda gradient: gradient * factor)
+    with pytest.raises(AssertionError, match=f"{wrong}: wrong in"):
+        products.check_product(product, product.inputs, grad, expected, product.name)
