@@ -5,26 +5,29 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from . import chart, epilogue, models, tables
-from .results import Result, Results, load, ran
+from . import chart, epilogue, models, models_chart, style, tables
+from .results import Results, load
 
 CHART = "docs/speed.svg"
+MODELS_CHART = "docs/models.svg"
 PAGES = ("README.md", "docs/benchmarks.md", "docs/benchmark-results.md")
 _BLOCK = re.compile(r"(<!-- report: (\w+) -->\n).*?(<!-- end of report -->)", re.DOTALL)
 
 
-def _charted(results: Results) -> list[Result]:
-    rows = results.of("headline", dtype="bfloat16")
-    return [row for row in rows if ran(row) and "eager" in row["us"]]
-
-
 def _chart_link(results: Results) -> str:
     link = f"![The speed of fusewise and torch.compile relative to eager]({CHART})"
-    return link if _charted(results) else ""
+    return link if chart.charted(results) else ""
+
+
+def _models_chart_link(results: Results) -> str:
+    text = "Time and peak memory of whole models with fusewise, Liger, eager and torch.compile"
+    rows = models_chart.charted(results)
+    return f"![{text}]({MODELS_CHART})\n\n{models_chart.means(rows)}" if rows else ""
 
 
 BLOCKS: dict[str, Callable[[Results], str]] = {
     "chart": _chart_link,
+    "models_chart": _models_chart_link,
     "highlights": tables.highlights,
     "summary": tables.summary,
     "headline": tables.headline,
@@ -46,8 +49,9 @@ def write(root: Path) -> None:
     for name in PAGES:
         page = root / name
         page.write_text(filled(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    if _charted(results):
-        chart.draw(_charted(results), root / CHART)
+    for name, module in ((CHART, chart), (MODELS_CHART, models_chart)):
+        if rows := module.charted(results):
+            style.save(module.draw(rows), root / name)
     print(f"Wrote {len(results.ops) + len(results.models)} rows into {', '.join(PAGES)}")
 
 

@@ -27,10 +27,20 @@ def _start(measured: Measurement) -> str:
     return f"{patch}{measured['first_step_s']:.1f}{cold}"
 
 
+def ratio(row: Result, contender: str, peer: str, key: str = "ms") -> float | None:
+    ours, theirs = (row["contenders"].get(name, {}).get(key) for name in (contender, peer))
+    return ours / theirs if ours and theirs else None
+
+
+def failure(measured: Measurement) -> str | None:
+    if "error" not in measured:
+        return None
+    return "timed out" if measured["error"].startswith("TimeoutError") else "failed"
+
+
 def _share(row: Result) -> str:
-    times = {name: each["ms"] for name, each in row["contenders"].items() if "ms" in each}
-    peers = [peer for peer in ("eager", "compile") if {peer, "fusewise"} <= times.keys()]
-    return ", ".join(f"{times['fusewise'] / times[peer]:.2f}× {peer}" for peer in peers)
+    shares = {peer: ratio(row, "fusewise", peer) for peer in ("eager", "compile")}
+    return ", ".join(f"{share:.2f}× {peer}" for peer, share in shares.items() if share)
 
 
 def _target(row: Result) -> str:
@@ -49,11 +59,7 @@ def _by_contender(
     names = [name for name in CONTENDERS if any(name in row["contenders"] for row in rows)]
 
     def cell(measured: Measurement | None) -> str:
-        if measured is None:
-            return ""
-        if "error" in measured:
-            return "timed out" if measured["error"].startswith("TimeoutError") else "failed"
-        return text(measured)
+        return "" if measured is None else failure(measured) or text(measured)
 
     def line(row: Result) -> list[str]:
         cells = [cell(row["contenders"].get(name)) for name in names]
@@ -73,7 +79,8 @@ def _section(rows: Sequence[Result], on_cpu: bool) -> Iterator[str]:
     yield _by_contender(rows, _time, [("`fusewise` takes", _share), ("targets", _target)])
     if mean := overall(rows):
         verdict = "met" if mean.met else "a **miss**"
-        yield f"The geometric mean of the first eight rows is {check_text(asdict(mean))}: {verdict}."
+        share = check_text(asdict(mean))
+        yield f"The geometric mean of the first eight rows is {share}: {verdict}."
     if not on_cpu:
         yield "Glue in ms, with the number of all kernels in brackets:"
         yield _by_contender(rows, _glue)
