@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -110,9 +109,10 @@ def _microseconds(
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls * 1e6
 
-    # In turns, so that a busy machine slows all alike. The first round warms up.
+    # In turns, so that a busy machine slows all alike. The first round warms up, and of the others
+    # the fastest is the least disturbed.
     rounds = [[sample(step) for step in steps] for _ in range(1 + 20 // calls)]
-    return [statistics.median(times[1:]) for times in zip(*rounds, strict=True)]
+    return [min(times[1:]) for times in zip(*rounds, strict=True)]
 
 
 def _speeds(op: Op, shape: tuple[int, int], dtype: torch.dtype, device: str) -> str:
