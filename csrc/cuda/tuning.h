@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdlib>
 
 namespace fusewise::cuda::tuning {
 
@@ -129,13 +128,10 @@ constexpr int kGemmColumns = 192;
 constexpr int kGemmDepth = 64;
 constexpr int kGemmCluster = 2;  // Tiles above each other, which load their weights together.
 constexpr int kGemmStages = 5;   // All that fit beside the epilogue's band.
+constexpr int kGemmSwizzle = 2;  // Clusters that walk along the rows together, to share in L2.
 
-// How many clusters side by side walk the tiles, so that large operands are reused from L2.
-inline int gemm_swizzle(int64_t, int64_t, int64_t) {
-  return atoi(getenv("SWZ") ? getenv("SWZ") : "4");
-}
-
-constexpr bool gates_in_product(bool backward, bool /*biased*/, int64_t rows, int64_t columns, int64_t depth) {
+constexpr bool gates_in_product(bool backward, bool /*biased*/, int64_t rows, int64_t columns,
+                                int64_t depth) {
   return rows >= 2048 && columns >= 1024 && (depth >= 512 || backward);
 }
 

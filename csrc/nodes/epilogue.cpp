@@ -120,7 +120,7 @@ class GateCall {
         matrix_of(x),
         matrix_of(weight),
         {int(x.size(0)), int(values[0].size(-1)), matrix_of(values[0]), matrix_of(values[1]),
-         matrix_of(product), matrix_of(grads[0]), matrix_of(grads[1]), is_biased_,
+         matrix_of(product), matrix_of(grads[0]), matrix_of(grads[1]), form(),
          kFirstActLike[settings_.row], settings_.options.as<float>()}};
     if constexpr (kHasKernels) {
       cuda::launch_gate_gemm<kDirection>(gemm, ops::engine_dtype(dtype_), context_.stream());
@@ -128,6 +128,13 @@ class GateCall {
   }
 
  private:
+  [[nodiscard]] cuda::GateForm form() const {
+    using enum cuda::GateForm;
+    if (is_biased_) return Biased;
+    if (settings_.options.rounds_steps) return Rounded;
+    return settings_.options.limit_at == Limit::None ? Plain : Clamped;
+  }
+
   Stack stack_;
   ops::Call call_;
   ops::DeviceContext context_;

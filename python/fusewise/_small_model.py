@@ -76,8 +76,3 @@ class SmallModel(nn.Module):
         for block in self.blocks:
             x = block(x, self.cos, self.sin)
         return self.head(self.norm(x))
-
-
-# `patch` passes over the classes of this package, taking them to be fused already.
-for _class in (Norm, Attention, Mlp, Block, SmallModel):
-    _class.__module__ = "small_model"

@@ -75,6 +75,12 @@ class GateEpilogue {
     FUSEWISE_UNROLL(i, kBands * kBandWords) {
       rounded[i] = pack_pair<kType>(accumulators(2 * i), accumulators(2 * i + 1));
     }
+    const auto stage_band = [&](int b) {
+      __syncwarp();
+      stage(rounded + b * kBandWords, &band[warp_row + lane % kWarpRows][lane / kWarpRows]);
+      __syncwarp();
+    };
+    stage_band(0);  // First, to free its registers.
     Words next[kLoaded] = {};
     load(row(0), column, next);
     prefetch_row(tile_row + thread, tile_column);
@@ -82,10 +88,7 @@ class GateEpilogue {
 #pragma unroll 1
     for (int step = 0; step < kBands * kBandSteps; ++step) {
       FUSEWISE_UNROLL(b, kBands) {
-        if (step != b * kBandSteps) continue;
-        __syncwarp();
-        stage(rounded + b * kBandWords, &band[warp_row + lane % kWarpRows][lane / kWarpRows]);
-        __syncwarp();
+        if (b > 0 && step == b * kBandSteps) stage_band(b);
       }
       Words in[kLoaded + 1];
       memcpy(in, next, sizeof(next));
@@ -153,30 +156,54 @@ class GateEpilogue {
   FUSEWISE_INLINE void evaluate(const Words* in, Words& product, Words* grads) const {
     using Set = ActivationSet<Family::Gated, true, Direction::Forward>;
     Set::Map::choose(args_.activation, [&]<class F>(math::Map<F, Direction::Forward>) {
-      const auto apply_all = [&](auto rounds_steps) {
-        Options<float> options = args_.options;
-        options.rounds_steps = rounds_steps;
-        options.has_bias = false;
-        options.step_dtype = kType;
-        apply<math::Map<F, Direction::Forward>, rounds_steps>(options, in, &product);
-        if constexpr (kBackward) apply<math::Map<F, kDirection>, rounds_steps>(options, in, grads);
+      const auto apply_all = [&]<GateForm kForm>() {
+        apply<math::Map<F, Direction::Forward>, kForm>(in, &product);
+        if constexpr (kBackward) apply<math::Map<F, kDirection>, kForm>(in, grads);
       };
-      args_.options.rounds_steps ? apply_all(std::true_type{}) : apply_all(std::false_type{});
+      switch (args_.form) {
+        using enum GateForm;
+        case Plain:
+          return apply_all.template operator()<Plain>();
+        case Biased:
+          return apply_all.template operator()<Biased>();
+        case Clamped:
+          return apply_all.template operator()<Clamped>();
+        case Rounded:
+          return apply_all.template operator()<Rounded>();
+      }
+      __builtin_unreachable();
     });
   }
 
+  // What the form fixes becomes a constant. A branch for each element would take five times as
+  // long, since no other warp runs while this one waits for a result.
+  template <GateForm kForm>
+  FUSEWISE_INLINE Options<float> options_of() const {
+    Options<float> options = args_.options;
+    options.rounds_steps = kForm == GateForm::Rounded;
+    options.has_bias = false;
+    options.step_dtype = kType;
+    if (kForm == GateForm::Biased) options.has_offset = false;
+    if (kForm == GateForm::Biased || kForm == GateForm::Plain) options.limit_at = Limit::None;
+    if (kForm == GateForm::Clamped && options.limit_at != Limit::Before) {
+      options.limit_at = Limit::After;
+    }
+    return options;
+  }
+
   // In the precision that the map kernels choose.
-  template <class Map, bool kRoundsSteps>
-  FUSEWISE_INLINE void apply(const Options<float>& options, const Words* in, Words* out) const {
+  template <class Map, GateForm kForm>
+  FUSEWISE_INLINE void apply(const Words* in, Words* out) const {
     using M =
-        math::Approximate<float, std::conditional_t<Map::kHasShort && !kRoundsSteps,
+        math::Approximate<float, std::conditional_t<Map::kHasShort && kForm != GateForm::Rounded,
                                                     typename Map::ShortPrecision, math::Full>>;
+    const Options<float> options = options_of<kForm>();
     FUSEWISE_UNROLL(word, kCount / 2) {
       float y[2][Map::kOutputs];
       FUSEWISE_UNROLL(i, 2) {
         float x[Map::kInputs];
         FUSEWISE_UNROLL(n, Map::kInputs) x[n] = element<kType>(in[n], 2 * word + i);
-        if (args_.is_biased) {
+        if constexpr (kForm == GateForm::Biased) {
           x[0] += x[1];
           x[1] = 1;
         }

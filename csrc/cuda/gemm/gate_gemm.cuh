@@ -60,11 +60,9 @@ void launch_typed(const GateGemm& gemm, Stream stream) {
   cute::get<kDirection == Direction::Forward ? 0 : 1>(args.mainloop.dB) = stride(gemm.weight);
   args.epilogue = gemm.epilogue;
   args.hw_info.sm_count = multiprocessors();
-  args.scheduler.max_swizzle_size =
-      tuning::gemm_swizzle(gemm.epilogue.rows, gemm.epilogue.columns, gemm.depth);
+  args.scheduler.raster_order = decltype(args.scheduler.raster_order)::AlongN;
+  args.scheduler.max_swizzle_size = tuning::kGemmSwizzle;
 
-  if (const char* r = getenv("RAS"))
-    args.scheduler.raster_order = decltype(args.scheduler.raster_order)(atoi(r));  // TEMP
   bind_context();  // The driver describes the operands to the TMA.
   const typename Gemm::Params params = Gemm::to_underlying_arguments(args, nullptr);
   const dim3 blocks = Gemm::get_grid_shape(params);

@@ -17,6 +17,13 @@ namespace fusewise::cuda {
 // Every row starts at a multiple of this, and is a multiple of it long.
 constexpr int kGemmAlignment = 16;
 
+enum class GateForm : uint8_t {
+  Plain,    // act(gate) (up + offset)
+  Biased,   // act(gate + up)
+  Clamped,  // Plain, with a limit.
+  Rounded,  // Plain or Clamped, with `rounds_steps`.
+};
+
 struct Matrix {
   char* data = nullptr;  // Null for a result that is not wanted.
   int64_t row_bytes = 0;
@@ -27,7 +34,7 @@ struct GateOperands {
   int rows;
   int columns;
   Matrix gate, up, product, grad_gate, grad_up;
-  bool is_biased;  // The result is act(gate + up), as for a bias, and not act(gate) up.
+  GateForm form;
   int activation;  // As in kFirstActLike.
   Options<float> options;
 };

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 
 def plan_for(module: nn.Module, settings: Settings) -> Plan:
     cls = original_class(type(module))
-    if cls.__module__.startswith("fusewise."):
+    if cls.__module__ == "fusewise.nn":
         return Plan()
     try:
         _check_class(cls)

@@ -58,7 +58,7 @@ def _patch(
 def looks_fusable(module: nn.Module) -> bool:
     """Whether a user would look for this module in the report."""
     cls = type(module)
-    if cls.__module__.startswith("fusewise."):
+    if cls.__module__ == "fusewise.nn":
         return False
     is_leaf = next(module.children(), None) is None
     is_gated = any(hasattr(module, name) for name in ("gate_proj", "gate_up_proj", "w3"))

@@ -28,13 +28,11 @@ def needs_plain_autograd() -> bool:
 def runs_separately(*tensors: Tensor | None) -> bool:
     """The same, or whether a private op would meet a subclass or a device that it does not know."""
     for t in tensors:
-        if t is not None and not (type(t) in STOCK_TENSORS and _has_kernels(t)):
+        if t is None:
+            continue
+        if not (type(t) in STOCK_TENSORS and (_HAS_CUDA if t.is_cuda else t.is_cpu or t.is_meta)):
             return True
     return needs_plain_autograd()
-
-
-def _has_kernels(tensor: Tensor) -> bool:
-    return _HAS_CUDA if tensor.is_cuda else tensor.is_cpu or tensor.is_meta
 
 
 def autocasts(tensor: Tensor) -> bool:

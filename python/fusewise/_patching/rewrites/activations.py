@@ -25,12 +25,7 @@ from .projections import project_with_bias
 
 
 def rewrite(body: Body) -> None:
-    consumers = {}
-    for down, projection in body.calls("projection"):
-        if projection.has_bias and projection.obstacle is None and projection.formula is None:
-            for origin, dropouts in body.through_dropouts(down.args[0], down):
-                consumers[origin] = down, dropouts
-
+    consumers = _consumers(body)
     for call, activation in list(body.calls("activation")):
         if activation.name in ONLY_IN_GATES:
             continue
@@ -47,7 +42,17 @@ def rewrite(body: Body) -> None:
                 body.replace(call, helper, *args, keywords=call.keywords)
                 body.note(call, "linear_act", activation, projection._replace(formula=None))
                 if down is not None and waits:
-                    _hand_on(body, down, [dropout for dropout, _ in dropouts])
+                    _hand_on(body, down, dropouts)
+
+
+def _consumers(body: Body) -> dict[ast.expr, tuple[ast.Call, list[ast.Call]]]:
+    """For each input of a linear layer with a bias: that layer, and the dropouts on the way."""
+    return {
+        origin: (down, [dropout for dropout, _ in dropouts])
+        for down, projection in body.calls("projection")
+        if projection.has_bias and projection.obstacle is None and projection.formula is None
+        for origin, dropouts in body.through_dropouts(down.args[0], down)
+    }
 
 
 def _feeds_activation(body: Body, projection: ast.Call) -> bool:
@@ -74,7 +79,7 @@ def activate_later(
 ) -> Any:
     if isinstance(z, Projected) and z.bias is not None:
         # Autocast decides the product's dtype, and for some activations the result's.
-        x, weight, bias = map(autocast, z) if autocasts(z.x) else z
+        x, weight, bias = map(autocast, z) if autocasts(z.x) else (z.x, z.weight, z.bias)
         like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
         call = prepare(activation, like, *args, **keywords)
         if call is not None and bias.dtype is x.dtype:

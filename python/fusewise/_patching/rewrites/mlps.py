@@ -170,7 +170,7 @@ def whole_mlp(
     call = prepare(activation, x, *args, **keywords)
     if call is None or not (call.dtype is x.dtype or autocasts(x)):
         return None
-    down, gate, up = weights if len(weights) == 3 else (*weights, None)
+    down, gate, up = weights[0], weights[1], weights[2] if len(weights) == 3 else None
     # Factors of different widths broadcast.
     if gate.ndim != 2 or (gate.shape[0] % 2 if up is None else gate.shape != up.shape):
         return None
