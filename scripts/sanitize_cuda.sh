@@ -29,7 +29,7 @@ for tool in "${tools[@]}"; do
   [[ $tool != initcheck ]] || only_ours=()
   # On Hopper, racecheck with a kernel filter crashes in cuBLAS, and initcheck does not see their stores.
   wanted='not graph and not test_memory'
-  [[ $tool == memcheck ]] || wanted+=' and not checkpointing and not consumers'
+  [[ $tool == memcheck ]] || wanted+=' and not checkpointing and not consumers and not models'
   compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 --target-processes all \
     --report-api-errors no \
     "${only_ours[@]}" "$PYTHON" -m pytest "${KERNEL_TESTS[@]}" --sample 6 \
