@@ -44,7 +44,7 @@ PRECISIONS = [(F64, F64, F64, None)] * 10 + [
 MODES = [torch.enable_grad] * 3 + [torch.no_grad, torch.inference_mode]
 Y = ["y"] * 6 + ["x", "x[:]", "y.detach()", "y.mT.contiguous().mT"]
 Z = ["0.5", "3", "True", "None", "y[0, 0]", "y.sum()", "labels[..., None]", "y[..., :3]", "x"]
-# A fused op may run what these stop: mixed dtypes, and an activation in place on half of a chunk.
+# A fused op may run what these stop: mixed dtypes, and a change in place of one part of a chunk.
 LIMITS_OF_PYTORCH = "same dtype|mixed dtype|expected scalar type|returns multiple views"
 LABELS = torch.arange(12).view(SHAPE[:2]) % 3
 
@@ -100,7 +100,8 @@ class Case:
 
     def __str__(self):
         settings = (f"{k}={v}" for k, v in vars(self).items() if k not in ("body", "parts"))
-        return f"{', '.join(settings)}\n{self.function('forward')}"
+        parts = f"act={self.parts['act']}, drop={self.parts['drop']}"
+        return f"{', '.join(settings)}, {parts}\n{self.function('forward')}"
 
     def function(self, name):
         return f"def {name}(self, {PARAMETERS}):\n{textwrap.indent(self.body, '    ')}"
@@ -121,7 +122,7 @@ class Call:
     def __init__(self, module, case):
         self.module, self.case = module, case
         self.events, self.tensors = [], []
-        self.results, self.error = (), None
+        self.ends, self.error = [], None
         module.log, module.watch = self.log, self.watch
         for name in case.hooked:
             self.watch(getattr(module, name), name)
@@ -134,12 +135,12 @@ class Call:
             module.kept = inputs["x"]
             arguments = eval(case.arguments, {}, inputs)
             try:
-                self.results = self.log(module(*arguments), "result")
+                results = self.log(module(*arguments), "result")
+                self.ends = [y for y in results if isinstance(y, Tensor) and y.grad_fn]
             except Exception as error:
                 self.error = error
                 self.log(type(error).__name__, "raised")
         self.log([*inputs.values(), module.kept, module.number, torch.rand(1)], "afterwards")
-        self.ends = [y for y in self.results if isinstance(y, Tensor) and y.grad_fn]
 
     def log(self, value, label="log"):
         if type(value) in (list, tuple):
@@ -207,8 +208,9 @@ def check(case):
             found.log_gradients(gradients[0])
             expected.log_gradients(gradients[1])
             reached.add("gradients")
+    errors = f"original, error: {expected.error!r}", f"patched, error: {found.error!r}"
     assert found.events == expected.events, "\n".join(
-        [repr(found.error), *difflib.unified_diff(expected.events, found.events, n=1)]
+        difflib.unified_diff(expected.events, found.events, *errors, lineterm="")
     )
     if case.dtype is F64:
         narrows = re.search(r"float\(|loss_function", case.body)

@@ -18,8 +18,8 @@ def swiglu(x):
 def halve(*tensors):
     return [x.mul_(0.5) for x in tensors][0]
 def negate_gradient(x):
-    # PyTorch 2.11 crashes on a hook for a view that has been changed in place.
-    if x.requires_grad and not x._version:
+    # Unless grad_fn is read first, PyTorch 2.11 crashes on a view that was changed in place.
+    if x.grad_fn:
         x.register_hook(lambda grad: None if grad is None else -grad)
 """
 # x and y are tensors, and z is anything.
@@ -56,8 +56,8 @@ PATTERNS = [
     "($X.float() + {$BRANCH$WIDEN * $OPERAND})$BACK",
     "self.bare_norm($X.float())$BACK",
     # Projections of one input, and heads.
-    "p = $LINEAR($X); q = $LINEAR($X); p * q - {$LINEAR($X)}",
-    "p = self.a($X); q = self.b($X); g = self.gate($X); p * q - g",
+    "p = $LINEAR($X); q = $LINEAR($X); p * q - {$LINEAR($X)}.cos()",
+    "p = self.a($X); q = self.b($X); g = self.gate($X); p * q - g.cos()",
     "w = $PACKED($X).unflatten(-1, (2, -1)).permute(2, 0, 1, 3); p, q = w.unbind(0); p * q",
     "rotate({self.norm($BRANCH)}, $ROW, $ROW)",
     "w = self.norm($BRANCH).transpose(0, 1); rotate(w, self.row, self.row).transpose(0, 1)",
