@@ -66,6 +66,13 @@ def test_a_product_of_complex_numbers(dim, ops):
     assert ours(assert_same(rotating(COMPLEX.format(dim)), inputs)) == ops
 
 
+@pytest.mark.parametrize("change", ["self.norm.weight.mul_(2)", "_ = self.norm.weight.data.neg_()"])
+def test_a_weight_that_changes_between_the_norm_and_the_rotation(change):
+    before = f"{HELPERS}\ndef rotate(x, cos, sin):\n    {USUAL}"
+    body = f"q = self.norm(self.a(x))\n{change}\nreturn rotate(q, y, y)"
+    assert_same(block(body, before), grad=False)
+
+
 def test_queries_and_keys_in_one_function():
     before = (
         f"{HELPERS}\ndef rotate(q, k, cos, sin):\n"

@@ -112,6 +112,7 @@ def test_vars_sees_tensors():
         "return F.silu(x, inplace=True) * self.b(y)",
         "h = self.a(x)\nreturn F.relu(h, inplace=True) * self.b(y), h",
         "u = self.b(x)\nh = self.act(self.a(x)) * u\nu.zero_()\nreturn self.down(h)",
+        "h = self.act(self.a(x)) * y[:]\nx = self.down(h)\ny.zero_()\nreturn x, h.to(x.dtype)",
         f"h = {GATE}\nh.add_(1)\nreturn self.down(h)",
         f"h = {GATE}\nh += 1\nreturn self.down(h)",
         "a, b = self.packed(x).chunk(2, -1)\nb.add_(1)\nreturn self.act(a) * b",
@@ -132,6 +133,12 @@ def test_a_change_in_place_between_the_steps(body):
 )
 def test_a_change_in_place_through_a_container(body):
     assert_same(block(body), grad=False)
+
+
+@pytest.mark.parametrize("passes", ["self.same", "self.drop", "self.in_place"])
+def test_a_submodule_that_returns_its_input(passes):
+    body = f"self.state = x\nreturn self.act({passes}(x)) * self.state.add_(1)"
+    assert_same(block(body, in_place=nn.ReLU(inplace=True)), grad=False)
 
 
 def test_the_input_of_a_sigmoid_may_be_changed_afterwards():
@@ -162,6 +169,13 @@ def test_a_hook_on_one_half_is_called():
 def test_other_spellings_of_chunk(cut):
     body = f"h = self.packed(x)\na, b = {cut}\nreturn self.act(a) * b"
     assert_same(block(body, "import torch as th"))
+
+
+def test_torch_chunk_of_what_is_no_tensor_raises_its_own_error():
+    module = block("a, b = torch.chunk(x, 2, -1)\nreturn self.act(a) * b")
+    fusewise.patch(module)
+    with pytest.raises(TypeError, match="must be Tensor"):
+        module(None, None)
 
 
 def test_halves_of_unequal_size():

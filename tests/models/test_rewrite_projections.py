@@ -92,3 +92,20 @@ def test_a_projection_after_an_early_return_is_not_computed():
 def test_a_weight_that_changes_between_the_projections():
     body = "q = self.a(x)\nself.b.weight.data.clamp_(-0.1, 0.1)\nreturn q, self.b(x)"
     assert_same(block(body))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "_ = self.b.weight.detach().mul_(2)",
+        "_ = b.bias.detach().add_(1)",
+        "_ = b.weight.data.mul_(2)",
+        "_ = x.data.mul_(2)",
+        "b.weight = self.c.weight",
+        "b.bias = None",
+        "handle = b.register_forward_hook(lambda module, inputs, y: -y)",
+        "_ = torch.set_grad_enabled(False)",
+    ],
+)
+def test_an_assignment_that_changes_a_later_projection(change):
+    assert_same(block(f"b = self.b\nq = self.a(x)\n{change}\nreturn q, self.b(x)"))

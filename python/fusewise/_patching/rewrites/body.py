@@ -106,6 +106,9 @@ class Body:
             match origin:
                 case ast.Call(ast.Attribute(viewed, method)) if method in VIEW_METHODS:
                     found = self.makers(viewed)
+                # These may return their input.
+                case ast.Call(callee, [given]) if self._role(callee) in ("dropout", "activation"):
+                    found = self.makers(given)
                 case _ if isinstance(origin, ast.BinOp) or self.calls_submodule(origin):
                     found = [origin]
                 case _:
@@ -115,6 +118,10 @@ class Body:
             makers += found
         return makers
 
+    def _role(self, function: ast.expr) -> Role | None:
+        callee = self._callees.get(path_of(function))
+        return None if callee is None else callee.role
+
     def exposed(self, call: ast.Call, consumer: ast.AST) -> ast.expr | None:
         """What a call must not share its operand with, if it is to wait for the consumer.
 
@@ -122,12 +129,22 @@ class Body:
         """
         names: list[str] | None = []
         if not self.flow.is_quiet(call, consumer):
-            names = self.flow.exposed(call, consumer) if self.makers(call.args[0]) else None
+            may_wait = self.makers(call.args[0]) and not self.handles(call.func, call, consumer)
+            names = self.flow.exposed(call, consumer) if may_wait else None
         if names is None:
             return None
         return ast.Tuple(
             [ast.Name(n, ast.Load()) for n in names if n != self.self_name], ast.Load()
         )
+
+    def handles(self, callee: ast.expr, first: ast.AST, second: ast.AST) -> bool:
+        """Whether code between the two does more than call it, and so may change its weights."""
+        order, path = self.flow.order, path_of(callee)
+        for node in order[order.index(first) : order.index(second)]:
+            is_callee = isinstance(node, ast.Attribute) and path_of(node) == path
+            if is_callee and getattr(self.flow.parent_of(node), "func", None) is not node:
+                return True
+        return False
 
     def projects(self, node: ast.expr) -> bool:
         """Whether it is the result of a projection, which no one else has."""

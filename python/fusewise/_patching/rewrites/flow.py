@@ -100,11 +100,16 @@ class Flow:
         for binding in sorted(self.reaching.get(node, ()), key=lambda b: b.position):
             others = [r for r in binding.readers if r is not node]
             is_private = self.is_tracked(node) and all(
-                self.attribute_of(r) in tolerated for r in others
+                self._tolerates(r, node, tolerated) for r in others
             )
             if binding.value and is_private and self.leads_to(binding.value, node):
                 found += self.origins(binding.value, tolerated)
         return found
+
+    def _tolerates(self, reader: ast.Name, node: ast.Name, tolerated: tuple[str, ...]) -> bool:
+        """Any attribute but the dtype runs the stand-in, whose operands may change after `node`."""
+        attribute = self.attribute_of(reader)
+        return attribute in tolerated and (attribute == "dtype" or self.leads_to(reader, node))
 
     def is_tracked(self, name: ast.Name) -> bool:
         return name.id not in self._untracked
@@ -143,12 +148,18 @@ class Flow:
         return self._blocks[first][: len(self._blocks[second])] == self._blocks[second]
 
     def runs_straight(self, first: ast.AST, second: ast.AST) -> bool:
-        """Whether both run or neither, with no statement between that is there for its effect."""
+        """Whether both run or neither, with no statement between that is there for its effect.
+
+        Nor may `.data` be read between them, since a change through it leaves no trace.
+        """
         breaks = ast.Return | ast.Raise | ast.Break | ast.Continue | ast.Expr
         return (
             self.leads_to(first, second)
             and self._blocks[first] == self._blocks[second]
-            and not any(isinstance(node, breaks) for node in self._between(first, second))
+            and not any(
+                isinstance(node, breaks) or getattr(node, "attr", None) == "data"
+                for node in self._between(first, second)
+            )
         )
 
     def branches_around(self, node: ast.AST) -> tuple[Branch, ...]:

@@ -100,16 +100,16 @@ def _halves(body: Body, a: ast.expr, b: ast.expr, operands: set[ast.expr]) -> St
                 ast.Attribute(ast.Name("torch"), "chunk"), [whole, ast.Constant(2), *dim]
             ) as call
         ]:
-            pass
+            chunk: ast.expr | None = call.func
         case [ast.Call(ast.Attribute(whole, "chunk"), [ast.Constant(2), *dim]) as call]:
-            pass
+            chunk = None
         case _:
             return None
     if any(keyword.arg != "dim" for keyword in call.keywords):
         return None
     if call not in body.shared:
         body.shared[call] = halves = body.state(Halves)
-        body.replace(call, halves.method("cut_in_two"), whole, *dim, keywords=call.keywords)
+        body.replace(call, halves.method("cut_in_two"), chunk, whole, *dim, keywords=call.keywords)
     return body.shared[call]
 
 
@@ -119,8 +119,12 @@ class Halves:
     def __init__(self) -> None:
         self.cut: tuple[Any, int, Any] | None = None
 
-    def cut_in_two(self, whole: Any, *args: Any, **keywords: Any) -> Any:
-        parts = whole.chunk(2, *args, **keywords)
+    def cut_in_two(self, chunk: Any, whole: Any, *args: Any, **keywords: Any) -> Any:
+        """`chunk` is the function, or None for the method."""
+        if chunk is None:
+            parts = whole.chunk(2, *args, **keywords)
+        else:
+            parts = chunk(whole, 2, *args, **keywords)
         dim = args[0] if args else keywords.get("dim", 0)
         if is_dense_float(whole) and whole.shape[dim] % 2 == 0:
             self.cut = whole, dim, parts

@@ -17,6 +17,7 @@ from ..._compat import submodules_of, version_of
 from ..._products.common import runs_separately
 from ..._products.linears import linears
 from ..._submodules import project
+from ..formulas.neighbours import Projected
 from ..operands import is_dense_float
 from .body import Body
 from .callees import Prepare, projected
@@ -30,7 +31,9 @@ def rewrite(body: Body) -> None:
             groups[body.flow.sources(call.args[0])].append((call, projection))
     for (first, projection), *others in groups.values():
         group = [(first, projection)]
-        group += [pair for pair in others if body.flow.runs_straight(first, pair[0])]
+        for call, callee in others:
+            if body.flow.runs_straight(first, call) and not body.handles(call.func, first, call):
+                group.append((call, callee))
         names = tuple(dict.fromkeys(callee.submodule for _, callee in group))
         if len(names) < 2:
             continue
@@ -59,15 +62,16 @@ def project_with_bias(prepare: Prepare, projection: Any, x: Any) -> Any:
 class SharedInput:
     def __init__(self, module: nn.Module, names: tuple[str, ...]) -> None:
         self._module, self._names = module, names if isinstance(module, nn.Module) else ()
-        self._ready: list[tuple[nn.Module, Tensor]] = []
+        self._ready: list[tuple[nn.Module, Any, Tensor]] = []
         self._input: tuple[Tensor, int] | None = None
 
     def project(self, projection: Any, x: Any) -> Any:
         if self._names and torch.is_grad_enabled() and not is_compiling():
             self._project_all(x)
         if self._input is not None and self._ready:
-            (expected, y), (source, version) = self._ready.pop(), self._input
-            if projection is expected and x is source and version_of(x) == version:
+            (expected, state, y), (source, version) = self._ready.pop(), self._input
+            is_same = projection is expected and x is source and version_of(x) == version
+            if is_same and torch.is_grad_enabled() and _state(projected(projection, x)) == state:
                 return y
         return project(projection, x)
 
@@ -75,13 +79,23 @@ class SharedInput:
         submodules, names, self._names = submodules_of(self._module), self._names, ()
         if not (is_dense_float(x) and x.requires_grad and x.ndim > 0) or runs_separately(x):
             return
-        projections, weights, biases = [], [], []
+        projections, states, weights, biases = [], [], [], []
         for name in names:
             projection: Any = submodules.get(name)
             if (call := projected(projection, x)) is None:
                 return
             projections.append(projection)
+            states.append(_state(call))
             weights.append(call.weight)
             biases.append(call.bias)
-        self._ready = list(zip(projections, linears(x, weights, biases), strict=True))[::-1]
+        results = linears(x, weights, biases)
+        self._ready = list(zip(projections, states, results, strict=True))[::-1]
         self._input = x, version_of(x)
+
+
+def _state(call: Projected | None) -> Any:
+    """It differs once the layer has got a hook, or a parameter has been replaced or changed."""
+    if call is None:
+        return None
+    _, weight, bias = call
+    return id(weight), version_of(weight), id(bias), bias is None or version_of(bias)
