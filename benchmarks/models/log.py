@@ -97,5 +97,6 @@ class Log:
         if not self.tiny:
             print(*(_verdicts(self.rows[name]) for name in names), sep="\n")
             if mean := targets.overall(self.rows.values()):
-                print(f"geometric mean | {mean.value:.3f}{mean.what} {'met' if mean.met else 'MISS'}")
+                verdict = "met" if mean.met else "MISS"
+                print(f"geometric mean | {mean.value:.3f}{mean.what} {verdict}")
         print(f"Written to {self.path}")

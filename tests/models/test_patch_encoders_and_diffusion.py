@@ -330,7 +330,7 @@ def test_pretrained(device, name, cls):
     def predict():
         if is_text:
             return model(**tokenizer(text, return_tensors="pt").to(device))[0]
-        pixels = randn(8, 3, 4, 4, device=device)
+        pixels = randn(32, 3, 4, 4, device=device)
         pixels = torch.nn.functional.interpolate(pixels, 32, mode="bilinear").to(model.dtype)
         return model(pixels, **{"interpolate_pos_encoding": True} if "vit" in name else {})[0]
 
@@ -343,9 +343,11 @@ def test_pretrained(device, name, cls):
     assert_close(found, truth)
 
     def error():
-        y = predict().float()
+        errors = predict().float() - truth
         # A shift of all logits changes no prediction, and is most of GPT-2's error.
-        return distance(y - y.mean(-1, True), truth - truth.mean(-1, True))
+        errors -= errors.mean(-1, True)
+        # The geometric mean, since a few images magnify any rounding and would decide a sum.
+        return errors.norm(dim=-1).log().mean().exp()
 
     model.to(BF16)
     patched = error()
