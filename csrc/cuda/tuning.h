@@ -129,10 +129,31 @@ constexpr int kGemmDepth = 64;
 constexpr int kGemmCluster = 2;  // Tiles above each other, which load their weights together.
 constexpr int kGemmStages = 5;   // All that fit beside the epilogue's band.
 constexpr int kGemmSwizzle = 2;  // Clusters that walk along the rows together, to share in L2.
+constexpr int kGemmWave = 132;   // Tiles that run at once.
 
-constexpr bool gates_in_product(bool backward, bool /*biased*/, int64_t rows, int64_t columns,
-                                int64_t depth) {
-  return rows >= 2048 && columns >= 1024 && (depth >= 512 || backward);
+// What a gate adds to the time of a product, as the depth that would take as long.
+struct GateCost {
+  int separate;
+  int in_epilogue;
+};
+
+// Forward and backward, for a gated unit and for an activation with a bias.
+constexpr GateCost kGateCosts[2][2] = {{{680, 300}, {1850, 900}}, {{450, 300}, {1180, 850}}};
+constexpr int kLeastGemmDepth = 256;
+// With `rounds_steps` the epilogue is several times slower, and needs this much to hide behind.
+constexpr int kLeastDepthToRound[2] = {4096, 8192};
+
+// Unlike cuBLAS, our kernel has one size of tile, and so pays for padding and for a part of a wave.
+constexpr bool gates_in_product(bool backward, bool biased, bool rounds_steps, int64_t rows,
+                                int64_t columns, int64_t depth) {
+  if (depth < (rounds_steps ? kLeastDepthToRound[backward] : kLeastGemmDepth)) return false;
+  const auto groups = [](int64_t size, int group) { return (size + group - 1) / group; };
+  const int64_t tiles = groups(rows, kGemmRows * kGemmCluster * kGemmSwizzle) * kGemmCluster *
+                        groups(columns, kGemmColumns * kGemmSwizzle) * kGemmSwizzle * kGemmSwizzle;
+  const double waves = double(groups(tiles, kGemmWave)) + 0.25;  // Nothing hides the last epilogue.
+  const GateCost cost = kGateCosts[biased][backward];
+  return waves * kGemmWave * kGemmRows * kGemmColumns * double(depth + cost.in_epilogue) <=
+         double(rows * columns) * double(depth + cost.separate);
 }
 
 // The rest also fix the order of a sum, and so the last bits of results.

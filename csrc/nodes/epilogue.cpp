@@ -40,7 +40,8 @@ bool is_chosen(Direction direction, const Gate& gate, int64_t rows, int64_t colu
   constexpr int64_t kLargestSize = 1 << 30;  // The kernel's indices are ints, and overshoot.
   return std::max({rows, columns, depth}) <= kLargestSize &&
          forced_epilogue.load().value_or(cuda::tuning::gates_in_product(
-             direction == Direction::Backward, gate.is_biased(), rows, columns, depth));
+             direction == Direction::Backward, gate.is_biased(),
+             gate.option("round_steps").toBool(), rows, columns, depth));
 }
 
 constexpr int64_t kElements = cuda::kGemmAlignment / 2;

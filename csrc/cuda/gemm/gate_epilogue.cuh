@@ -83,7 +83,6 @@ class GateEpilogue {
     stage_band(0);  // First, to free its registers.
     Words next[kLoaded] = {};
     load(row(0), column, next);
-    prefetch_row(tile_row + thread, tile_column);
 
 #pragma unroll 1
     for (int step = 0; step < kBands * kBandSteps; ++step) {
@@ -134,16 +133,6 @@ class GateEpilogue {
     FUSEWISE_UNROLL(n, kLoaded) {
       for_packs(loaded(n), row, column,
                 [&](const char* from, int u) { load_words<16>(from, words[n] + 4 * u); });
-    }
-  }
-
-  // Four warps alone have too few loads on their way to hide the latency of memory.
-  FUSEWISE_INLINE void prefetch_row(int row, int column) const {
-    FUSEWISE_UNROLL(n, kLoaded) {
-      FUSEWISE_UNROLL(half, 2) {
-        for_packs(loaded(n), row, column + half * kRowLanes * kPack / 2,
-                  [](const char* from, int) { prefetch(from); });
-      }
     }
   }
 
