@@ -68,9 +68,11 @@ inline Tensor from_rows(const Tensor& rows, const Tensor& like) {
   return at::_unsafe_view_symint(rows, sizes);
 }
 
+inline bool is_row_major(const Tensor& weight) { return weight.sym_stride(1) == 1; }
+
 // In the weight's layout, or autograd would copy it.
-inline Tensor weight_gradient(const Tensor& grad, const Tensor& rows, const Tensor& weight) {
-  return weight.sym_stride(1) == 1 ? grad.t().mm(rows) : rows.t().mm(grad).t();
+inline Tensor weight_gradient(const Tensor& grad, const Tensor& rows, bool row_major) {
+  return row_major ? grad.t().mm(rows) : rows.t().mm(grad).t();
 }
 
 // The backward of our `add` sums columns at the speed of memory, which ATen's sum does not.

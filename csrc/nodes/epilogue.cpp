@@ -22,10 +22,11 @@ constexpr bool kHasKernels = false;
 
 std::atomic<std::optional<bool>> forced_epilogue;
 
-// The kernel goes past the dispatcher, so nothing there may have a say.
+// The kernel goes past the dispatcher, so nothing there may have a say. Modes are asked about only
+// before a launch, since a checkpoint must save the same tensors with and without one.
 bool is_plain(const Tensor& tensor, const Tensor& like) {
   return tensor.is_cuda() && tensor.device() == like.device() && tensor.dtype() == like.dtype() &&
-         tensor.layout() == at::kStrided && !at::isTensorSubclassLike(tensor) &&
+         tensor.layout() == at::kStrided && (tensor.key_set() & at::kTensorSubclassLike).empty() &&
          !tensor.is_nested() && !tensor.is_neg() && !tensor._is_zerotensor();
 }
 
@@ -170,7 +171,7 @@ std::optional<GateResults> gate_in_forward(const Tensor& x, at::TensorList weigh
   const bool packed = weights.size() == 1 && !gate.is_biased();
   if (packed && weights[0].size(0) % 2 != 0) return {};
   const int64_t columns = weights[0].size(0) / (packed ? 2 : 1);
-  if (!may_gate_in_forward(x, columns, gate)) return {};
+  if (!may_gate_in_forward(x, columns, gate) || c10::impl::dispatch_mode_enabled()) return {};
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const Tensor rows = as_rows(x);
@@ -202,6 +203,7 @@ std::optional<GateResults> gate_in_backward(const Tensor& grad, const Tensor& we
                                             const Tensor& x, const Tensor& second, const Gate& gate,
                                             bool wants_product) {
   if (!has_kernel_for(grad) || !is_plain(weight, weight) || !is_plain(x, grad)) return {};
+  if (c10::impl::dispatch_mode_enabled() || grad._fw_grad(/*level=*/0).defined()) return {};
   if (grad.dim() != 2 || weight.dim() != 2 || weight.size(0) != grad.size(1)) return {};
   const int64_t columns = weight.size(1), width = second.defined() ? columns : 2 * columns;
   if (x.dim() == 0 || x.size(-1) != width || x.numel() != grad.size(0) * width) return {};

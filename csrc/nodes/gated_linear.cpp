@@ -41,14 +41,15 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
         if (wants_second) {
           found[2] = gate.is_biased() ? bias_gradient(as_rows(found[0])) : made->arguments[1];
         }
-        if (wants_weight) found[1] = weight_gradient(grad, made->product, weight);
+        if (wants_weight) found[1] = weight_gradient(grad, made->product, is_row_major(weight));
         return found;
       }
     }
 
     // The product is freed before its gradient, of the same size, is made.
     if (wants_weight) {
-      found[1] = weight_gradient(grad, as_rows(gate.forward(x, second).to(dtype)), weight);
+      found[1] =
+          weight_gradient(grad, as_rows(gate.forward(x, second).to(dtype)), is_row_major(weight));
     }
     if (wants_x || wants_second) {
       const Tensor of_product = from_rows(grad.mm(weight.to(dtype)), grads[0]);

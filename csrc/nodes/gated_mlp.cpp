@@ -1,5 +1,3 @@
-#include <ATen/TensorSubclassLikeUtils.h>
-
 #include "nodes/epilogue.h"
 
 namespace fusewise::nodes {
@@ -9,8 +7,7 @@ namespace {
 bool unbinds(const Tensor& x, const std::vector<Tensor>& weights, const Gate& gate) {
   const Tensor& packed = weights[0];
   return weights.size() == 1 && gate.option("interleaved").toBool() && gate.is_along_rows(x) &&
-         !at::isTensorSubclassLike(packed) && packed.size(0) % 2 == 0 &&
-         may_gate_in_forward(x, packed.size(0) / 2, gate);
+         is_dense_weight(packed) && may_gate_in_forward(x, packed.size(0) / 2, gate);
 }
 
 }  // namespace

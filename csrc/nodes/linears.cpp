@@ -12,7 +12,14 @@ struct Linears : torch::autograd::Function<Linears> {
     const std::vector<int64_t>& biased = places.values;
     ctx->set_materialize_grads(false);
     ctx->saved_data["biased"] = biased;
-    variable_list saved(weights.begin(), weights.end());
+    // Like ATen's linear, it saves only what is needed, so that the rest may change in place.
+    variable_list saved;
+    std::vector<int64_t> row_major;
+    for (const Tensor& weight : weights) {
+      saved.push_back(x.requires_grad() ? weight : Tensor());
+      row_major.push_back(int64_t{is_row_major(weight)});
+    }
+    ctx->saved_data["row_major"] = row_major;
     if (std::ranges::any_of(weights, &Tensor::requires_grad)) saved.push_back(x);
     ctx->save_for_backward(std::move(saved));
     if (!made.values.empty()) return made.values;
@@ -31,6 +38,7 @@ struct Linears : torch::autograd::Function<Linears> {
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
     const variable_list saved = ctx->get_saved_variables();
     const std::vector<int64_t> biased = ctx->saved_data["biased"].toIntVector();
+    const std::vector<int64_t> row_major = ctx->saved_data["row_major"].toIntVector();
     const size_t count = grads.size();
     const Tensor rows = saved.size() > count ? as_rows(saved.back()) : Tensor();
     // In the order of forward's arguments.
@@ -45,7 +53,8 @@ struct Linears : torch::autograd::Function<Linears> {
         // Backward may run under an autocast that forward did not.
         of_rows = grad.mm(saved[i]).to(grad.scalar_type());
       }
-      if (ctx->needs_input_grad(1 + i)) found[1 + i] = weight_gradient(grad, rows, saved[i]);
+      if (ctx->needs_input_grad(1 + i))
+        found[1 + i] = weight_gradient(grad, rows, row_major[i] != 0);
       const size_t b = std::ranges::find(biased, int64_t(i)) - biased.begin();
       if (b < biased.size() && ctx->needs_input_grad(1 + count + b)) {
         found[1 + count + b] = bias_gradient(grad);

@@ -14,8 +14,9 @@ from epilogue_checks import (
     needs_epilogue,
 )
 from model_checks import FusedCalls, assert_close, count_saved, randn, results_and_gradients
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusewise
 from fusewise._products import epilogue
@@ -262,6 +263,37 @@ def test_checkpointing(device, reentrant):
 
     again = functools.partial(checkpoint, fusewise.gated_mlp, use_reentrant=reentrant)
     assert all(map(torch.equal, gradients(fusewise.gated_mlp), gradients(again)))
+
+
+@pytest.mark.parametrize("gate", GATES)
+def test_checkpointing_with_a_mode_in_forward_only(device, gate):
+    packed, options = GATES[gate]
+
+    def counted(*inputs, **options):
+        with FlopCounterMode(display=False):
+            return checkpoint(fusewise.gated_mlp, *inputs, use_reentrant=False, **options)
+
+    assert_like_float64(make(device, packed=packed), counted, **options)
+
+
+def test_a_tangent_of_the_incoming_gradient(device):
+    inputs = make(device)
+    y = fusewise.gated_mlp(*inputs)
+    tangent = randn(*y.shape, seed=9).round().clamp(-1, 1).to(y)
+    (expected,) = torch.autograd.grad(y, inputs[0], tangent, retain_graph=True)
+    with forward_ad.dual_level():
+        (found,) = torch.autograd.grad(y, inputs[0], forward_ad.make_dual(y.detach(), tangent))
+        assert_close(forward_ad.unpack_dual(found).tangent, expected)
+
+
+def test_a_weight_that_backward_does_not_need_may_change(device):
+    def stepped(*inputs):
+        y = fusewise.gated_mlp(*inputs)
+        inputs[1].detach().zero_()
+        return y
+
+    found, expected = (run(f, make(device, wanted=0b1110)) for f in (stepped, fusewise.gated_mlp))
+    assert all(map(torch.equal, found, expected))
 
 
 def test_a_gradient_penalty(device):

@@ -11,6 +11,7 @@ from epilogue_checks import each_narrow_dtype, epilogues_run, forced, needs_epil
 from model_checks import assert_close, count_saved, randn, results_and_gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusewise
 
@@ -153,6 +154,15 @@ def test_checkpointing(reentrant):
         run(mlp, x).square().sum().backward()
         found.append([t.grad for t in (x, *mlp.parameters())])
     assert all(map(torch.equal, *found))
+
+
+def test_checkpointing_with_a_mode_in_forward_only():
+    """A square weight, since with it a checkpoint would not notice its transpose."""
+    inputs = exact(TOKENS, HIDDEN).requires_grad_(), *Mlp(inner=HIDDEN).up.parameters()
+    with FlopCounterMode(display=False):
+        y = checkpoint(fusewise.linear_act, *inputs, use_reentrant=False)
+    found = torch.autograd.grad(y, inputs, exact(*y.shape))
+    assert_close([y, *found], activated(*inputs, "gelu"))
 
 
 def test_a_gradient_penalty():

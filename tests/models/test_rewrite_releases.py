@@ -28,6 +28,11 @@ def is_alive_at_the_end(module):
         ("h = self.a(x).view(x.shape)\nx = self.b(h)\nreturn self.down(x)", False),
         ("h = self.a(x)\nfor _ in range(2):\n    x = x * h\nreturn self.down(x)", False),
         ("h = self.a(x)\nx = self.b(h)\nreturn self.down(x) * h", True),
+        (
+            "h = self.a(x)\nwith torch.cpu.stream(None):\n    x = self.b(h)\nreturn self.down(x)",
+            True,
+        ),
+        ("h = self.a(x)\naddress = h.data_ptr()\nreturn self.down(x)", True),
         ("h = self.a(x)\nlater = lambda: h\nx = self.b(h)\nreturn self.down(x) * later()", True),
         ("h = self.a(x)\nx = self.b(h)\nx = self.down(x)\nreturn [h for _ in 'a'][0]", True),
     ],

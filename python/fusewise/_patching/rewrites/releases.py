@@ -11,6 +11,8 @@ from .flow import VIEW_METHODS, Binding
 
 
 def rewrite(body: Body) -> None:
+    if any(map(_may_outlast_its_statement, body.flow.order)):
+        return
     reads = body.flow.reaching
     # Any other object might act when it is destroyed.
     others = {
@@ -21,6 +23,12 @@ def rewrite(body: Body) -> None:
         )
     }
     body.release({read.id for read in reads} - others)
+
+
+def _may_outlast_its_statement(node: ast.AST) -> bool:
+    """Work on another stream, or through an address, counts on the variable to keep the memory."""
+    name = getattr(node, "attr", None) or getattr(node, "id", "")
+    return isinstance(node, ast.With) or "stream" in name.lower() or name == "data_ptr"
 
 
 def _is_result(body: Body, binding: Binding) -> bool:
