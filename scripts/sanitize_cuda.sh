@@ -19,6 +19,8 @@ choose_python
 # The caching allocator would hide overruns and stale reads inside its large blocks.
 # Without it, CUDA graphs cannot be captured and memory use cannot be counted.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+# For the tests that need the profiler.
+export UNDER_SANITIZER=1
 
 failed=()
 for tool in "${tools[@]}"; do

@@ -1,6 +1,7 @@
 """Chooses and observes whether a gate runs inside a matrix product."""
 
 import contextlib
+import os
 
 import pytest
 import torch
@@ -27,6 +28,8 @@ def forced(in_epilogue):
 
 
 def epilogues_run(function):
+    if os.environ.get("UNDER_SANITIZER"):
+        pytest.skip("the profiler cannot run beside compute-sanitizer")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         function()
         torch.cuda.synchronize()

@@ -218,7 +218,7 @@ def test_keeps_two_tensors(device, packed):
 
 @pytest.mark.cuda
 @needs_epilogue
-def test_inference_stores_the_product_alone():
+def test_memory_in_inference_is_the_product_alone():
     inputs = make("cuda", rows=(4096,), sizes=(64, 2048), wanted=0)
     with forced(True):
         fusewise.gated_mlp(*inputs)
