@@ -275,7 +275,7 @@ def placed(dice, x, device):
     return memory.as_strided(x.shape, view.stride(), view.storage_offset()).detach()
 
 
-def has_flushed_factor(case, inputs, result):
+def has_flushed_factor(formula, inputs):
     """Where an infinity meets an activation so small that it may be flushed, which gives NaN."""
 
     def with_infinity_as(large):
@@ -283,11 +283,25 @@ def has_flushed_factor(case, inputs, result):
             x.to(torch.promote_types(x.dtype, torch.float32)) if is_float(x) else x for x in inputs
         ]
         finite = [x.nan_to_num(torch.nan, large, -large) if is_float(x) else x for x in wide]
-        return as_tuple(case.reference(*finite))[result].double()
+        return formula(*finite).double()
 
     # A dequantising scale is multiplied by an accumulator before it meets the activation.
     large = 2.0**-20 / FLUSHED_BELOW
     return (with_infinity_as(large) - with_infinity_as(large / 2)).abs() < 1
+
+
+def may_be_nan(case, inputs, result, expected):
+    """Where a flushed factor may give NaN. In `act_quant` that spreads over its group."""
+    if case.name != "act_quant":
+        return expected.isinf() & has_flushed_factor(case.reference, inputs)
+
+    def before(*inputs):
+        wide = [x.double() if is_float(x) else x for x in inputs]
+        return oracle.before_quantising(*wide, **case.options)
+
+    flushed = before(*inputs).isinf() & has_flushed_factor(before, inputs)
+    groups = oracle.group_maxima(flushed.double(), **case.options).bool()
+    return groups if result == 1 else oracle.by_column(groups, flushed.shape[-1], **case.options)
 
 
 def has_infinite_factor(case, inputs):
@@ -307,7 +321,7 @@ def check_non_finite(case, inputs, results):
         differ = (found.isnan() != expected.isnan()) | (found.isinf() != expected.isinf())
         differ |= found.isinf() & (found != expected)
         if case.family in ("gated", "quantised") and differ.any():
-            differ &= ~(found.isnan() & expected.isinf() & has_flushed_factor(case, inputs, r))
+            differ &= ~(found.isnan() & may_be_nan(case, inputs, r, expected))
         if case.name.endswith("layer_norm") and differ.any():
             differ &= ~(found.isnan() & expected.isinf() & has_infinite_factor(case, inputs))
         assert_none(differ & ~near_overflow, "non-finite values", got=found, reference=expected)

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 import fusewise
-from fuzz import CASES_A_BATCH, PRODUCT_MAKERS, Dice, draw_trial, run_batch
+from fuzz import (
+    CASES_A_BATCH,
+    PRODUCT_MAKERS,
+    Dice,
+    check_non_finite,
+    draw_call,
+    draw_trial,
+    run_batch,
+)
 from support import products
 from support.op_table import Draw
 
@@ -16,6 +24,14 @@ NOT_ARITHMETIC = {"build_info", "decompose", "nn", "patch", "reference", "unfuse
 def test_fuzz(first, device):
     reports = run_batch(range(first, first + CASES_A_BATCH), device)
     assert not reports, "\n".join(reports[:5])
+
+
+def test_a_flushed_factor_spreads_over_its_group_alone():
+    case, inputs, _ = draw_call(Dice(29599), "cuda")
+    results = case.fused(*inputs)
+    check_non_finite(case, inputs, results)
+    with pytest.raises(AssertionError, match="non-finite values"):
+        check_non_finite(case, inputs, (results[0], torch.full_like(results[1], torch.nan)))
 
 
 def test_every_public_function_is_drawn():
