@@ -8,7 +8,7 @@ from ..models.contenders import CONTENDERS
 from ..models.measure import Measurement
 from ..models.targets import overall
 from ..models.workloads import WORKLOADS
-from .results import Result, Results, hardware
+from .results import Result, Results, sources
 from .tables import check_text, grouped, paragraphs, table
 
 
@@ -72,10 +72,8 @@ def _by_contender(
 def _section(rows: Sequence[Result], on_cpu: bool) -> Iterator[str]:
     unused = {"gpu": None, "liger": None} if on_cpu else {}
     runs = [measured["run"] for row in rows for measured in row["contenders"].values()]
-    sources = " ".join(
-        dict.fromkeys(f"{hardware(run['machine'] | unused)}: `{run['command']}`." for run in runs)
-    )
-    yield f"A step in ms{'' if on_cpu else ', with its peak GiB in brackets'}. {sources}"
+    origin = sources((run["machine"] | unused, run["command"]) for run in runs)
+    yield f"A step in ms{'' if on_cpu else ', with its peak GiB in brackets'}. {origin}"
     yield _by_contender(rows, _time, [("`fusewise` takes", _share), ("targets", _target)])
     if mean := overall(rows):
         verdict = "met" if mean.met else "a **miss**"

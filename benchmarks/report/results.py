@@ -1,7 +1,7 @@
 """Reads the results of the benchmarks."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,14 @@ def outcome(row: Result) -> str | None:
         return None
     noise = 1.02 if row["suite"] in LARGE_SUITES else NOISE
     return "win" if gain > noise else "loss" if gain < 1 / noise else "tie"
+
+
+def sources(runs: Iterable[tuple[Mapping[str, Any], str]]) -> str:
+    """Each machine once, with the commands that ran on it."""
+    commands: dict[str, dict[str, None]] = {}
+    for machine, command in runs:
+        commands.setdefault(hardware(machine), {})[f"`{command}`"] = None
+    return " ".join(f"{machine}: {'; '.join(ran)}." for machine, ran in commands.items())
 
 
 def hardware(machine: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..log import figure, verdict
-from .results import Result, Results, hardware, outcome, ran, speedup
+from .results import Result, Results, hardware, outcome, ran, sources, speedup
 
 TITLES = {
     "headline": "GPU, large tensors, main workloads",
@@ -104,8 +104,7 @@ def _times(rows: Sequence[Result]) -> str:
 
 
 def _sources(rows: Sequence[Result]) -> str:
-    runs = dict.fromkeys(f"{hardware(row['machine'])}: `{row['command']}`." for row in rows)
-    return " ".join(runs)
+    return sources((row["machine"], row["command"]) for row in rows)
 
 
 def _suite(rows: Sequence[Result]) -> str:
