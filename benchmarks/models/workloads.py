@@ -290,7 +290,7 @@ WORKLOADS = {
     "vit_cpu": Workload("ViT-B, inference", "cpu", _cpu_vit, "timm"),
 }
 OPTIONAL = ("gpt_oss",)
-# The rows that fusewise was tuned on. The next two show how far that carries.
+# The rows of the geometric mean.
 MAIN = tuple(WORKLOADS)[:8]
 _ON_CPU = [name for name, workload in WORKLOADS.items() if workload.kind == "cpu"]
 GROUPS = {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from . import experts
+from . import experts, lora
 from .formulas import Formula, formula_of_method, neighbours
 from .formulas.activations import ONLY_IN_GATES
 from .probe import probe
@@ -49,6 +49,8 @@ def plan_for(module: nn.Module, settings: Settings) -> Plan:
             return Plan(left=(_PARAMETRIZED,))
         if formula and _is_one_op(module, formula, settings):
             plan = _whole(module, formula)
+        elif lora.is_lora(cls):
+            plan = _of_lora(module, settings)
         else:
             plan = _of_experts(module, settings) or _rewritten(module, settings)
     except Unsupported as error:
@@ -122,6 +124,20 @@ def _of_experts(module: nn.Module, settings: Settings) -> Plan | None:
     else:
         plan = Plan((forward, gate), ("gated_experts",))
     return plan._replace(absorbed=tuple((name, plan.fused[0]) for name in absorbed))
+
+
+def _of_lora(layer: nn.Module, settings: Settings) -> Plan:
+    if settings.excluded:
+        return Plan(left=(f"its {settings.excluded[0]} is excluded",))
+    cls = original_class(type(layer))
+    try:
+        methods = (lora.fused_forward(cls, cls.forward),)
+    except Unsupported as error:
+        return Plan(left=(str(error),))
+    # A submodule that is being copied too has no state yet.
+    if all(map(vars, layer.modules())) and isinstance(obstacle := lora.adapted(layer), str):
+        return Plan(methods, left=(obstacle,))
+    return Plan(methods, ("low-rank update",))
 
 
 def _rewritten(module: nn.Module, settings: Settings) -> Plan:

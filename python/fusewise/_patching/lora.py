@@ -1,0 +1,127 @@
+"""PEFT's LoRA layer, with its scaling and its add inside the matrix products.
+
+PEFT widens the input for float32 adapters, and autocast narrows it again. Both casts go too.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import fusewise
+
+from .._compat import may_have_dispatch_mode, parameters_of, submodule, untracked_view
+from .._products.common import autocast, autocasts, runs_separately
+from .._submodules import does_nothing, has_hooks, is_stock_linear, weights_without_bias
+from .operands import converts, is_dense_float, is_number
+from .pins import pin
+from .probe import WIDTH, Samples, compare, probing
+from .subclass import Method
+
+_KNOWN = {
+    *("base_layer", "lora_A", "lora_B", "lora_dropout", "scaling", "lora_variant"),
+    *("active_adapters", "disable_adapters", "merged", "unmerge"),
+    *("_cast_input_dtype", "cast_input_dtype_enabled"),
+    # Of a call that names an adapter for each sample.
+    *("adapter_names", "_check_forward_args", "_mixed_batch_forward"),
+}
+
+
+class Adapted(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    dropout: nn.Module
+    a: Tensor
+    b: Tensor
+    scaling: float
+
+
+def is_lora(cls: type) -> bool:
+    return (cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "Linear")
+
+
+def adapted(layer: Any) -> Adapted | str:
+    """What the layer computes with at present, or why its own code must run."""
+    if layer.disable_adapters or layer.merged:
+        return "its adapters are disabled or merged"
+    all_a, all_b = submodule(layer, "lora_A"), submodule(layer, "lora_B")
+    names = [name for name in layer.active_adapters if name in all_a]
+    if len(names) != 1:
+        return "it has no active adapter, or several"
+    name, base = names[0], submodule(layer, "base_layer")
+    if not is_stock_linear(base):
+        return "its base_layer is hooked, quantised or no nn.Linear"
+    factors, scaling = weights_without_bias((all_a[name], all_b[name])), layer.scaling[name]
+    if factors is None or name in layer.lora_variant or not is_number(scaling):
+        return "its adapter has hooks, a bias or a tensor as its scaling, or is a variant like DoRA"
+    dropout = submodule(layer, "lora_dropout")[name]
+    is_stock = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.inplace)
+    # It runs before the base layer here, and so must not change the input.
+    if not is_stock or has_hooks(dropout):
+        return "its dropout has hooks, or is not the usual one"
+    parameters, (a, b) = parameters_of(base), factors
+    return Adapted(parameters["weight"], parameters["bias"], dropout, a, b, scaling)
+
+
+@functools.cache
+def fused_forward(cls: Any, original: Any) -> Method:
+    pin(original, _KNOWN)
+    with probing():
+        pin(cls._cast_input_dtype, _KNOWN)
+        _probe(cls, original)
+
+    def forward(layer: Any, /, *args: Any, **keywords: Any) -> Any:
+        # A compiler fuses the original better, since it would copy what is added to in place.
+        is_ours = len(args) == 1 and not keywords and not torch.compiler.is_compiling()
+        result = _run(layer, args[0]) if is_ours else None
+        return original(layer, *args, **keywords) if result is None else result
+
+    return Method("forward", original, forward)
+
+
+def _run(layer: Any, x: Any) -> Tensor | None:
+    parts = adapted(layer)
+    if isinstance(parts, str) or not is_dense_float(x) or x.ndim == 0:
+        return None
+    weight, bias, dropout, a, b, scaling = parts
+    if runs_separately(x, weight, bias, a, b) or not converts(x.dtype, b.dtype):
+        return None
+    rows, adapter_dtype = x.reshape(x.shape[:-1].numel(), x.shape[-1]), a.dtype
+    if autocasts(x):
+        rows, weight, bias, a, b = map(autocast, (rows, weight, bias, a, b))
+    if rows.dtype is a.dtype and does_nothing(dropout):
+        hidden = F.linear(rows, a)
+    else:
+        dropped = dropout(layer._cast_input_dtype(x, adapter_dtype))
+        hidden = F.linear(dropped.reshape(rows.shape), a)
+
+    is_mixed = hidden.dtype is not rows.dtype
+    if bias is None or is_mixed:
+        update = torch.addmm(hidden.new_empty(()), hidden, b.T, beta=0, alpha=scaling)
+    else:
+        update = torch.addmm(bias, hidden, b.T, alpha=scaling)
+    # The large product comes last: it hides the add's read, and a checkpoint may stop before it.
+    if is_mixed:
+        y = fusewise.add(F.linear(rows, weight, bias), update, out_dtype=rows.dtype)
+    elif may_have_dispatch_mode():  # Such as selective checkpointing, which may keep `update`.
+        y = update.addmm(rows, weight.T)
+    else:
+        y = update.addmm_(rows, weight.T)
+    return untracked_view(y, (*x.shape[:-1], y.shape[1]))
+
+
+def _probe(cls: Any, original: Any) -> None:
+    layer, rank = object.__new__(cls), 4
+    nn.Module.__init__(layer)
+    layer.base_layer = nn.Linear(WIDTH, WIDTH, dtype=torch.float32)
+    for name, sizes in (("lora_A", (WIDTH, rank)), ("lora_B", (rank, WIDTH))):
+        setattr(
+            layer, name, nn.ModuleDict({"probe": nn.Linear(*sizes, False, dtype=torch.float32)})
+        )
+    layer.lora_dropout = nn.ModuleDict({"probe": nn.Identity()})
+    layer.scaling, layer.lora_variant, layer.merged_adapters = {"probe": 1.5}, {}, []
+    layer._active_adapter, layer._disable_adapters = ["probe"], False
+    x = Samples(torch.float32).tokens(WIDTH)
+    compare(functools.partial(_run, layer), functools.partial(original, layer), x)

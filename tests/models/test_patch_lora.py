@@ -1,0 +1,278 @@
+"""PEFT's LoRA layer, with its scaling and its add inside the matrix products."""
+
+import copy
+import functools
+import pickle
+
+import pytest
+import torch
+from model_checks import assert_close, randn, results_and_gradients, saved_storages
+from patched_runs import patched
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
+from written import Ops, load
+
+import fusewise
+
+peft = pytest.importorskip("peft")
+BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+INPUTS, OUTPUTS, RANK = 24, 40, 4
+
+
+def config(**options):
+    return peft.LoraConfig(r=RANK, lora_alpha=6, target_modules=["0"], **options)
+
+
+def lora(device="cpu", dtype=F32, adapter_dtype=F32, bias=False, **options):
+    model = peft.inject_adapter_in_model(
+        config(**options), nn.Sequential(nn.Linear(INPUTS, OUTPUTS, bias))
+    )
+    return randomized(model.to(device), dtype, adapter_dtype)
+
+
+def randomized(model, dtype=F32, adapter_dtype=F32):
+    for seed, (name, p) in enumerate(model.named_parameters(), 10):
+        own = dtype if "base_layer" in name else adapter_dtype
+        p.data = randn(*p.shape, seed=seed, device=p.device, dtype=own) / 4
+    return model
+
+
+def tokens(device="cpu", dtype=F32):
+    return randn(2, 5, INPUTS, device=device, dtype=dtype, grad=True)
+
+
+def outcome(model, x, call=None):
+    torch.manual_seed(0)
+    return results_and_gradients(model, x, call=call)
+
+
+def scales_alone(model, x):
+    """Whether PEFT's own code runs."""
+    with Ops() as ops:
+        model(x)
+    return bool(ops["aten.mul"])
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "adapter_dtype", "autocast"),
+    [
+        *((dtype, dtype, None) for dtype in (F32, F64, BF16, F16)),
+        *((BF16, F32, None), (F16, F32, None), (F32, BF16, None), (F64, F32, None)),
+        *((BF16, F32, BF16), (F32, F32, BF16), (F32, F32, F16), (BF16, BF16, F16)),
+        *((F64, F32, BF16), (F64, F64, BF16)),
+    ],
+)
+def test_values_gradients_and_dtypes(device, dtype, adapter_dtype, autocast, bias, dropout):
+    model = lora(device, dtype, adapter_dtype, bias, lora_dropout=dropout).requires_grad_()
+    twin, x = patched(model), tokens(device, dtype)
+    context = torch.autocast(device, autocast, enabled=autocast is not None)
+    found, expected = (outcome(each, x, context(each)) for each in (twin, model))
+    coarsest = max(dtype, adapter_dtype, autocast or F64, key=lambda d: torch.finfo(d).eps)
+    assert_close(found, expected, coarsest)
+
+
+@pytest.mark.parametrize(("autocast", "ours"), [(True, {}), (False, {"add": 1})])
+def test_no_pass_of_pytorch_is_left(device, autocast, ours):
+    model = lora(device, BF16)
+    assert fusewise.patch(model).replaced["0"].detail == "low-rank update"
+    x = tokens(device, BF16)
+    with torch.autocast(device, BF16, enabled=autocast), Ops() as ops:
+        model(x)
+    assert ops == ours
+
+
+def test_it_keeps_no_copy_of_the_input(device):
+    model, x = patched(lora(device, BF16)), tokens(device, BF16)
+    with torch.autocast(device, BF16), saved_storages() as sizes:
+        model(x)
+    assert [address for address, size in sizes.items() if size == x.numel()] == [x.data_ptr()]
+
+
+def test_a_new_adapter_changes_nothing(device):
+    model, x = lora(device, BF16, BF16), tokens(device, BF16)
+    nn.init.zeros_(model[0].lora_B.default.weight)
+    assert_close(patched(model)(x), model[0].base_layer(x))
+
+
+def test_a_large_scaling_overflows_no_sooner(device):
+    model, x = lora(device, F16, F16), 1000 * tokens(device, F16)
+    model[0].scaling["default"] = 256.0
+    model[0].lora_B.default.weight.data /= 256
+    assert model(x).isfinite().all()
+    assert_close(patched(model)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[0, 0],
+        lambda x: x[:0],
+        lambda x: x.transpose(0, 1),
+        lambda x: x[:1].expand(3, 2, -1, -1),
+    ],
+    ids=["vector", "empty", "transposed", "expanded"],
+)
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_layouts(device, view, dropout):
+    model, x = lora(device, lora_dropout=dropout), view(tokens(device))
+    found, expected = outcome(patched(model), x), outcome(model, x)
+    assert_close(found, expected)
+    assert found[0].is_contiguous()
+
+
+def test_the_result_is_no_view(device):
+    model, x = patched(lora(device, bias=True)), tokens(device)
+    before = copy.deepcopy(model.state_dict())
+    with torch.no_grad():
+        y = model(x)
+    y *= x.sum()
+    y.detach_()
+    assert_close(model.state_dict(), before)
+
+
+def test_double_backward(device):
+    model, x = patched(lora(device, F64, F64, bias=True)), tokens(device, F64)
+    assert torch.autograd.gradgradcheck(lambda x: model(x).square(), x[0, :2])
+
+
+def _keeping_products():
+    products = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    return create_selective_checkpoint_contexts(products)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_reentrant": False},
+        {"use_reentrant": False, "context_fn": _keeping_products},
+    ],
+    ids=["whole", "selective"],
+)
+def test_checkpointing(device, options):
+    model, x = lora(device, lora_dropout=0.5), tokens(device)
+    twin = patched(model)
+    found = outcome(twin, x, functools.partial(checkpoint, twin, **options))
+    assert_close(found, outcome(model, x))
+
+
+def test_a_checkpoint_does_not_repeat_the_last_large_product():
+    def operations(model):
+        y = checkpoint(model, tokens(), use_reentrant=False)
+        with FlopCounterMode(display=False) as counter:
+            y.sum().backward()
+        return counter.get_total_flops()
+
+    model = lora()
+    assert operations(model) - operations(patched(model)) >= 2 * 10 * OUTPUTS * (INPUTS - RANK)
+
+
+def _second_adapter(model):
+    peft.inject_adapter_in_model(config(), model, "second")
+    randomized(model)[0].set_adapter(["default", "second"])
+
+
+def _doubling(name):
+    def hook(model):
+        model[0].get_submodule(name).register_forward_hook(lambda _, inputs, y: 2 * y)
+
+    return hook
+
+
+CHANGES = {
+    "disabled": (lambda model: model[0].enable_adapters(False), "disabled"),
+    "merged": (lambda model: model[0].merge(), "merged"),
+    "two adapters": (_second_adapter, "several"),
+    "base hook": (_doubling("base_layer"), "base_layer"),
+    "A hook": (_doubling("lora_A.default"), "hooks"),
+    "B hook": (_doubling("lora_B.default"), "hooks"),
+    "dropout hook": (_doubling("lora_dropout.default"), "dropout"),
+    "dropout in place": (
+        lambda model: model[0].lora_dropout.update({"default": nn.Dropout(0.5, inplace=True)}),
+        "dropout",
+    ),
+    "tensor scaling": (lambda model: model[0].scaling.update(default=torch.tensor(3.0)), "scaling"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_later_change_runs_the_original(change):
+    (apply, reason), model = CHANGES[change], lora()
+    twin = patched(model)
+    apply(model), apply(twin)
+    found, expected = (outcome(m, tokens(), lambda x, m=m: m(x.clone())) for m in (twin, model))
+    assert_close(found, expected)
+    assert reason in fusewise.patch(twin).left["0"].detail
+
+
+def test_it_is_fused_again_once_the_adapter_is_enabled():
+    model = lora()
+    model[0].enable_adapters(False)
+    fusewise.patch(model)
+    model[0].enable_adapters(True)
+    assert not scales_alone(model, tokens())
+
+
+@pytest.mark.parametrize("option", ["use_dora", "lora_bias"])
+def test_variants_are_left(option):
+    model = lora(bias=True, **{option: True})
+    twin = patched(model)
+    assert_close(outcome(twin, tokens()), outcome(model, tokens()))
+    assert "its adapter" in fusewise.patch(twin).left["0"].detail
+
+
+def test_a_batch_with_an_adapter_for_each_sample():
+    model, names = lora(), ["default", "__base__"]
+    found, expected = (m[0](tokens(), adapter_names=names) for m in (patched(model), model))
+    assert_close(found, expected)
+
+
+def test_an_excluded_part_is_called():
+    model = lora()
+    assert "excluded" in fusewise.patch(model, exclude=["0.base_layer"]).left["0"].detail
+    assert scales_alone(model, tokens())
+
+
+def test_copies_are_fused_until_unpatch():
+    model = pickle.loads(pickle.dumps(copy.deepcopy(patched(lora()))))
+    assert not scales_alone(model, tokens())
+    with fusewise.unfused():
+        assert scales_alone(model, tokens())
+    fusewise.unpatch(model)
+    assert scales_alone(model, tokens())
+
+
+@pytest.mark.compiles
+def test_compiled():
+    model = lora()
+    compiled = torch.compile(patched(model), fullgraph=True, backend="aot_eager")
+    assert_close(outcome(compiled, tokens()), outcome(model, tokens()))
+
+
+@pytest.mark.parametrize(
+    ("factor", "reason"), [("self.gain", "uses 'gain'"), ("1.5", "uses 1.5"), ("2", "other values")]
+)
+def test_changed_code_is_left(factor, reason, monkeypatch):
+    source = f"""
+        from peft.tuners.lora import Linear
+        usual = Linear.forward
+        def forward(self, x):
+            return usual(self, x) * {factor}
+    """
+    model = lora()
+    monkeypatch.setattr(type(model[0]), "forward", load(source).forward)
+    assert reason in fusewise.patch(model).left["0"].detail
+
+
+def test_a_class_without_a_known_helper_is_left(monkeypatch):
+    source = """
+        def forward(self, x):
+            return self.base_layer(x)
+    """
+    model = lora()
+    monkeypatch.setattr(type(model[0]), "forward", load(source).forward)
+    monkeypatch.delattr(peft.tuners.tuners_utils.BaseTunerLayer, "_cast_input_dtype")
+    assert "_cast_input_dtype" in fusewise.patch(model).left["0"].detail
