@@ -129,6 +129,12 @@ def may_hook_saved_tensors() -> bool:
     return _top_saved_tensors_hooks is None or _top_saved_tensors_hooks(False) is not None
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Now, and not when this backward returns, unless the graph is retained or torch cannot."""
+    if not torch.compiler.is_compiling() and hasattr(ctx, "maybe_clear_saved_tensors"):
+        ctx.maybe_clear_saved_tensors()
+
+
 def is_in_backward() -> bool:
     """False if that is not known."""
     return _graph_task_id is not None and _graph_task_id() != -1

@@ -1,6 +1,7 @@
 """gated_experts, against a loop over tokens in float64."""
 
 import math
+import weakref
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fusewise
+from fusewise._products import experts as _experts
 from support import oracle
 from support.bounds import assert_same_bits
 from support.op_table import FLOATS, Draw, each_dtype, float_tensors
@@ -152,6 +154,21 @@ def test_autocast_acts_as_on_linear(device):
     assert_same_bits(y, fusewise.gated_experts(*narrow))
     y.sum().backward()
     assert all(x.grad.dtype == torch.float32 for x in float_tensors(inputs))
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_backward_frees_the_gates_input_before_the_largest_gradient(retain_graph, monkeypatch):
+    y, is_held = fusewise.gated_experts(*make()), []
+    packed = weakref.ref(y.grad_fn.saved_tensors[7].untyped_storage())
+    weight_gradient = _experts._weight_gradient
+
+    def watched(*arguments):
+        is_held.append(packed() is not None)
+        return weight_gradient(*arguments)
+
+    monkeypatch.setattr(_experts, "_weight_gradient", watched)
+    y.sum().backward(retain_graph=retain_graph)
+    assert is_held == [True, retain_graph]
 
 
 def unfused(*inputs):

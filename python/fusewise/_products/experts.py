@@ -10,6 +10,7 @@ from typing_extensions import Unpack
 
 import fusewise
 
+from .._compat import release_saved_tensors
 from .._options import GateOptions
 from ..reference._common import wide
 from .common import Checks, autocast, differentiable_gradients, runs_separately
@@ -141,6 +142,7 @@ class GatedExperts(torch.autograd.Function):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             formula = functools.partial(_every_expert, options=ctx.options)
             return tuple(differentiable_gradients(formula, inputs, ctx.needs_input_grad, grad))
+        release_saved_tensors(ctx)
         x, indices, weights, gate_up, down, _, down_bias = inputs
         wants_x, _, wants_weights, wants_gate_up, wants_down, *wants_biases, _ = (
             ctx.needs_input_grad
@@ -172,7 +174,7 @@ class GatedExperts(torch.autograd.Function):
                 of_weights += torch.where(places >= 0, of_chosen, 0)
         if wants_packed:
             of_packed = gate_backward(of_product, packed, None, ctx.options)[0]
-            del of_product
+            del of_product, packed
         if wants_gate_up:
             of_gate_up = _weight_gradient(of_packed, x.index_select(0, tokens), ends, gate_up)
         if wants_biases[0]:
