@@ -27,13 +27,20 @@ def ratios(name: str) -> Iterator[tuple[str, str, str, float]]:
         yield "compile+fusewise", "ms", "compile", 1.02
 
 
+def ratio(
+    measured: Mapping[str, Mapping[str, Any]], contender: str, peer: str, figure: str = "ms"
+) -> float | None:
+    """None unless both were measured."""
+    ours, theirs = (measured.get(each, {}).get(figure) for each in (contender, peer))
+    return ours / theirs if ours and theirs else None
+
+
 def checks(name: str, measured: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, Check]]:
     """Those that the measurements allow, each with the contender that it is about."""
     for contender, figure, peer, bound in ratios(name):
-        ours, theirs = (measured.get(each, {}).get(figure) for each in (contender, peer))
-        if ours and theirs:
+        if share := ratio(measured, contender, peer, figure):
             what = f"x {peer}'s memory" if figure == "gib" else f"x {peer}"
-            yield contender, Check(what, ours / theirs, bound)
+            yield contender, Check(what, share, bound)
     patches = {each: values["patch_s"] for each, values in measured.items() if "patch_s" in values}
     if patches:
         slowest = max(patches, key=patches.__getitem__)
@@ -43,8 +50,7 @@ def checks(name: str, measured: Mapping[str, Mapping[str, Any]]) -> Iterator[tup
 def overall(rows: Iterable[Mapping[str, Any]]) -> Check | None:
     """The geometric mean of the main rows, if all were measured."""
     measured = {row["label"]: row["contenders"] for row in rows}
-    try:
-        shares = [measured[n]["fusewise"]["ms"] / measured[n]["compile"]["ms"] for n in MAIN]
-    except KeyError:
+    shares = [share for n in MAIN if (share := ratio(measured.get(n, {}), "fusewise", "compile"))]
+    if len(shares) < len(MAIN):
         return None
     return Check("x compile", statistics.geometric_mean(shares), 0.9)

@@ -1,7 +1,7 @@
 """The report's tables of the gate inside a matrix product."""
 
 from ..log import figure
-from .results import Result, Results, hardware
+from .results import Result, Results, sources
 from .tables import NOT_MEASURED, grouped, paragraphs, table
 
 _TIMED_TOKENS = 8192
@@ -25,5 +25,5 @@ def tables(results: Results) -> str:
 
     tokens = [f"{count:,}" for count in grouped(rows, lambda row: row["tokens"])]
     header = ["hidden×intermediate", "pass", f"µs at {_TIMED_TOKENS:,} tokens", *tokens]
-    source = f"{hardware(results.epilogue['machine'])}: `python -m benchmarks.epilogue`."
+    source = sources([(results.epilogue["machine"], "python -m benchmarks.epilogue")])
     return paragraphs([source, table(header, map(line, groups))])

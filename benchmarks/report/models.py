@@ -6,7 +6,7 @@ from dataclasses import asdict
 from ..log import figure
 from ..models.contenders import CONTENDERS
 from ..models.measure import Measurement
-from ..models.targets import overall
+from ..models.targets import overall, ratio
 from ..models.workloads import WORKLOADS
 from .results import Result, Results, sources
 from .tables import check_text, grouped, paragraphs, table
@@ -27,11 +27,6 @@ def _start(measured: Measurement) -> str:
     return f"{patch}{measured['first_step_s']:.1f}{cold}"
 
 
-def ratio(row: Result, contender: str, peer: str, key: str = "ms") -> float | None:
-    ours, theirs = (row["contenders"].get(name, {}).get(key) for name in (contender, peer))
-    return ours / theirs if ours and theirs else None
-
-
 def failure(measured: Measurement) -> str | None:
     if "error" not in measured:
         return None
@@ -39,7 +34,7 @@ def failure(measured: Measurement) -> str | None:
 
 
 def _share(row: Result) -> str:
-    shares = {peer: ratio(row, "fusewise", peer) for peer in ("eager", "compile")}
+    shares = {peer: ratio(row["contenders"], "fusewise", peer) for peer in ("eager", "compile")}
     return ", ".join(f"{share:.2f}× {peer}" for peer, share in shares.items() if share)
 
 

@@ -9,8 +9,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from ..models.contenders import CONTENDERS
+from ..models.targets import ratio
 from ..models.workloads import WORKLOADS
-from .models import failure, ratio
+from .models import failure
 from .results import Result, Results, hardware
 from .style import COLOURS, MUTED, NAMES, add_legend, two_panels
 from .tables import table
@@ -46,7 +47,9 @@ def _absence(row: Result, contender: str) -> str:
 
 
 def _panel(axes: Axes, rows: Sequence[Result], key: str) -> None:
-    right = max(1, *(ratio(row, name, BASELINE, key) or 0 for row in rows for name in BARS))
+    right = max(
+        1, *(ratio(row["contenders"], name, BASELINE, key) or 0 for row in rows for name in BARS)
+    )
 
     def write(x: float, y: float, text: str, colour: str = MUTED, weight: str = "normal") -> None:
         # Beyond the baseline, which would cross the text.
@@ -58,7 +61,7 @@ def _panel(axes: Axes, rows: Sequence[Result], key: str) -> None:
             write(0, (first + last) / 2, _absence(row, BASELINE))
             continue
         for i, name in enumerate(_bars(row)):
-            share = ratio(row, name, BASELINE, key)
+            share = ratio(row["contenders"], name, BASELINE, key)
             if share is None:
                 write(0, first + i, _absence(row, name))
                 continue
@@ -96,7 +99,10 @@ def means(rows: Sequence[Result]) -> str:
     """The chart in a table. Each mean is over the rows that have both contenders."""
     lines = []
     for peer in ("eager", "liger", BASELINE):
-        shares = [[s for row in rows if (s := ratio(row, "fusewise", peer, key))] for key in PANELS]
+        shares = [
+            [s for row in rows if (s := ratio(row["contenders"], "fusewise", peer, key))]
+            for key in PANELS
+        ]
         if all(shares):
             cells = [f"{statistics.geometric_mean(each):.2f}×" for each in shares]
             lines.append([NAMES[peer], *cells, str(len(shares[0]))])
