@@ -139,8 +139,8 @@ class Body:
 
     def handles(self, callee: ast.expr, first: ast.AST, second: ast.AST) -> bool:
         """Whether code between the two does more than call it, and so may change its weights."""
-        order, path = self.flow.order, path_of(callee)
-        for node in order[order.index(first) : order.index(second)]:
+        path = path_of(callee)
+        for node in self.flow.between(first, second):
             is_callee = isinstance(node, ast.Attribute) and path_of(node) == path
             if is_callee and getattr(self.flow.parent_of(node), "func", None) is not node:
                 return True
@@ -148,10 +148,8 @@ class Body:
 
     def projects(self, node: ast.expr) -> bool:
         """Whether it is the result of a projection, which no one else has."""
-        makers = [
-            self._callees.get(path_of(m.func)) for m in self.makers(node) if isinstance(m, ast.Call)
-        ]
-        return bool(makers) and all(m is not None and m.role == "projection" for m in makers)
+        roles = {self._role(m.func) for m in self.makers(node) if isinstance(m, ast.Call)}
+        return roles == {"projection"}
 
     # Changes.
 

@@ -158,7 +158,7 @@ class Flow:
             and self._blocks[first] == self._blocks[second]
             and not any(
                 isinstance(node, breaks) or getattr(node, "attr", None) == "data"
-                for node in self._between(first, second)
+                for node in self.between(first, second)
             )
         )
 
@@ -167,11 +167,11 @@ class Flow:
 
     def is_quiet(self, first: ast.AST, second: ast.AST) -> bool:
         """Whether nothing between the two can change a tensor."""
-        return all(_is_quiet(node, self._self_name) for node in self._between(first, second))
+        return all(_is_quiet(node, self._self_name) for node in self.between(first, second))
 
     def detours(self, first: ast.AST, second: ast.AST) -> list[ast.If] | None:
         """The `if`s between the two that are not quiet, provided that all else is."""
-        gap = self._between(first, second)
+        gap = self.between(first, second)
         loud, detours = {node for node in gap if not _is_quiet(node, self._self_name)}, []
         for node in reversed(gap):
             if isinstance(node, ast.If) and node.test in gap:
@@ -182,7 +182,7 @@ class Flow:
 
     def exposed(self, first: ast.AST, second: ast.AST) -> list[str] | None:
         """The variables of the first's time that what is not quiet may get, if that is known."""
-        gap, names = self._between(first, second), []
+        gap, names = self.between(first, second), []
         while gap and _is_quiet(gap[-1], self._self_name):
             gap.pop()
         for node in gap:
@@ -197,7 +197,7 @@ class Flow:
                 names.append(node.id)
         return list(dict.fromkeys(names))
 
-    def _between(self, first: ast.AST, second: ast.AST) -> list[ast.AST]:
+    def between(self, first: ast.AST, second: ast.AST) -> list[ast.AST]:
         return self.order[self._positions[first] + 1 : self._positions[second]]
 
     # The walk.

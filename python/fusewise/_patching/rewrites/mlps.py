@@ -119,7 +119,7 @@ class _Match:
         if not all(flow.runs_straight(step, down) for step in steps[:-1]):
             return False
         own = {node for step in steps for node in ast.walk(step)}
-        for node in flow.order[flow.order.index(steps[0]) : flow.order.index(down)]:
+        for node in flow.between(steps[0], down):
             match node:
                 case ast.Assign(_, ast.Tuple(values)) if own.issuperset(values):
                     pass
