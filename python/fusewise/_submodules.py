@@ -16,7 +16,7 @@ import fusewise
 
 from ._compat import is_in_backward, may_have_hooks, may_hook_saved_tensors, parameters_of
 from ._options import GateOptions
-from ._products.common import STOCK_TENSORS
+from ._products.common import FLOAT_DTYPES, STOCK_TENSORS
 from ._products.gated_linear import unchecked_gated_linear
 
 # Some LoRA loaders replace the forward of the class itself, before or after this import.
@@ -53,12 +53,18 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_stock_linear(module: nn.Module) -> bool:
-    """Not wrapped, hooked or quantised, which some libraries do with a tensor subclass."""
+    """Not wrapped, hooked, sparse or quantised, be it with a tensor subclass or a float8 weight."""
     if type(module) is not nn.Linear or nn.Linear.forward is not _TORCHS_FORWARD:
         return False
     parameters = parameters_of(module)
-    is_plain = type(parameters.get("weight")) in STOCK_TENSORS and "bias" in parameters
-    return is_plain and not has_hooks(module)
+    weight: Any = parameters.get("weight")
+    return (
+        type(weight) in STOCK_TENSORS
+        and weight.dtype in FLOAT_DTYPES
+        and weight.layout is torch.strided
+        and "bias" in parameters
+        and not has_hooks(module)
+    )
 
 
 def weights_without_bias(projections: tuple[Any, ...]) -> list[Tensor] | None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusewise
+from fusewise import _submodules
 
 activations = pytest.importorskip("transformers.activations")
 
@@ -77,6 +78,39 @@ def test_experts_with_quantised_weights():
             assert type(getattr(experts, name)) is not nn.Parameter
     with torch.no_grad():
         assert_close(logits(twin), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize("family", ["llama", "llama-bias-gelu"])
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        (lambda weight: weight.to(torch.float8_e4m3fn), torch.bfloat16),
+        (torch.Tensor.to_sparse_csr, torch.float32),
+    ],
+    ids=["float8 under autocast", "sparse"],
+)
+def test_frozen_weights_that_only_torch_multiplies(stored, dtype, family):
+    def outcome(model):
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                layer.weight = nn.Parameter(stored(layer.weight.data), requires_grad=False)
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype is torch.bfloat16):
+            loss = model.train()(token_ids(), labels=token_ids()).loss
+        return loss, *torch.autograd.grad(loss, model.get_input_embeddings().weight)
+
+    model = tiny(family)
+    twin = patched_copy(model)
+    fusewise.patch(twin, keep_logits=False)
+    assert_close(outcome(twin), outcome(model), dtype)
+
+
+def test_a_hook_on_a_module_that_is_never_fused_slows_no_call(monkeypatch):
+    monkeypatch.setattr(_submodules._Seen, "hooks", False)
+    model = tiny("llama")
+    model.enable_input_require_grads()
+    logits(patched_copy(model))
+    assert not _submodules._Seen.hooks
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -126,18 +126,23 @@ def _submodule(module: nn.Module, name: str) -> Callee:
     cls: Any = type(module)
     if not vars(module):  # It is being copied too, and has no state yet.
         return Callee("other", cls.__name__, name)
-    hooks = f"its {name} has hooks" if has_hooks(module) else None
+
+    # Only where it matters: once `has_hooks` has found one, each of its calls takes longer.
+    def hooks() -> str | None:
+        return f"its {name} has hooks" if has_hooks(module) else None
+
     has_bias = parameters_of(module).get("bias") is not None
     if hasattr(module, "in_features"):
         wrapped = None if is_stock_linear(module) else f"its {name} is wrapped or quantised"
-        return Callee("projection", cls.__name__, name, hooks or wrapped, None, projected, has_bias)
+        obstacle = hooks() or wrapped
+        return Callee("projection", cls.__name__, name, obstacle, None, projected, has_bias)
     if cls in (nn.Dropout, nn.Identity):
-        return Callee("dropout", cls.__name__, name, hooks)
+        return Callee("dropout", cls.__name__, name, hooks())
     with contextlib.suppress(Unsupported):
         if not is_parametrized(module) and (formula := formula_of_method(module)):
             op, _ = probe(module, formula)
             prepare = _of_module(cls, cls.forward, formula)
-            return Callee(formula.kind, op, name, hooks, formula, prepare, has_bias)
+            return Callee(formula.kind, op, name, hooks(), formula, prepare, has_bias)
     return Callee("other", original_class(cls).__name__, name)
 
 
