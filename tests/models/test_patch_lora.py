@@ -34,7 +34,7 @@ def lora(device="cpu", dtype=F32, adapter_dtype=F32, bias=False, **options):
 def randomized(model, dtype=F32, adapter_dtype=F32):
     for seed, (name, p) in enumerate(model.named_parameters(), 10):
         own = dtype if "base_layer" in name else adapter_dtype
-        p.data = randn(*p.shape, seed=seed, device=p.device, dtype=own) / 4
+        p.data = (randn(*p.shape, seed=seed, device=p.device) / 4).to(own)
     return model
 
 
@@ -97,6 +97,33 @@ def test_a_new_adapter_changes_nothing(device):
     assert_close(patched(model)(x), model[0].base_layer(x))
 
 
+def test_a_bias_that_the_product_cancels_costs_no_accuracy(device):
+    model, x = lora(device, BF16, BF16, bias=True), tokens(device, BF16) + 100
+    base = model[0].base_layer
+    base.bias.data = -100 * base.weight.sum(1)
+    model[0].lora_B.default.weight.data /= 100
+    exact = copy.deepcopy(model).double()(x.double())
+    ours, theirs = ((each(x) - exact).norm() for each in (patched(model), model))
+    assert ours <= 1.1 * theirs
+
+
+def test_an_input_from_inference_mode(device):
+    model = lora(device, BF16)
+    with torch.inference_mode():
+        x = randn(5, INPUTS, device=device, dtype=BF16)
+    found, expected = (
+        torch.autograd.grad(torch.autocast(device, BF16)(m)(x).sum(), m[0].lora_A.default.weight)
+        for m in (patched(model), model)
+    )
+    assert_close(found, expected, BF16)
+
+
+def test_a_float8_base_layer_under_autocast(device):
+    model, x = lora(device, torch.float8_e4m3fn), tokens(device)
+    context = torch.autocast(device, BF16)
+    assert_close(*(outcome(m, x, context(m)) for m in (patched(model), model)))
+
+
 def test_a_large_scaling_overflows_no_sooner(device):
     model, x = lora(device, F16, F16), 1000 * tokens(device, F16)
     model[0].scaling["default"] = 256.0
@@ -151,9 +178,10 @@ def _keeping_products():
     ],
     ids=["whole", "selective"],
 )
-def test_checkpointing(device, options):
-    model, x = lora(device, lora_dropout=0.5), tokens(device)
-    twin = patched(model)
+@pytest.mark.parametrize("bias", [False, True])
+def test_checkpointing_with_a_change_in_place(device, options, bias):
+    model = lora(device, bias=bias, lora_dropout=0.5).append(nn.SiLU(inplace=True))
+    twin, x = patched(model), tokens(device)
     found = outcome(twin, x, functools.partial(checkpoint, twin, **options))
     assert_close(found, outcome(model, x))
 

@@ -1,6 +1,7 @@
 """PEFT's LoRA layer, with its scaling and its add inside the matrix products.
 
-PEFT widens the input for float32 adapters, and autocast narrows it again. Both casts go too.
+PEFT widens the input for float32 adapters, and autocast narrows it again. Unless a dropout lies
+between them, both casts go too.
 """
 
 import functools
@@ -57,8 +58,8 @@ def adapted(layer: Any) -> Adapted | str:
     if factors is None or name in layer.lora_variant or not is_number(scaling):
         return "its adapter has hooks, a bias or a tensor as its scaling, or is a variant like DoRA"
     dropout = submodule(layer, "lora_dropout")[name]
+    # Not in place, since it runs before the base layer here.
     is_stock = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.inplace)
-    # It runs before the base layer here, and so must not change the input.
     if not is_stock or has_hooks(dropout):
         return "its dropout has hooks, or is not the usual one"
     parameters, (a, b) = parameters_of(base), factors
@@ -69,7 +70,7 @@ def adapted(layer: Any) -> Adapted | str:
 def fused_forward(cls: Any, original: Any) -> Method:
     pin(original, _KNOWN)
     with probing():
-        pin(cls._cast_input_dtype, _KNOWN)
+        pin(cls._cast_input_dtype, _KNOWN)  # In here, since a release of PEFT may lack it.
         _probe(cls, original)
 
     def forward(layer: Any, /, *args: Any, **keywords: Any) -> Any:
@@ -83,33 +84,53 @@ def fused_forward(cls: Any, original: Any) -> Method:
 
 def _run(layer: Any, x: Any) -> Tensor | None:
     parts = adapted(layer)
-    if isinstance(parts, str) or not is_dense_float(x) or x.ndim == 0:
+    if isinstance(parts, str) or not _takes(x, parts):
         return None
     weight, bias, dropout, a, b, scaling = parts
-    if runs_separately(x, weight, bias, a, b) or not converts(x.dtype, b.dtype):
-        return None
-    rows, adapter_dtype = x.reshape(x.shape[:-1].numel(), x.shape[-1]), a.dtype
+    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     if autocasts(x):
         rows, weight, bias, a, b = map(autocast, (rows, weight, bias, a, b))
     if rows.dtype is a.dtype and does_nothing(dropout):
         hidden = F.linear(rows, a)
     else:
-        dropped = dropout(layer._cast_input_dtype(x, adapter_dtype))
+        # In PEFT's dtype, on which a GPU's random numbers depend.
+        dropped = dropout(layer._cast_input_dtype(x, parts.a.dtype))
         hidden = F.linear(dropped.reshape(rows.shape), a)
 
-    is_mixed = hidden.dtype is not rows.dtype
-    if bias is None or is_mixed:
-        update = torch.addmm(hidden.new_empty(()), hidden, b.T, beta=0, alpha=scaling)
-    else:
-        update = torch.addmm(bias, hidden, b.T, alpha=scaling)
-    # The large product comes last: it hides the add's read, and a checkpoint may stop before it.
-    if is_mixed:
-        y = fusewise.add(F.linear(rows, weight, bias), update, out_dtype=rows.dtype)
-    elif may_have_dispatch_mode():  # Such as selective checkpointing, which may keep `update`.
-        y = update.addmm(rows, weight.T)
-    else:
-        y = update.addmm_(rows, weight.T)
-    return untracked_view(y, (*x.shape[:-1], y.shape[1]))
+    shape = (*x.shape[:-1], weight.shape[0])
+    if hidden.dtype is not rows.dtype:
+        update = _scaled_product(hidden, b.T, scaling).view(shape)
+        return fusewise.add(F.linear(x, weight, bias), update, out_dtype=rows.dtype)
+    if bias is None:
+        # The large product comes last, so that a checkpoint may stop recomputing before it.
+        return _add_product(_scaled_product(hidden, b.T, scaling), rows, weight.T, 1, shape)
+    # The large product may cancel most of the bias, which must not be rounded before that.
+    return _add_product(F.linear(rows, weight, bias), hidden, b.T, scaling, shape)
+
+
+def _takes(x: Any, parts: Adapted) -> bool:
+    return (
+        is_dense_float(x)
+        and x.ndim > 0
+        and not runs_separately(x, parts.weight, parts.bias, parts.a, parts.b)
+        and converts(x.dtype, parts.b.dtype)
+        # Autograd refuses to save such a tensor, but takes the copy that PEFT's cast makes.
+        and not (torch.is_grad_enabled() and x.is_inference())
+    )
+
+
+def _scaled_product(left: Tensor, right: Tensor, scaling: float) -> Tensor:
+    """`mm` has no alpha."""
+    return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scaling)
+
+
+def _add_product(
+    addend: Tensor, left: Tensor, right: Tensor, scaling: float, shape: tuple[int, ...]
+) -> Tensor:
+    """It may overwrite the addend. Like PEFT's, the result is no view, and no one else has it."""
+    if may_have_dispatch_mode():  # Such as selective checkpointing, which keeps products.
+        return addend.addmm(left, right, alpha=scaling).view(shape).clone()
+    return untracked_view(addend.addmm_(left, right, alpha=scaling), shape)
 
 
 def _probe(cls: Any, original: Any) -> None:

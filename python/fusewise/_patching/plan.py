@@ -135,7 +135,8 @@ def _of_lora(layer: nn.Module, settings: Settings) -> Plan:
     except Unsupported as error:
         return Plan(left=(str(error),))
     # A submodule that is being copied too has no state yet.
-    if all(map(vars, layer.modules())) and isinstance(obstacle := lora.adapted(layer), str):
+    has_state = all(map(vars, layer.modules()))
+    if has_state and isinstance(obstacle := lora.adapted(layer), str):
         return Plan(methods, left=(obstacle,))
     return Plan(methods, ("low-rank update",))
 
