@@ -219,6 +219,10 @@ def randomize(model):
             noise = torch.randn(tensor.shape, generator=generator)
             if tensor.ndim > 1:
                 tensor.copy_(noise * max(HIDDEN, tensor.shape[-1]) ** -0.5)
+            elif name.endswith("A_log"):
+                # A state that decays at the initial rates, up to 16, is gone after one token. The
+                # rate's gradient is then mostly rounding error, in the unpatched model too.
+                tensor.copy_(noise * 0.2 - 1)
             else:
                 # Around the initial value, which is 0 for some norms and 1 for others.
                 tensor.copy_(noise * 0.2 + (0 if name.endswith("bias") else tensor))
