@@ -278,6 +278,13 @@ def test_a_block_compiles_to_one_graph(device, family, name):
     assert_same_gradients(found[1], expected[1])
 
 
+def test_a_deprecated_name_in_an_unused_branch_gives_no_warning(diffusers, recwarn):
+    model = diffusers.Transformer2DModel(1, 8, in_channels=8, norm_num_groups=2)
+    recwarn.clear()
+    fusewise.patch(model)
+    assert not recwarn.list
+
+
 def test_a_pipeline_gives_the_same_image(device, diffusers):
     vae = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2, shift_factor=0.1)
     absent = dict.fromkeys(["text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"])

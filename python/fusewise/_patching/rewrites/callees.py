@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Literal, NamedTuple
@@ -63,7 +64,10 @@ def value_at(path: Path, function: FunctionType, self_name: str, module: nn.Modu
         is_property = isinstance(inspect.getattr_static(value, name, None), property)
         if is_property or not isinstance(value, nn.Module | ModuleType):
             return None
-        value = getattr(value, name, None)
+        # The name may be deprecated, and stand in a branch that never runs.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            value = getattr(value, name, None)
     return value
 
 
