@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from model_checks import FusedCalls, assert_close, randn
+from patched_runs import patched
 from tiny_models import HIDDEN, logits, patched_copy, tiny, token_ids
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -100,9 +101,7 @@ def test_frozen_weights_that_only_torch_multiplies(stored, dtype, family):
         return loss, *torch.autograd.grad(loss, model.get_input_embeddings().weight)
 
     model = tiny(family)
-    twin = patched_copy(model)
-    fusewise.patch(twin, keep_logits=False)
-    assert_close(outcome(twin), outcome(model), dtype)
+    assert_close(outcome(patched(model, keep_logits=False)), outcome(model), dtype)
 
 
 def test_a_hook_on_a_module_that_is_never_fused_slows_no_call(monkeypatch):

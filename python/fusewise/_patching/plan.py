@@ -107,12 +107,17 @@ def _through(prepare: Any, original: Any) -> Any:
     return fused
 
 
+def _with_excluded_part(settings: Settings) -> Plan:
+    """For a fusion that would call none of the submodules."""
+    return Plan(left=(f"its {settings.excluded[0]} is excluded",))
+
+
 def _of_experts(module: nn.Module, settings: Settings) -> Plan | None:
     formula = formula_of_method(module, experts.GATE)
     if formula is None or formula.kind != "gate":
         return None
     if settings.excluded:
-        return Plan(left=(f"its {settings.excluded[0]} is excluded",))
+        return _with_excluded_part(settings)
     gate = _method(module, experts.GATE, formula)
     absorbed = [name for name, child in module.named_children() if formula_of_method(child)]
     try:
@@ -128,7 +133,7 @@ def _of_experts(module: nn.Module, settings: Settings) -> Plan | None:
 
 def _of_lora(layer: nn.Module, settings: Settings) -> Plan:
     if settings.excluded:
-        return Plan(left=(f"its {settings.excluded[0]} is excluded",))
+        return _with_excluded_part(settings)
     cls = original_class(type(layer))
     try:
         methods = (lora.fused_forward(cls, cls.forward),)
