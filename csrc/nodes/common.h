@@ -68,6 +68,9 @@ inline Tensor from_rows(const Tensor& rows, const Tensor& like) {
   return at::_unsafe_view_symint(rows, sizes);
 }
 
+// As in ATen's linear, what is saved of a strided batch is a copy.
+inline Tensor as_saved(const Tensor& x) { return x.dim() > 2 ? x.contiguous() : x; }
+
 inline bool is_row_major(const Tensor& weight) { return weight.sym_stride(1) == 1; }
 
 // In the weight's layout, or autograd would copy it.

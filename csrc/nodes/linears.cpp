@@ -53,8 +53,9 @@ struct Linears : torch::autograd::Function<Linears> {
         // Backward may run under an autocast that forward did not.
         of_rows = grad.mm(saved[i]).to(grad.scalar_type());
       }
-      if (ctx->needs_input_grad(1 + i))
+      if (ctx->needs_input_grad(1 + i)) {
         found[1 + i] = weight_gradient(grad, rows, row_major[i] != 0);
+      }
       const size_t b = std::ranges::find(biased, int64_t(i)) - biased.begin();
       if (b < biased.size() && ctx->needs_input_grad(1 + count + b)) {
         found[1 + count + b] = bias_gradient(grad);
@@ -71,9 +72,7 @@ std::vector<Tensor> linears(const Tensor& x, const std::vector<Tensor>& weights,
                             const std::vector<OptionalTensor>& biases,
                             const std::vector<Tensor>& results) {
   const Present present(biases);
-  // As in ATen's linear, what is saved of a strided batch is a copy.
-  const Tensor input = x.dim() > 2 ? x.contiguous() : x;
-  return Linears::apply(input, at::TensorList(weights), present.tensors(),
+  return Linears::apply(as_saved(x), at::TensorList(weights), present.tensors(),
                         Constants<int64_t>{present.places()}, Constants<Tensor>{results});
 }
 

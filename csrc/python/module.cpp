@@ -163,6 +163,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);
   module.def("linears", torch::wrap_pybind_function_no_gil(linears));
+  module.def("low_rank_linear", torch::wrap_pybind_function_no_gil(nodes::low_rank_linear));
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
   module.def("gated_mlp", torch::wrap_pybind_function(gated_mlp));
   module.def("linear_act", torch::wrap_pybind_function(linear_act));

@@ -14,6 +14,16 @@ def fast_call(
 def linears(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], /
 ) -> list[Tensor]: ...
+def low_rank_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dropped: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    scaling: float,
+    /,
+) -> Tensor: ...
 def gated_linear(
     x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: Mapping[str, Any], /
 ) -> Tensor | None: ...

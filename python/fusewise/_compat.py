@@ -103,12 +103,6 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-# A view that autograd takes for a tensor of its own. Nothing else may hold the tensor.
-untracked_view = _find("ops.aten._unsafe_view.default") or Tensor.view
-
-# False only if no `TorchDispatchMode` is at work.
-may_have_dispatch_mode = _find("_C._len_torch_dispatch_stack") or (lambda: True)
-
 # False only if autocast is off for every device. Asking for one device takes several times as long.
 may_autocast = _find("_C._is_any_autocast_enabled") or (lambda: True)
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 
 import pytest
@@ -160,9 +161,55 @@ def test_the_result_is_no_view(device):
     assert_close(model.state_dict(), before)
 
 
-def test_double_backward(device):
-    model, x = patched(lora(device, F64, F64, bias=True)), tokens(device, F64)
-    assert torch.autograd.gradgradcheck(lambda x: model(x).square(), x[0, :2])
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_every_choice_of_what_trains(device, dropout):
+    model, x = lora(device, bias=True, lora_dropout=dropout), tokens(device)
+    twin = patched(model)
+    for trains in list(itertools.product([False, True], repeat=5))[1:]:
+        for each in (model, twin):
+            for tensor, wanted in zip((x, *each.parameters()), trains, strict=True):
+                tensor.requires_grad_(wanted)
+        assert_close(outcome(twin, x), outcome(model, x))
+
+
+def test_it_keeps_no_input_for_a_frozen_first_factor(device):
+    model, x = patched(lora(device)), tokens(device)
+    model[0].lora_A.requires_grad_(False)
+    with saved_storages() as sizes:
+        model(x)
+    assert x.data_ptr() not in sizes
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("of", [torch.square, torch.clone])
+def test_double_backward(device, dropout, of):
+    def second_gradients(model):
+        torch.manual_seed(0)
+        leaves = [tokens(device, F64), *model.parameters()]
+        first = torch.autograd.grad(of(model(leaves[0])).sum(), leaves, create_graph=True)
+        penalty = sum(gradient.square().sum() for gradient in first)
+        return torch.autograd.grad(penalty, leaves, materialize_grads=True)
+
+    model = lora(device, F64, F64, bias=True, lora_dropout=dropout).requires_grad_()
+    assert_close(second_gradients(patched(model)), second_gradients(model))
+
+
+def test_backward_under_an_autocast_that_forward_was_not(device):
+    model, x = lora(device), tokens(device)
+    expected = outcome(model, x)
+    twin = patched(model)
+    with torch.autocast(device, BF16):
+        found = outcome(twin, x, torch.autocast(device, enabled=False)(twin))
+    assert_close(found, expected, BF16)
+
+
+def test_a_batch_of_gradients():
+    model, x, grads = lora(), tokens(), randn(3, 2, 5, OUTPUTS)
+    found, expected = (
+        torch.autograd.grad(m(x), (x, *m[0].lora_B.parameters()), grads, is_grads_batched=True)
+        for m in (patched(model), model)
+    )
+    assert_close(found, expected)
 
 
 def _keeping_products():
@@ -278,6 +325,20 @@ def test_compiled():
     model = lora()
     compiled = torch.compile(patched(model), fullgraph=True, backend="aot_eager")
     assert_close(outcome(compiled, tokens()), outcome(model, tokens()))
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_compiled_autograd(dropout):
+    torch.compiler.reset()
+    model, x = lora(lora_dropout=dropout), tokens()
+    twin = patched(model)
+    torch.manual_seed(0)
+    y = twin(x)
+    compiler = torch.compile(backend="aot_eager", fullgraph=True)
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        found = outcome(twin, x, lambda _: y)
+    assert_close(found, outcome(model, x))
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ class GateEpilogue {
     });
   }
 
-  // What the form fixes becomes a constant. A branch for each element would take five times as
+  // What the form fixes becomes a constant. A branch for each element would take 1.45 times as
   // long, since no other warp runs while this one waits for a result.
   template <GateForm kForm>
   FUSEWISE_INLINE Options<float> options_of() const {

@@ -152,8 +152,9 @@ class LossBackward final : public Op {
         0, logits.sym_sizes(), dense_strides(logits.sym_sizes(), row_major(logits.dim())),
         logits.scalar_type());
     if (!context.computes()) return {gradient};
-    if (gradient.size(-1) > 1 && gradient.stride(-1) != 1)
+    if (gradient.size(-1) > 1 && gradient.stride(-1) != 1) {
       fail(call, "out has strided rows, but must have dense ones");
+    }
     const ScalarType dtype = compute_dtype(logits);
     loss.run(context, any_gradient(call).to(dtype), statistics.to(dtype).contiguous(), gradient);
     return {gradient};

@@ -13,16 +13,18 @@ from torch import Tensor, nn
 
 import fusewise
 
-from .._compat import may_have_dispatch_mode, parameters_of, submodule, untracked_view
-from .._products.common import autocast, autocasts, runs_separately
+from .._compat import parameters_of, submodule, submodules_of
+from .._extension import low_rank_linear_node
+from .._products.common import autocast, runs_separately
 from .._submodules import does_nothing, has_hooks, is_stock_linear, weights_without_bias
 from .operands import converts, is_dense_float, is_number
 from .pins import pin
 from .probe import WIDTH, Samples, compare, probing
 from .subclass import Method
 
+_BY_ADAPTER = ("lora_A", "lora_B", "lora_dropout")
 _KNOWN = {
-    *("base_layer", "lora_A", "lora_B", "lora_dropout", "scaling", "lora_variant"),
+    *("base_layer", *_BY_ADAPTER, "scaling", "lora_variant"),
     *("active_adapters", "disable_adapters", "merged", "unmerge"),
     *("_cast_input_dtype", "cast_input_dtype_enabled"),
     # Of a call that names an adapter for each sample.
@@ -47,7 +49,7 @@ def adapted(layer: Any) -> Adapted | str:
     """What the layer computes with at present, or why its own code must run."""
     if layer.disable_adapters or layer.merged:
         return "its adapters are disabled or merged"
-    all_a, all_b = submodule(layer, "lora_A"), submodule(layer, "lora_B")
+    all_a, all_b, dropouts = [submodules_of(submodule(layer, name)) for name in _BY_ADAPTER]
     names = [name for name in layer.active_adapters if name in all_a]
     if len(names) != 1:
         return "it has no active adapter, or several"
@@ -57,7 +59,7 @@ def adapted(layer: Any) -> Adapted | str:
     factors, scaling = weights_without_bias((all_a[name], all_b[name])), layer.scaling[name]
     if factors is None or name in layer.lora_variant or not is_number(scaling):
         return "its adapter has hooks, a bias or a tensor as its scaling, or is a variant like DoRA"
-    dropout = submodule(layer, "lora_dropout")[name]
+    dropout = dropouts[name]
     # Not in place, since it runs before the base layer here.
     is_stock = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.inplace)
     if not is_stock or has_hooks(dropout):
@@ -74,7 +76,7 @@ def fused_forward(cls: Any, original: Any) -> Method:
         _probe(cls, original)
 
     def forward(layer: Any, /, *args: Any, **keywords: Any) -> Any:
-        # A compiler fuses the original better, since it would copy what is added to in place.
+        # A compiler cannot trace the node, and fuses the original.
         is_ours = len(args) == 1 and not keywords and not torch.compiler.is_compiling()
         result = _run(layer, args[0]) if is_ours else None
         return original(layer, *args, **keywords) if result is None else result
@@ -87,25 +89,18 @@ def _run(layer: Any, x: Any) -> Tensor | None:
     if isinstance(parts, str) or not _takes(x, parts):
         return None
     weight, bias, dropout, a, b, scaling = parts
-    rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    if autocasts(x):
-        rows, weight, bias, a, b = map(autocast, (rows, weight, bias, a, b))
-    if rows.dtype is a.dtype and does_nothing(dropout):
-        hidden = F.linear(rows, a)
-    else:
-        # In PEFT's dtype, on which a GPU's random numbers depend.
-        dropped = dropout(layer._cast_input_dtype(x, parts.a.dtype))
-        hidden = F.linear(dropped.reshape(rows.shape), a)
+    cast, weight, bias, a, b = autocast(x, weight, bias, a, b)
+    if cast.dtype is a.dtype and does_nothing(dropout):
+        return low_rank_linear_node(cast, weight, bias, None, a, b, scaling)
+    # In PEFT's dtype, on which a GPU's random numbers depend.
+    (dropped,) = autocast(dropout(layer._cast_input_dtype(x, parts.a.dtype)))
+    if cast.dtype is a.dtype:
+        return low_rank_linear_node(cast, weight, bias, dropped, a, b, scaling)
 
-    shape = (*x.shape[:-1], weight.shape[0])
-    if hidden.dtype is not rows.dtype:
-        update = _scaled_product(hidden, b.T, scaling).view(shape)
-        return fusewise.add(F.linear(x, weight, bias), update, out_dtype=rows.dtype)
-    if bias is None:
-        # The large product comes last, so that a checkpoint may stop recomputing before it.
-        return _add_product(_scaled_product(hidden, b.T, scaling), rows, weight.T, 1, shape)
-    # The large product may cancel most of the bias, which must not be rounded before that.
-    return _add_product(F.linear(rows, weight, bias), hidden, b.T, scaling, shape)
+    base, hidden = F.linear(cast, weight, bias), F.linear(dropped, a)
+    rows = hidden.reshape(x.shape[:-1].numel(), len(a))
+    update = torch.addmm(rows.new_empty(()), rows, b.T, beta=0, alpha=scaling)
+    return fusewise.add(base, update.view(base.shape), out_dtype=base.dtype)
 
 
 def _takes(x: Any, parts: Adapted) -> bool:
@@ -117,20 +112,6 @@ def _takes(x: Any, parts: Adapted) -> bool:
         # Autograd refuses to save such a tensor, but takes the copy that PEFT's cast makes.
         and not (torch.is_grad_enabled() and x.is_inference())
     )
-
-
-def _scaled_product(left: Tensor, right: Tensor, scaling: float) -> Tensor:
-    """`mm` has no alpha."""
-    return torch.addmm(left.new_empty(()), left, right, beta=0, alpha=scaling)
-
-
-def _add_product(
-    addend: Tensor, left: Tensor, right: Tensor, scaling: float, shape: tuple[int, ...]
-) -> Tensor:
-    """It may overwrite the addend. Like PEFT's, the result is no view, and no one else has it."""
-    if may_have_dispatch_mode():  # Such as selective checkpointing, which keeps products.
-        return addend.addmm(left, right, alpha=scaling).view(shape).clone()
-    return untracked_view(addend.addmm_(left, right, alpha=scaling), shape)
 
 
 def _probe(cls: Any, original: Any) -> None:

@@ -13,6 +13,7 @@ from .._ops.unfused import is_unfused, switch
 _HAS_CUDA = build_info()["cuda"] is not None
 STOCK_TENSORS = (Tensor, torch.nn.Parameter)
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_CASTABLE = FLOAT_DTYPES[:3]
 
 
 def needs_plain_autograd() -> bool:
@@ -44,11 +45,15 @@ def autocasts(tensor: Tensor) -> bool:
     return available and torch.is_autocast_enabled(device.type)
 
 
-def autocast(tensor: Any) -> Any:
-    """An operand as autocast would hand it to `F.linear`."""
-    if tensor is None or tensor.dtype not in FLOAT_DTYPES[:3] or not autocasts(tensor):
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+def autocast(*operands: Any) -> Sequence[Any]:
+    """As autocast would hand them to `F.linear`. They are None, or on the device of the first."""
+    if not autocasts(operands[0]):
+        return operands
+    dtype = torch.get_autocast_dtype(operands[0].device.type)
+    return [
+        t.to(dtype) if t is not None and t.dtype is not dtype and t.dtype in _CASTABLE else t
+        for t in operands
+    ]
 
 
 class Checks:

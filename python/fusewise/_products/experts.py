@@ -45,8 +45,7 @@ def gated_experts(
         {"x": x, "indices": indices, "weights": weights, "gate_up": gate_up, "down": down},
         {"gate_up_bias": gate_up_bias, "down_bias": down_bias},
     )
-    x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
-    gate_up_bias, down_bias = autocast(gate_up_bias), autocast(down_bias)
+    x, gate_up, down, gate_up_bias, down_bias = autocast(x, gate_up, down, gate_up_bias, down_bias)
     check.floats(x=x, gate_up=gate_up, down=down, gate_up_bias=gate_up_bias, down_bias=down_bias)
     check.floats(weights=weights)
     check.indices("indices", indices)

@@ -42,8 +42,7 @@ def unchecked_gated_mlp(
     is_dense = x.layout is torch.strided and not x.is_nested and x.ndim > 0
     if not is_dense or runs_separately(*operands):
         return _composed(*operands, options)
-    if autocasts(x):
-        x, gate_weight, up_weight, down_weight = map(autocast, operands)
+    x, gate_weight, up_weight, down_weight = autocast(*operands)
     if torch.compiler.is_compiling():
         has_ops = may_have_epilogue(x) and options.get("out_dtype") is None
         route = compiled_gated_mlp if has_ops else _composed

@@ -83,7 +83,7 @@ def _checked(
     if not (0 < beta < float("inf") if act == "swish" else beta == 1):
         check.fail("beta", beta, "positive and finite for 'swish', and 1 for any other act")
     check.tensors({"x": x, "weight": weight}, {"bias": bias})
-    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    x, weight, bias = autocast(x, weight, bias)
     check.floats(x=x, weight=weight, bias=bias)
     if x.ndim == 0:
         check.fail("x", "0-d", "at least 1-d")

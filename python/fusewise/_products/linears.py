@@ -11,5 +11,6 @@ from .common import autocast, autocasts
 def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
     """Only for eager mode: ask `runs_separately` first."""
     if autocasts(x):
-        x, weights, biases = autocast(x), [*map(autocast, weights)], [*map(autocast, biases)]
+        x, *cast = autocast(x, *weights, *biases)
+        weights, biases = cast[: len(weights)], cast[len(weights) :]
     return linears_node(x, weights, biases)

@@ -45,7 +45,7 @@ def linear_cross_entropy(
         check_constant("linear_cross_entropy", name, option)
     check = Checks("linear_cross_entropy")
     check.tensors({"x": x, "weight": weight, "target": target}, {"bias": bias})
-    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
+    x, weight, bias = autocast(x, weight, bias)
     check.floats(x=x, weight=weight, bias=bias)
     check.indices("target", target)
     if x.ndim == 0:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 import fusewise
 
-from ..._products.common import autocast, autocasts
+from ..._products.common import autocast
 from ..._products.linear_act import in_epilogue
 from ..formulas.activations import ONLY_IN_GATES
 from ..formulas.neighbours import Projected
@@ -79,7 +79,7 @@ def activate_later(
 ) -> Any:
     if isinstance(z, Projected) and z.bias is not None:
         # Autocast decides the product's dtype, and for some activations the result's.
-        x, weight, bias = map(autocast, z) if autocasts(z.x) else (z.x, z.weight, z.bias)
+        x, weight, bias = autocast(*z)
         like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
         call = prepare(activation, like, *args, **keywords)
         if call is not None and bias.dtype is x.dtype:
