@@ -109,3 +109,8 @@ def test_a_weight_that_changes_between_the_projections():
 )
 def test_an_assignment_that_changes_a_later_projection(change):
     assert_same(block(f"b = self.b\nq = self.a(x)\n{change}\nreturn q, self.b(x)"))
+
+
+def test_an_activation_that_depends_on_the_width_of_the_projection():
+    before = "def act(h):\n    return F.silu(h) if h.shape[-1] == 16 else F.gelu(h)"
+    assert assert_same(block("return act(self.packed(x))", before)) == {"bias_act": 1}

@@ -23,6 +23,7 @@ from . import (
     loss,
     mlps,
     modulation,
+    passing,
     projections,
     releases,
     residuals,
@@ -42,6 +43,7 @@ _PATTERNS = (
     functions,
     projections,
     unbinding,
+    passing,
     delegates,
     releases,
 )

@@ -37,7 +37,8 @@ def rewrite(body: Body) -> None:
                 body.replace(origin, project_later, projection.prepare, origin.func, origin.args[0])
                 down, dropouts = consumers.get(call, (None, []))
                 waits = down is not None and not _feeds_activation(body, down)
-                args = activation.prepare, call.func, *call.args
+                inspects = activation.formula is None or activation.formula.inspects_data
+                args = activation.prepare, inspects, call.func, *call.args
                 helper = activate_later if waits else activate
                 body.replace(call, helper, *args, keywords=call.keywords)
                 body.note(call, "linear_act", activation, projection._replace(formula=None))
@@ -75,12 +76,12 @@ def project_later(prepare: Prepare, projection: Any, x: Any) -> Any:
 
 
 def activate_later(
-    prepare: Prepare, activation: Any, z: Any, /, *args: Any, **keywords: Any
+    prepare: Prepare, inspects_data: bool, activation: Any, z: Any, /, *args: Any, **keywords: Any
 ) -> Any:
     if isinstance(z, Projected) and z.bias is not None:
         # Autocast decides the product's dtype, and for some activations the result's.
         x, weight, bias = autocast(*z)
-        like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0])
+        like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0]) if inspects_data else x
         call = prepare(activation, like, *args, **keywords)
         if call is not None and bias.dtype is x.dtype:
             if call.dtype is x.dtype:

@@ -1,9 +1,10 @@
-"""Stand-ins that can pass through a dropout which does nothing."""
+"""Dropouts that do nothing, and the stand-ins that can pass through them."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 import fusewise
 
@@ -11,6 +12,7 @@ from ..._options import Act
 from ..._products.linear_act import unchecked_linear_act
 from ..._submodules import does_nothing
 from ..formulas.neighbours import Scaled
+from .body import Body
 
 
 class Gated(NamedTuple):
@@ -44,7 +46,16 @@ class Activated(NamedTuple):
         return unchecked_linear_act(*self)
 
 
+def rewrite(body: Body) -> None:
+    """Calling a dropout that does nothing takes as long as launching a kernel."""
+    if any(site.op for site in body.sites):
+        for call, _ in list(body.calls("dropout")):
+            body.replace(call, pass_through, call.func, call.args[0])
+
+
 def pass_through(dropout: Any, x: Any) -> Any:
     if isinstance(x, (Gated, Activated, Scaled)):
         return x if does_nothing(dropout) else dropout(x.run())
-    return dropout(x)
+    # A tracer must see the dropout, since its graph may be switched to training.
+    is_skipped = type(x) is Tensor and not is_dynamo_compiling() and does_nothing(dropout)
+    return x if is_skipped else dropout(x)

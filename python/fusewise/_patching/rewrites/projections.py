@@ -68,6 +68,8 @@ class SharedInput:
     def project(self, projection: Any, x: Any) -> Any:
         if self._names and torch.is_grad_enabled() and not is_compiling():
             self._project_all(x)
+            if self._ready and self._ready[-1][0] is projection:  # Nothing can have changed yet.
+                return self._ready.pop()[2]
         if self._input is not None and self._ready:
             (expected, state, y), (source, version) = self._ready.pop(), self._input
             is_same = projection is expected and x is source and version_of(x) == version

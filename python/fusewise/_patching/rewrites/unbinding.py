@@ -5,6 +5,7 @@ memory. Cut in the order of memory, the same views need only the stack.
 """
 
 import ast
+import functools
 from typing import Any
 
 import torch
@@ -33,7 +34,13 @@ def unbind(packed: Any) -> Any:
     trains = is_dense_float(packed) and packed.requires_grad and packed.ndim > 0
     if not trains or torch.compiler.is_compiling():
         return packed.unbind(0)
-    order = sorted(range(packed.ndim), key=packed.stride().__getitem__, reverse=True)
+    order, back = _permutations(packed.stride())
+    return tuple([part.permute(back) for part in packed.permute(order).unbind(order.index(0))])
+
+
+@functools.lru_cache
+def _permutations(strides: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """Into the order of memory, and for each part out of it."""
+    order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
     others = [dim for dim in order if dim != 0]
-    back = sorted(range(len(others)), key=others.__getitem__)
-    return tuple(part.permute(back) for part in packed.permute(order).unbind(order.index(0)))
+    return order, sorted(range(len(others)), key=others.__getitem__)
