@@ -39,10 +39,10 @@ OptionalTensor linear_act(const Tensor& x, const Tensor& weight, const Tensor& b
                           const Gate& gate, const OptionalTensor& down,
                           const OptionalTensor& down_bias);
 
-// LoRA: linear(x, weight, bias) + scaling * linear(linear(dropped, a), b). `dropped` is x after a
-// dropout, if there is one. All operands have one dtype.
-Tensor low_rank_linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                       const OptionalTensor& dropped, const Tensor& a, const Tensor& b,
+// LoRA: linear(input, weight, bias) + scaling * linear(linear(dropped_input, a), b). Without a
+// dropout, a gets the input itself. All operands have one dtype.
+Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                       const OptionalTensor& dropped_input, const Tensor& a, const Tensor& b,
                        double scaling);
 
 // The norm of x, and x itself for the residual path. The norm's backward adds the two gradients.

@@ -19,9 +19,10 @@ from ._options import GateOptions
 from ._products.common import FLOAT_DTYPES, STOCK_TENSORS
 from ._products.gated_linear import unchecked_gated_linear
 
-# Some LoRA loaders replace the forward of the class itself, before or after this import.
-_TORCHS_FORWARD = (
-    nn.Linear.forward if nn.Linear.forward.__module__ == nn.Linear.__module__ else None
+# LoRA loaders and Monte Carlo dropout may replace a class's forward, before or after this import.
+_LINEAR, _DROPOUT, _IDENTITY = (
+    cls.forward if cls.forward.__module__ == cls.__module__ else None
+    for cls in (nn.Linear, nn.Dropout, nn.Identity)
 )
 
 
@@ -54,7 +55,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_stock_linear(module: nn.Module) -> bool:
     """Not wrapped, hooked, sparse or quantised, be it with a tensor subclass or a float8 weight."""
-    if type(module) is not nn.Linear or nn.Linear.forward is not _TORCHS_FORWARD:
+    if type(module) is not nn.Linear or nn.Linear.forward is not _LINEAR:
         return False
     parameters = parameters_of(module)
     weight: Any = parameters.get("weight")
@@ -81,9 +82,11 @@ def weights_without_bias(projections: tuple[Any, ...]) -> list[Tensor] | None:
 
 
 def does_nothing(module: nn.Module) -> bool:
-    if type(module) is nn.Dropout:
+    if type(module) is nn.Dropout and nn.Dropout.forward is _DROPOUT:
         return not (module.training and module.p > 0) and not has_hooks(module)
-    return type(module) is nn.Identity and not has_hooks(module)
+    return (
+        type(module) is nn.Identity and nn.Identity.forward is _IDENTITY and not has_hooks(module)
+    )
 
 
 def project(projection: Any, x: Tensor) -> Tensor:

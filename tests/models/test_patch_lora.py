@@ -10,8 +10,9 @@ import torch
 from model_checks import assert_close, randn, results_and_gradients, saved_storages
 from patched_runs import patched
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from torch.utils.flop_counter import FlopCounterMode
 from written import Ops, load
 
 import fusewise
@@ -234,14 +235,59 @@ def test_checkpointing_with_a_change_in_place(device, options, bias):
 
 
 def test_a_checkpoint_does_not_repeat_the_last_large_product():
-    def operations(model):
+    def recomputes(model):
         y = checkpoint(model, tokens(), use_reentrant=False)
-        with FlopCounterMode(display=False) as counter:
+        with torch.profiler.profile(record_shapes=True, acc_events=True) as profile:
             y.sum().backward()
-        return counter.get_total_flops()
+        products = (event for event in profile.events() if "mm" in event.name)
+        return any([INPUTS, OUTPUTS] in event.input_shapes for event in products)
 
     model = lora()
-    assert operations(model) - operations(patched(model)) >= 2 * 10 * OUTPUTS * (INPUTS - RANK)
+    assert recomputes(model) and not recomputes(patched(model))
+
+
+def test_a_mode_that_sees_only_a_checkpoints_forward():
+    model, x = lora().append(nn.Tanh()), tokens()
+    twin = patched(model)
+
+    def watched(x):
+        with Ops():
+            return checkpoint(twin, x, use_reentrant=False)
+
+    assert_close(outcome(twin, x, watched), outcome(model, x))
+
+
+@pytest.mark.parametrize(
+    "keeps",
+    [lambda op: op.is_view, lambda op: not any(name in str(op) for name in ("empty", "tanh"))],
+    ids=["views", "nearly all"],
+)
+@pytest.mark.parametrize("bias", [False, True])
+def test_any_policy_of_selective_checkpointing(keeps, bias):
+    model, x = lora(bias=bias).append(nn.Tanh()), tokens()
+    twin = patched(model)
+    contexts = functools.partial(
+        create_selective_checkpoint_contexts, lambda _, op, *args, **keywords: keeps(op)
+    )
+    call = functools.partial(checkpoint, twin, use_reentrant=False, context_fn=contexts)
+    assert_close(outcome(twin, x, call), outcome(model, x))
+
+
+def test_a_hook_that_keeps_saved_tensors_makes_no_cycle():
+    x = 2 * tokens()
+    storage = StorageWeakRef(x.untyped_storage())
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+        patched(lora())(x)
+    del x
+    assert storage.expired()
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_traced_graph_can_be_differentiated(pre_dispatch):
+    model, x = lora(bias=True), tokens()
+    twin = patched(model)
+    graph = make_fx(twin, pre_dispatch=pre_dispatch)(x)
+    assert_close(outcome(twin, x, graph), outcome(model, x))
 
 
 def _second_adapter(model):

@@ -33,6 +33,11 @@ def test_a_change_after_patch(change):
     assert assert_same(block(BODY), then=change)["gelu"] == 1
 
 
+@pytest.mark.parametrize("cls", [nn.Dropout, nn.Identity])
+def test_a_class_with_another_forward(cls, monkeypatch):
+    assert_same(block(BODY), then=lambda _: monkeypatch.setattr(cls, "forward", lambda _, x: 2 * x))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_graph_keeps_it(strict):
     module = block(BODY, drop=nn.Dropout(0.5)).eval()

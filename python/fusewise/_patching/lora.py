@@ -90,11 +90,13 @@ def _run(layer: Any, x: Any) -> Tensor | None:
         return None
     weight, bias, dropout, a, b, scaling = parts
     cast, weight, bias, a, b = autocast(x, weight, bias, a, b)
-    if cast.dtype is a.dtype and does_nothing(dropout):
+    # The node takes one dtype, and would keep the input, which a frozen `a` is meant to avoid.
+    is_one_node = cast.dtype is a.dtype and (a.requires_grad or not b.requires_grad)
+    if is_one_node and does_nothing(dropout):
         return low_rank_linear_node(cast, weight, bias, None, a, b, scaling)
     # In PEFT's dtype, on which a GPU's random numbers depend.
     (dropped,) = autocast(dropout(layer._cast_input_dtype(x, parts.a.dtype)))
-    if cast.dtype is a.dtype:
+    if is_one_node:
         return low_rank_linear_node(cast, weight, bias, dropped, a, b, scaling)
 
     base, hidden = F.linear(cast, weight, bias), F.linear(dropped, a)

@@ -81,6 +81,7 @@ def activate_later(
     if isinstance(z, Projected) and z.bias is not None:
         # Autocast decides the product's dtype, and for some activations the result's.
         x, weight, bias = autocast(*z)
+        # Unless the formula inspects its operand, x will do, although it has another width.
         like = x.new_empty(()).expand(*x.shape[:-1], weight.shape[0]) if inspects_data else x
         call = prepare(activation, like, *args, **keywords)
         if call is not None and bias.dtype is x.dtype:

@@ -56,6 +56,6 @@ def rewrite(body: Body) -> None:
 def pass_through(dropout: Any, x: Any) -> Any:
     if isinstance(x, (Gated, Activated, Scaled)):
         return x if does_nothing(dropout) else dropout(x.run())
-    # A tracer must see the dropout, since its graph may be switched to training.
+    # An exported graph must keep the dropout, since it may be switched to training.
     is_skipped = type(x) is Tensor and not is_dynamo_compiling() and does_nothing(dropout)
     return x if is_skipped else dropout(x)
