@@ -32,6 +32,8 @@ class Runner:
         environment |= {
             "TORCHINDUCTOR_CACHE_DIR": str(cache),
             "TRITON_CACHE_DIR": str(cache / "triton"),
+            # Otherwise the profiler stays attached, and slows each launch of the later workloads.
+            "TEARDOWN_CUPTI": "1",
             "TRANSFORMERS_VERBOSITY": "error",
             "DIFFUSERS_VERBOSITY": "error",
         }
