@@ -53,6 +53,11 @@ def has_hooks(module: nn.Module) -> bool:
     return hooked
 
 
+def runs(module: Any, cls: type[nn.Module], forward: Any) -> bool:
+    """Whether a call of the module would run this forward, and nothing else."""
+    return type(module) is cls and cls.forward is forward and not has_hooks(module)
+
+
 def is_stock_linear(module: nn.Module) -> bool:
     """Not wrapped, hooked, sparse or quantised, be it with a tensor subclass or a float8 weight."""
     if type(module) is not nn.Linear or nn.Linear.forward is not _LINEAR:
@@ -82,11 +87,9 @@ def weights_without_bias(projections: tuple[Any, ...]) -> list[Tensor] | None:
 
 
 def does_nothing(module: nn.Module) -> bool:
-    if type(module) is nn.Dropout and nn.Dropout.forward is _DROPOUT:
-        return not (module.training and module.p > 0) and not has_hooks(module)
-    return (
-        type(module) is nn.Identity and nn.Identity.forward is _IDENTITY and not has_hooks(module)
-    )
+    if type(module) is nn.Dropout:
+        return not (module.training and module.p > 0) and runs(module, nn.Dropout, _DROPOUT)
+    return runs(module, nn.Identity, _IDENTITY)
 
 
 def project(projection: Any, x: Tensor) -> Tensor:

@@ -195,6 +195,11 @@ def test_double_backward(device, dropout, of):
     assert_close(second_gradients(patched(model)), second_gradients(model))
 
 
+def test_double_backward_against_finite_differences(device):
+    model, x = patched(lora(device, F64, F64, bias=True)), tokens(device, F64)
+    assert torch.autograd.gradgradcheck(lambda x: model(x).square(), x[0, :2])
+
+
 def test_backward_under_an_autocast_that_forward_was_not(device):
     model, x = lora(device), tokens(device)
     expected = outcome(model, x)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..._submodules import has_hooks
+from ..._submodules import runs
 from ..source import Unsupported, definition_of
 from ..subclass import original_class
 from . import vocabulary
@@ -95,11 +95,6 @@ def _is_partial(value: Any, function: Any, keywords: tuple[tuple[str, Any], ...]
 
 def is_method(value: Any, function: Any) -> bool:
     return isinstance(value, MethodType) and value.__func__ is function
-
-
-def runs(module: Any, cls: type[nn.Module], forward: Any) -> bool:
-    """Whether a call of the module would run this forward, and nothing else."""
-    return type(module) is cls and cls.forward is forward and not has_hooks(module)
 
 
 class Reader:

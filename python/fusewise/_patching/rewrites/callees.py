@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..._compat import parameters_of
-from ..._submodules import has_hooks, is_stock_linear
+from ..._submodules import has_hooks, is_stock_linear, runs
 from ..formulas import Formula, Kind, formula_of_function, formula_of_method, neighbours
 from ..formulas.neighbours import Projected
-from ..formulas.reader import is_method, runs
+from ..formulas.reader import is_method
 from ..probe import probe
 from ..source import Unsupported
 from ..subclass import original_class
