@@ -10,6 +10,7 @@ import fusewise
 
 from ..._options import Act
 from ..operands import converts, is_number
+from ..stamps import Stamp
 from .pattern import Found, OpCall, Pattern, prepare
 from .terms import Term
 
@@ -36,6 +37,7 @@ class Activation(NamedTuple):
     beta: float
     dtype: torch.dtype
     in_place: bool
+    stamp: Stamp = ()
 
     def run(self) -> Tensor:
         if self.name == "gelu_tanh":

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..operands import broadcasts_to, converts, is_dense_float
+from ..stamps import Stamp, check_unchanged
 from .pattern import Found, OpCall, Pattern, prepare
 from .terms import Term, term
 
@@ -15,6 +16,11 @@ class Normed(NamedTuple):
     """The result of an RMSNorm that has not run yet, so that `rope` can take it over."""
 
     norm: OpCall
+    stamp: Stamp
+
+    def take(self) -> OpCall:
+        check_unchanged(self.stamp, "rms_norm")
+        return self.norm
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,8 +45,8 @@ class Normed(NamedTuple):
     def transpose(self, first: int, second: int) -> "Normed | Tensor":
         name, x, operands, options = self.norm
         if first in (-1, x.ndim - 1) or second in (-1, x.ndim - 1):
-            return self.norm.run().transpose(first, second)
-        return Normed(OpCall(name, x.transpose(first, second), operands, options))
+            return self.take().run().transpose(first, second)
+        return Normed(OpCall(name, x.transpose(first, second), operands, options), self.stamp)
 
 
 def _takes(x: Any) -> bool:
@@ -49,7 +55,7 @@ def _takes(x: Any) -> bool:
 
 def _rope(x: Any, cos: Any, sin: Any, width: Any, interleaved: bool, dtype: Any) -> OpCall | None:
     """`width` is the number of columns that turn, if not all do."""
-    norm = x.norm if isinstance(x, Normed) else None
+    norm = x.take() if isinstance(x, Normed) else None
     x = x if norm is None else norm.x
     if not (is_dense_float(cos) and is_dense_float(sin)):
         return None

@@ -106,9 +106,8 @@ class Body:
             match origin:
                 case ast.Call(ast.Attribute(viewed, method)) if method in VIEW_METHODS:
                     found = self.makers(viewed)
-                # These may return their input.
-                case ast.Call(callee, [given]) if self._role(callee) in ("dropout", "activation"):
-                    found = self.makers(given)
+                case ast.Call(callee, given, keywords) if self._may_return_input(callee):
+                    found = self.makers(given[0]) if len(given) == 1 and not keywords else []
                 case _ if isinstance(origin, ast.BinOp) or self.calls_submodule(origin):
                     found = [origin]
                 case _:
@@ -117,6 +116,12 @@ class Body:
                 return []
             makers += found
         return makers
+
+    def _may_return_input(self, function: ast.expr) -> bool:
+        callee = self._callees.get(path_of(function))
+        return callee is not None and (
+            callee.may_return_input or callee.role in ("dropout", "activation")
+        )
 
     def _role(self, function: ast.expr) -> Role | None:
         callee = self._callees.get(path_of(function))

@@ -47,6 +47,8 @@ class Callee(NamedTuple):
     formula: Formula | None = None
     prepare: Prepare | None = None
     has_bias: bool = False
+    may_return_input: bool = False
+    """Assumed of an unknown submodule that has no weights, such as a stochastic depth."""
     sites: tuple[Site, ...] = ()
     """Those inside a delegate: a function that is handed the module, and is rewritten too."""
 
@@ -129,7 +131,7 @@ def _known(formula: Formula, prepare: Prepare) -> Callee | None:
 def _submodule(module: nn.Module, name: str) -> Callee:
     cls: Any = type(module)
     if not vars(module):  # It is being copied too, and has no state yet.
-        return Callee("other", cls.__name__, name)
+        return Callee("other", cls.__name__, name, may_return_input=True)
 
     # Only where it matters: once `has_hooks` has found one, each of its calls takes longer.
     def hooks() -> str | None:
@@ -147,7 +149,16 @@ def _submodule(module: nn.Module, name: str) -> Callee:
             op, _ = probe(module, formula)
             prepare = _of_module(cls, cls.forward, formula)
             return Callee(formula.kind, op, name, hooks(), formula, prepare, has_bias)
-    return Callee("other", original_class(cls).__name__, name)
+    has_none = not _has_weights(module)
+    return Callee("other", original_class(cls).__name__, name, may_return_input=has_none)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    """`module.parameters()` would fail on a part that is still being copied."""
+    return bool(vars(module)) and (
+        any(parameter is not None for parameter in parameters_of(module).values())
+        or any(map(_has_weights, module.children()))
+    )
 
 
 def projected(linear: Any, x: Tensor) -> Projected | None:

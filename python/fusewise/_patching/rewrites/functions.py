@@ -10,6 +10,7 @@ from typing import Any
 from ..formulas.activations import ONLY_IN_GATES
 from ..formulas.rotary import Normed
 from ..operands import shares_memory
+from ..stamps import stamp_of
 from .body import Body
 from .callees import Callee, Prepare
 
@@ -58,11 +59,11 @@ def norm_later(prepare: Prepare, exposed: Any, norm: Any, /, *args: Any, **keywo
     call = prepare(norm, *args, **keywords)
     if call is None or call.name != "rms_norm" or shares_memory(call.x, exposed):
         return norm(*args, **keywords)
-    return Normed(call)
+    return Normed(call, stamp_of(call.x, *call.operands))
 
 
 def run(prepare: Prepare, function: Any, /, *args: Any, **keywords: Any) -> Any:
     call = prepare(function, *args, **keywords)
     if call is None or getattr(call, "in_place", False):
-        return function(*[a.norm.run() if isinstance(a, Normed) else a for a in args], **keywords)
+        return function(*[a.take().run() if isinstance(a, Normed) else a for a in args], **keywords)
     return call.run()

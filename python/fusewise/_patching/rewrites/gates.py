@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._submodules import gate_and_project
 from ..formulas.activations import ONLY_IN_GATES, Activation
 from ..operands import broadcasts_to, converts, is_dense_float, promoted, shares_memory
+from ..stamps import check_unchanged, stamp_of
 from .body import Body, State
 from .callees import Callee, Prepare, Site
 from .flow import Binding
@@ -137,7 +138,7 @@ def activate_later(
     call = prepare(activation, *args, **keys)
     if call is None or (call.in_place and not may_overwrite) or shares_memory(call.x, exposed):
         return activation(*args, **keys)
-    return call
+    return call._replace(stamp=stamp_of(call.x))
 
 
 def gate_later(left: Any, right: Any, halves: Halves | None) -> Any:
@@ -148,6 +149,7 @@ def gate_later(left: Any, right: Any, halves: Halves | None) -> Any:
     if not (is_left or isinstance(right, Activation)):
         return left * right
     activation, up = (left, right) if is_left else (right, left)
+    check_unchanged(activation.stamp, activation.name)
     if not _can_gate(activation.x, up):
         return activation.run() * up if is_left else up * activation.run()
     dtype = promoted(activation.dtype, up.dtype)
