@@ -119,9 +119,7 @@ class Body:
 
     def _may_return_input(self, function: ast.expr) -> bool:
         callee = self._callees.get(path_of(function))
-        return callee is not None and (
-            callee.may_return_input or callee.role in ("dropout", "activation")
-        )
+        return callee is not None and callee.may_return_input
 
     def _role(self, function: ast.expr) -> Role | None:
         callee = self._callees.get(path_of(function))

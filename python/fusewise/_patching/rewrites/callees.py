@@ -47,10 +47,14 @@ class Callee(NamedTuple):
     formula: Formula | None = None
     prepare: Prepare | None = None
     has_bias: bool = False
-    may_return_input: bool = False
-    """Assumed of an unknown submodule that has no weights, such as a stochastic depth."""
+    is_weightless: bool = False
+    """Set for an unknown submodule that has no weights, such as a stochastic depth."""
     sites: tuple[Site, ...] = ()
     """Those inside a delegate: a function that is handed the module, and is rewritten too."""
+
+    @property
+    def may_return_input(self) -> bool:
+        return self.is_weightless or self.role in ("dropout", "activation")
 
 
 def value_at(path: Path, function: FunctionType, self_name: str, module: nn.Module) -> Any:
@@ -131,7 +135,7 @@ def _known(formula: Formula, prepare: Prepare) -> Callee | None:
 def _submodule(module: nn.Module, name: str) -> Callee:
     cls: Any = type(module)
     if not vars(module):  # It is being copied too, and has no state yet.
-        return Callee("other", cls.__name__, name, may_return_input=True)
+        return Callee("other", cls.__name__, name, is_weightless=True)
 
     # Only where it matters: once `has_hooks` has found one, each of its calls takes longer.
     def hooks() -> str | None:
@@ -149,8 +153,8 @@ def _submodule(module: nn.Module, name: str) -> Callee:
             op, _ = probe(module, formula)
             prepare = _of_module(cls, cls.forward, formula)
             return Callee(formula.kind, op, name, hooks(), formula, prepare, has_bias)
-    has_none = not _has_weights(module)
-    return Callee("other", original_class(cls).__name__, name, may_return_input=has_none)
+    is_weightless = not _has_weights(module)
+    return Callee("other", original_class(cls).__name__, name, is_weightless=is_weightless)
 
 
 def _has_weights(module: nn.Module) -> bool:
