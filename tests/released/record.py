@@ -1,6 +1,6 @@
 """Records what a release promises: its interface, and files that users store with it.
 
-    python tests/released/record.py tests/released/0.1
+    python tests/released/record.py tests/released/VERSION
 
 Run it once for each release, with that release installed beside the oldest supported torch. A
 folder's files never change afterwards; test_released.py holds every later version to them.
@@ -42,8 +42,25 @@ class EveryFamily(torch.nn.Module):
         self.norm = fusewise.nn.RMSNorm(16)
         self.mlp = fusewise.nn.GatedMLP(16, 8, act="gelu_tanh", limit=3.0)
         self.bias = torch.nn.Parameter(torch.zeros(16))
+        self.weight = torch.nn.Parameter(torch.zeros(16, 16))
+        self.gate_up = torch.nn.Parameter(torch.zeros(16, 16, 16))
+        self.down = torch.nn.Parameter(torch.zeros(16, 16, 8))
 
     def forward(self, x):
+        """Several results, so that no op's effect shrinks below the tests' tolerance."""
+        y, h = fusewise.add_layer_norm(fusewise.layer_norm(x, self.bias), x, gate=self.bias)
+        y = fusewise.rms_norm_rope(fusewise.rope(y, h.cos(), h.sin()), x.cos(), x.sin())
+        weights, indices = fusewise.softmax_topk(x, k=2)
+        return (
+            self.chain(x),
+            fusewise.gated_rms_norm(y, x),
+            fusewise.linear_act(x, self.weight, self.bias),
+            fusewise.cross_entropy(x, indices[:, 0]),
+            fusewise.linear_cross_entropy(x, self.weight, indices[:, 1]),
+            fusewise.gated_experts(x / 4, indices, weights, self.gate_up, self.down),
+        )
+
+    def chain(self, x):
         y, h = self.norm(self.mlp(self.norm(x)), x)
         y = fusewise.addcmul(h, fusewise.bias_act(y, self.bias, act="silu"), fusewise.mul(x, 0.5))
         weights, _ = fusewise.sigmoid_topk(y, self.bias, k=2)
