@@ -36,6 +36,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "models": models.tables,
     "footprint": tables.footprint,
     "misses": tables.misses,
+    "other_cards": tables.other_cards,
     "every_row": tables.every_row,
 }
 

@@ -174,6 +174,19 @@ def misses(results: Results) -> str:
     return table(["suite", "workload", "rows missed", "worst row", "its result"], lines)
 
 
+def other_cards(results: Results) -> str:
+    def section(card: Results) -> str:
+        met = sum(verdict(row) == "met" for row in card.ops)
+        count = Counter(map(outcome, card.ops))
+        return (
+            f"{_sources(card.ops)} Of {len(card.ops)} rows, {met} meet their target. Against the "
+            f"fastest peer, {count['win']} win, {count['tie']} tie and {count['loss']} lose."
+            f"\n\n{misses(card)}"
+        )
+
+    return paragraphs(map(section, results.other_cards.values()))
+
+
 def footprint(results: Results) -> str:
     lines = [
         [
