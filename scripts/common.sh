@@ -59,7 +59,7 @@ fail_if_any() {
 
 ALL_CORES=(--numprocesses auto --maxprocesses 8)
 # pytest's arguments for the tests that drive the kernels, with the option --sample.
-KERNEL_TESTS=(-p scripts.sample_tests --ignore benchmarks --ignore tests/pytorch --quiet "${ALL_CORES[@]}")
+KERNEL_TESTS=(-p scripts.sample_tests --ignore benchmarks --ignore tests/pytorch --quiet)
 # In tests/models, that leaves the functions with matrix products.
 for prefix in coverage formula models nn patch rewrite; do
   KERNEL_TESTS+=(--ignore-glob "tests/models/test_${prefix}_*")

@@ -24,5 +24,5 @@ export UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1
 # Python is not instrumented, so the runtime has to load first, and it must find C++'s `throw`.
 runtime="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
 # A report ends the process, and would be lost with pytest's usual capture.
-LD_PRELOAD=$runtime exec "$PYTHON" -m pytest "${KERNEL_TESTS[@]}" --sample 30 \
+LD_PRELOAD=$runtime exec "$PYTHON" -m pytest "${KERNEL_TESTS[@]}" "${ALL_CORES[@]}" --sample 30 \
   --capture=sys -m 'not cuda and not huge and not compiles' "$@"

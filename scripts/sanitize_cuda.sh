@@ -22,6 +22,9 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 # For the tests that need the profiler.
 export UNDER_SANITIZER=1
 
+# On Hopper, racecheck with a kernel filter crashes in cuBLAS, and initcheck does not see its stores.
+without_cublas='(not models or the_sort) and not (checkpointing or consumers or fuzzed_products or gated_linear)'
+
 failed=()
 for tool in "${tools[@]}"; do
   echo "== $tool"
@@ -29,9 +32,9 @@ for tool in "${tools[@]}"; do
   # Checking torch's own kernels is slow, but initcheck has to see what they write.
   only_ours=(--kernel-name kns=fusewise)
   [[ $tool != initcheck ]] || only_ours=()
-  # On Hopper, racecheck with a kernel filter crashes in cuBLAS, and initcheck does not see their stores.
   wanted='not graph and not test_memory'
-  [[ $tool == memcheck ]] || wanted+=' and not checkpointing and not consumers and not models'
+  [[ $tool == memcheck ]] || wanted+=" and $without_cublas"
+  # In one process: pytest's workers can hang as they attach to the sanitizer.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 --target-processes all \
     --report-api-errors no \
     "${only_ours[@]}" "$PYTHON" -m pytest "${KERNEL_TESTS[@]}" --sample 6 \

@@ -420,8 +420,12 @@ def product_trial(dice, device):
     return dice.backend(device), product, inputs, check
 
 
+def is_product(number):
+    return number % CASES_A_PRODUCT == 0
+
+
 def draw_trial(number, device):
-    return (op_trial if number % CASES_A_PRODUCT else product_trial)(Dice(number), device)
+    return (product_trial if is_product(number) else op_trial)(Dice(number), device)
 
 
 def run_case(number, device):

@@ -11,6 +11,7 @@ from fuzz import (
     check_non_finite,
     draw_call,
     draw_trial,
+    is_product,
     run_batch,
 )
 from support import products
@@ -18,12 +19,22 @@ from support.op_table import Draw
 
 CASES = 8 * CASES_A_BATCH
 NOT_ARITHMETIC = {"build_info", "decompose", "nn", "patch", "reference", "unfused", "unpatch"}
+each_batch = pytest.mark.parametrize("first", range(0, CASES, CASES_A_BATCH))
 
 
-@pytest.mark.parametrize("first", range(0, CASES, CASES_A_BATCH))
-def test_fuzz(first, device):
-    reports = run_batch(range(first, first + CASES_A_BATCH), device)
+def assert_pass(numbers, device):
+    reports = run_batch(numbers, device)
     assert not reports, "\n".join(reports[:5])
+
+
+@each_batch
+def test_fuzzed_ops(first, device):
+    assert_pass([n for n in range(first, first + CASES_A_BATCH) if not is_product(n)], device)
+
+
+@each_batch
+def test_fuzzed_products(first, device):
+    assert_pass(filter(is_product, range(first, first + CASES_A_BATCH)), device)
 
 
 def test_a_flushed_factor_spreads_over_its_group_alone():
