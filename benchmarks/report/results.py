@@ -19,8 +19,8 @@ class Results:
     ops: list[Result] = field(default_factory=list)
     models: list[Result] = field(default_factory=list)
     epilogue: Result | None = None
-    # By the name of their subfolder.
-    other_cards: dict[str, "Results"] = field(default_factory=dict)
+    # One for each subfolder.
+    other_cards: list["Results"] = field(default_factory=list)
 
     def of(self, suite: str, **wanted: Any) -> list[Result]:
         rows = [row for row in self.ops if row["suite"] == suite]
@@ -43,7 +43,7 @@ def load(folder: Path) -> Results:
                 ops[row["label"]] = row | {"machine": machine, "command": run["command"]}
             else:
                 models[row["label"]] = row
-    other_cards = {path.name: load(path) for path in sorted(folder.iterdir()) if path.is_dir()}
+    other_cards = [load(path) for path in sorted(folder.iterdir()) if path.is_dir()]
     return Results(list(ops.values()), list(models.values()), epilogue, other_cards)
 
 

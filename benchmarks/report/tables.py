@@ -127,6 +127,10 @@ def products(results: Results) -> str:
     return _suite(results.of("products"))
 
 
+def _met(rows: Sequence[Result]) -> int:
+    return sum(verdict(row) == "met" for row in rows)
+
+
 def summary(results: Results) -> str:
     def line(suite: str) -> list[object]:
         rows = results.of(suite)
@@ -135,7 +139,7 @@ def summary(results: Results) -> str:
         return [
             TITLES[suite],
             len(rows),
-            verdicts["met"],
+            _met(rows),
             verdicts["MISS"] + verdicts["ERROR"],
             *against,
         ]
@@ -176,15 +180,14 @@ def misses(results: Results) -> str:
 
 def other_cards(results: Results) -> str:
     def section(card: Results) -> str:
-        met = sum(verdict(row) == "met" for row in card.ops)
-        count = Counter(map(outcome, card.ops))
+        met, count = _met(card.ops), Counter(map(outcome, card.ops))
         return (
             f"{_sources(card.ops)} Of {len(card.ops)} rows, {met} meet their target. Against the "
             f"fastest peer, {count['win']} win, {count['tie']} tie and {count['loss']} lose."
             f"\n\n{misses(card)}"
         )
 
-    return paragraphs(map(section, results.other_cards.values()))
+    return paragraphs(map(section, results.other_cards))
 
 
 def footprint(results: Results) -> str:
@@ -215,12 +218,11 @@ def highlights(results: Results) -> str:
     def line(suite: str) -> list[str]:
         every = results.of(suite)
         rows = list(filter(ran, every))
-        met = sum(verdict(row) == "met" for row in every)
         return [
             TITLES[suite],
             _range(rows, "eager"),
             _range(rows, "compile"),
-            f"{met} of {len(every)}",
+            f"{_met(every)} of {len(every)}",
         ]
 
     header = ["", "speed against eager", "against `torch.compile`", "rows that meet their target"]
