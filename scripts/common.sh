@@ -2,6 +2,13 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# The versions that the tests are known to pass with, or with FUSEWISE_NEWEST=1 the latest.
+if [[ ${FUSEWISE_NEWEST:-0} == 1 ]]; then
+  TORCH='torch>=2.11' VERSIONS=(--upgrade --upgrade-strategy eager)
+else
+  TORCH='torch==2.16.0' VERSIONS=(--constraint scripts/constraints.txt)
+fi
+
 has_torch() {
   "$1" -c 'import sys, torch; sys.exit(torch.__version__ < "2.11.0.dev0")' 2>/dev/null
 }
@@ -13,7 +20,7 @@ choose_python() {
     if ! has_torch .venv/bin/python; then
       echo "$PYTHON has no torch 2.11 or newer, so it is installed into $PWD/.venv (a large download)"
       "$PYTHON" -m venv .venv
-      .venv/bin/python -m pip install --quiet 'torch>=2.11' numpy
+      .venv/bin/python -m pip install --quiet "$TORCH" numpy
     fi
     PYTHON=$PWD/.venv/bin/python
   fi
@@ -48,8 +55,9 @@ install_fusewise() {
   mkdir -p build
   # Of all that pip prints, this shows fusewise's own notes, and each file as it is compiled.
   local progress='s|^ *(fusewise: .*)|\1|p; s|^ *(\[[0-9]+/[0-9]+\]).* -c [^ ]*/([^ /]+) .*|\1 \2|p'
-  pip_install --verbose --verbose --no-build-isolation --editable ".${1:+[$1]}" 2>&1 |
-    tee build/install.log | sed --unbuffered --quiet --regexp-extended "$progress" ||
+  pip_install --verbose --verbose --no-build-isolation "${VERSIONS[@]}" \
+    --editable ".${1:+[$1]}" 2>&1 | tee build/install.log |
+    sed --unbuffered --quiet --regexp-extended "$progress" ||
     { tail --lines 60 build/install.log; echo "The whole log is $PWD/build/install.log"; exit 1; } >&2
 }
 
@@ -59,8 +67,5 @@ fail_if_any() {
 
 ALL_CORES=(--numprocesses auto --maxprocesses 8)
 # pytest's arguments for the tests that drive the kernels, with the option --sample.
-KERNEL_TESTS=(-p scripts.sample_tests --ignore benchmarks --ignore tests/pytorch --quiet)
-# In tests/models, that leaves the functions with matrix products.
-for prefix in coverage formula models nn patch rewrite; do
-  KERNEL_TESTS+=(--ignore-glob "tests/models/test_${prefix}_*")
-done
+KERNEL_TESTS=(-p scripts.sample_tests --quiet --ignore benchmarks --ignore tests/pytorch
+  --ignore tests/patch --ignore tests/products/test_nn_modules.py)

@@ -2,7 +2,7 @@
 
     python tools/measure_accuracy.py [--device cuda]
 
-The inputs and the float64 oracle are those of tests/test_accuracy.py, with a denser float32 sweep.
+The inputs and the oracle are those of tests/ops/test_accuracy.py, with a denser float32 sweep.
 """
 
 import argparse

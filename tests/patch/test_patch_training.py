@@ -1,0 +1,93 @@
+"""Patched models train like unpatched ones, and pretrained ones write the same text."""
+
+import copy
+
+import pytest
+import torch
+
+import fusewise
+from support.model_checks import FusedCalls
+from support.tiny_models import FAMILIES, tiny, token_ids
+
+transformers = pytest.importorskip("transformers")
+
+
+def losses_of_50_steps(model, device):
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
+    losses = []
+    for step in range(50):
+        ids = token_ids(device, seed=step % 2)
+        loss = model.train()(input_ids=ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def assert_trains_alike(patched, original, device):
+    found, expected = losses_of_50_steps(patched, device), losses_of_50_steps(original, device)
+    assert expected[-1] < 0.8 * expected[0]
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+    with FusedCalls() as calls:
+        patched(input_ids=token_ids(device))
+    assert calls == FAMILIES["llama"][2]
+
+
+def test_training(device):
+    original = tiny("llama", device)
+    patched = copy.deepcopy(original)
+    fusewise.patch(patched)
+    assert_trains_alike(patched, original, device)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_training_with_lora(device, patch_first):
+    peft = pytest.importorskip("peft")
+
+    def with_lora(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules="all-linear", modules_to_save=["model.norm"])
+        return peft.get_peft_model(model, config)
+
+    patched = tiny("llama", device)
+    if patch_first:
+        fusewise.patch(patched)
+    patched = with_lora(patched)
+    if not patch_first:
+        fusewise.patch(patched)
+    assert_trains_alike(patched, with_lora(tiny("llama", device)), device)
+    assert patched.get_base_model().model.layers[0].mlp.down_proj.lora_B.default.weight.any()
+
+
+def pretrained(name):
+    import huggingface_hub
+
+    if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
+        try:
+            # from_pretrained would retry for a long time.
+            huggingface_hub.get_hf_file_metadata(
+                huggingface_hub.hf_hub_url(name, "config.json"), timeout=5
+            )
+        except Exception as error:
+            pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return model, transformers.AutoTokenizer.from_pretrained(name)
+
+
+@pytest.mark.network
+@pytest.mark.parametrize(
+    ("name", "replaced"),
+    [("distilbert/distilgpt2", 38), ("HuggingFaceTB/SmolLM2-135M-Instruct", 182)],
+)
+def test_a_pretrained_model_writes_the_same_text(name, replaced):
+    def text():
+        ids = model.generate(**prompt, max_new_tokens=24, min_new_tokens=24, do_sample=False)
+        return tokenizer.decode(ids[0])
+
+    model, tokenizer = pretrained(name)
+    prompt = tokenizer("The three largest cities of Europe are", return_tensors="pt")
+    expected = text()
+    report = fusewise.patch(model)
+    assert (len(report.replaced), report.left) == (replaced, {})
+    assert text() == expected
