@@ -30,7 +30,8 @@ struct ForkedNorm : torch::autograd::Function<ForkedNorm> {
         as_list({call.norm, call.places, call.parameters, as_list(call.options)});
     Stack stack = norm_arguments(tensors, call.places, call.parameters, call.options);
     op_named(call.norm).callBoxed(stack);
-    return {stack[0].toTensor(), tensors[0]};
+    // As no view, which autograd would refuse to use once x has changed in place.
+    return {stack[0].toTensor(), tensors[0].detach()};
   }
 
   static variable_list backward(AutogradContext* ctx, variable_list grads) {

@@ -1,4 +1,4 @@
-#include "nodes/common.h"
+#include "nodes/shared_gradient.h"
 
 namespace fusewise::nodes {
 namespace {
@@ -8,10 +8,11 @@ struct Linears : torch::autograd::Function<Linears> {
 
   static variable_list forward(AutogradContext* ctx, const Tensor& x, at::TensorList weights,
                                at::TensorList biases, Constants<int64_t> places,
-                               Constants<Tensor> made) {
+                               Constants<Tensor> made, bool shares_gradient) {
     const std::vector<int64_t>& biased = places.values;
     ctx->set_materialize_grads(false);
     ctx->saved_data["biased"] = biased;
+    ctx->saved_data["shares_gradient"] = shares_gradient;
     // Like ATen's linear, it saves only what is needed, so that the rest may change in place.
     variable_list saved;
     std::vector<int64_t> row_major;
@@ -42,8 +43,12 @@ struct Linears : torch::autograd::Function<Linears> {
     const size_t count = grads.size();
     const Tensor rows = saved.size() > count ? as_rows(saved.back()) : Tensor();
     // In the order of forward's arguments.
-    variable_list found(1 + count + biased.size() + 2);
-    Tensor of_rows, like;
+    variable_list found(1 + count + biased.size() + 3);
+    const bool shares = ctx->saved_data["shares_gradient"].toBool() && grads[0].defined();
+    const auto shared = shares ? SharedGradient::of<Linears>(ctx, grads[0]) : std::nullopt;
+    const Tensor begun = shared ? shared->find() : Tensor();
+    Tensor of_rows = begun.defined() ? as_rows(begun) : Tensor();
+    Tensor like;
     for (size_t i = 0; i < count; ++i) {
       if (!grads[i].defined()) continue;
       const Tensor grad = as_rows(like = grads[i]);
@@ -61,7 +66,10 @@ struct Linears : torch::autograd::Function<Linears> {
         found[1 + count + b] = bias_gradient(grad);
       }
     }
-    if (of_rows.defined()) found[0] = from_rows(of_rows, like);
+    if (of_rows.defined() && !begun.defined()) {
+      found[0] = from_rows(of_rows, like);
+      if (shared) shared->begin(found[0]);
+    }
     return found;
   }
 };
@@ -73,7 +81,21 @@ std::vector<Tensor> linears(const Tensor& x, const std::vector<Tensor>& weights,
                             const std::vector<Tensor>& results) {
   const Present present(biases);
   return Linears::apply(as_saved(x), at::TensorList(weights), present.tensors(),
-                        Constants<int64_t>{present.places()}, Constants<Tensor>{results});
+                        Constants<int64_t>{present.places()}, Constants<Tensor>{results}, false);
+}
+
+std::vector<Tensor> separate_linears(const Tensor& x, const std::vector<Tensor>& weights,
+                                     const std::vector<OptionalTensor>& biases) {
+  const bool shares = weights.size() > 1 && x.requires_grad();
+  const Tensor input = shares ? as_saved(x).alias() : as_saved(x);
+  std::vector<Tensor> results;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Present bias({biases.at(i)});
+    results.push_back(Linears::apply(input, at::TensorList(weights[i]), bias.tensors(),
+                                     Constants<int64_t>{bias.places()}, Constants<Tensor>{{}},
+                                     shares)[0]);
+  }
+  return results;
 }
 
 }  // namespace fusewise::nodes

@@ -24,6 +24,10 @@ std::vector<Tensor> linears(const Tensor& x, const std::vector<Tensor>& weights,
                             const std::vector<OptionalTensor>& biases,
                             const std::vector<Tensor>& results = {});
 
+// The same with a node for each, for results that may be used apart.
+std::vector<Tensor> separate_linears(const Tensor& x, const std::vector<Tensor>& weights,
+                                     const std::vector<OptionalTensor>& biases);
+
 // A linear layer of gate(x, second), which backward computes again. `product` is the gate's result
 // if the caller has that already.
 Tensor gated_linear(const Tensor& x, const OptionalTensor& second, const Tensor& weight,

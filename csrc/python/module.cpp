@@ -81,11 +81,6 @@ py::dict declarations() {
 
 namespace nodes = fusewise::nodes;
 
-std::vector<at::Tensor> linears(const at::Tensor& x, const std::vector<at::Tensor>& weights,
-                                const std::vector<nodes::OptionalTensor>& biases) {
-  return nodes::linears(x, weights, biases);
-}
-
 // These give None for options that are not of the schema's very types.
 
 std::optional<nodes::Gate> parse_gate(nodes::Gate::Kind kind, const py::dict& given) {
@@ -162,7 +157,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);
-  module.def("linears", torch::wrap_pybind_function_no_gil(linears));
+  module.def("linears", torch::wrap_pybind_function_no_gil(nodes::separate_linears));
   module.def("low_rank_linear", torch::wrap_pybind_function_no_gil(nodes::low_rank_linear));
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
   module.def("gated_mlp", torch::wrap_pybind_function(gated_mlp));

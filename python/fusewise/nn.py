@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-import fusewise
-
-from ._compat import submodule
+from ._compat.modules import submodule
+from ._ops import functions as ops
 from ._options import Act, Approximate, GateOptions
+from ._products.gated_linear import gated_linear, unchecked_gated_linear
 from ._products.gated_mlp import unchecked_gated_mlp
-from ._submodules import gate_and_project, weights_without_bias
+from ._stock_linear import stock_parameters
 from .reference._common import promoted
 
 __all__ = [
@@ -64,14 +64,14 @@ class _Activation(_WithOptions):
     _op: ClassVar[str]
 
     def forward(self, x: Tensor) -> Tensor:
-        return getattr(fusewise, self._op)(x, **self._options())
+        return getattr(ops, self._op)(x, **self._options())
 
 
 class _GatedUnit(_WithOptions):
     _op: ClassVar[str]
 
     def forward(self, x: Tensor, up: Tensor | None = None) -> Tensor:
-        return getattr(fusewise, self._op)(x, up, **self._options())
+        return getattr(ops, self._op)(x, up, **self._options())
 
 
 class ReLU(_Activation):
@@ -311,17 +311,15 @@ def _norm(
         options = {**options, "eps": torch.finfo(dtype).eps}
     if not isinstance(size, Sequence):
         if residual is None:
-            return fusewise.rms_norm(x, weight, **options)
-        return fusewise.add_rms_norm(x, residual, weight, **options)
+            return ops.rms_norm(x, weight, **options)
+        return ops.add_rms_norm(x, residual, weight, **options)
 
     first = _first_normalised("RMSNorm", x, size)
     weight = None if weight is None else weight.flatten()
     if residual is None:
-        return fusewise.rms_norm(x.flatten(first), weight, **options).unflatten(-1, size)
+        return ops.rms_norm(x.flatten(first), weight, **options).unflatten(-1, size)
     x, residual = (addend.flatten(first) for addend in torch.broadcast_tensors(x, residual))
-    return tuple(
-        r.unflatten(-1, size) for r in fusewise.add_rms_norm(x, residual, weight, **options)
-    )
+    return tuple(r.unflatten(-1, size) for r in ops.add_rms_norm(x, residual, weight, **options))
 
 
 def _first_normalised(module: str, x: Tensor, size: Sequence[int]) -> int:
@@ -359,9 +357,9 @@ def _layer_norm(
 ) -> Tensor:
     first = _first_normalised("LayerNorm", x, size)
     if first == -1:
-        return fusewise.layer_norm(x, weight, bias, eps=eps)
+        return ops.layer_norm(x, weight, bias, eps=eps)
     weight, bias = (None if t is None else t.flatten() for t in (weight, bias))
-    return fusewise.layer_norm(x.flatten(first), weight, bias, eps=eps).unflatten(-1, size)
+    return ops.layer_norm(x.flatten(first), weight, bias, eps=eps).unflatten(-1, size)
 
 
 class GatedMLP(_WithOptions):
@@ -398,11 +396,15 @@ class GatedMLP(_WithOptions):
         gate = submodule(self, "gate_up_proj" if self.packed else "gate_proj")
         up = None if self.packed else submodule(self, "up_proj")
         down, options = submodule(self, "down_proj"), self._options()
-        weights = weights_without_bias((gate, down) if up is None else (gate, up, down))
-        if weights is not None and isinstance(x, Tensor):
+        layers = [stock_parameters(layer) for layer in (gate, up, down) if layer is not None]
+        weights = [layer[0] for layer in layers if layer is not None and layer[1] is None]
+        if len(weights) == len(layers) and isinstance(x, Tensor):
             up_weight = None if up is None else weights[1]
             return unchecked_gated_mlp(x, weights[0], up_weight, weights[-1], options)
-        return gate_and_project(gate(x), None if up is None else up(x), down, **options)
+        halves = gate(x), None if up is None else up(x)
+        if layers[-1] is None:
+            return down(ops.gated_act(*halves, **options))
+        return unchecked_gated_linear(*halves, *layers[-1], options)
 
 
 def _check_gate(packed: bool, options: GateOptions) -> None:
@@ -411,4 +413,4 @@ def _check_gate(packed: bool, options: GateOptions) -> None:
         raise ValueError(f"fusewise.nn.GatedMLP: dim is {options['dim']}, but must be -1")
     x = torch.empty(1, 2, device="meta")
     weight = torch.empty(1, 1 if packed else 2, device="meta", dtype=options.get("out_dtype"))
-    fusewise.gated_linear(x, None if packed else x, weight, **options)
+    gated_linear(x, None if packed else x, weight, **options)

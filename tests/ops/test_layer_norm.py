@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewise
-from fusewise._prenorm import fork_norm
+from fusewise._products.forked_norm import fork_norm
 from support.bounds import assert_same_bits
 from support.expectations import check
 from support.op_table import (

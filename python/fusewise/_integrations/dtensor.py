@@ -11,7 +11,8 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from .._compat import DTensorRules, OpOverload, arguments_of
+from .._compat.dtensor import DTensorRules
+from .._compat.ops import OpOverload, arguments_of
 from .._ops.registry import (
     backward_overloads,
     bind,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import OpOverload, arguments_of
+from .._compat.ops import OpOverload, arguments_of
 from .._ops.registry import (
     backward_overloads,
     checked_formula_of,

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._compat import OpOverload, VmapLevel
+from .._compat.ops import OpOverload
+from .._compat.tracing import VmapLevel
 from .._ops.registry import (
     bind,
     declaration_of,

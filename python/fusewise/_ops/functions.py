@@ -2,14 +2,14 @@
 
 import functools
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import reference
-from .._compat import Function, wrap_packet
+from .._compat.ops import Function, wrap_packet
 from ..reference._common import promoted
 from .arguments import check_kinds, without_numpy
 from .declarations import DECLARATIONS
@@ -115,3 +115,8 @@ def _function(name: str) -> Function:
 
 
 FUNCTIONS = {name: _function(name) for name in reference.__all__}
+globals().update(FUNCTIONS)
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Function: ...

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import Function
+from .._compat.ops import Function
 from .._extension import fast_call
 
 _TENSORS = (torch.Tensor, torch.fx.Proxy)

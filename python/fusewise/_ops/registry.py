@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import reference
-from .._compat import OpOverload, arguments_of
+from .._compat.ops import OpOverload, arguments_of
 from ..reference._loss import row_losses
 from .declarations import DECLARATIONS, Declaration
 

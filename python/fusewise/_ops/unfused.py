@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import Function, is_thread_marked, mark_thread, may_hook_saved_tensors
+from .._compat.autograd import may_hook_saved_tensors
+from .._compat.ops import Function, is_thread_marked, mark_thread
 
 _ALWAYS = os.environ.get("FUSEWISE_UNFUSED", "0") not in ("", "0")
 

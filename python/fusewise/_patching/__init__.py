@@ -6,7 +6,6 @@ from torch import nn
 
 from .report import PatchReport
 from .selection import Exclusion, Pipeline, excluded_modules, named_modules, roots_of
-from .subclass import restore
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
@@ -23,23 +22,27 @@ def patch(
     parameters and hooks stay the same objects. The report says what was replaced, and what was
     left and why.
 
-    `model` is a module or a diffusers pipeline. With `keep_logits=False`, a language model in
-    training mode that is given labels never makes its logits, and returns None for them. `exclude`
-    holds names of modules, with wildcards, and classes: those modules, and all inside them, run
-    their own code.
+    `model` is a module, or a pipeline of transformers or diffusers. With `keep_logits=False`, a
+    language model in training mode that is given labels never makes its logits, and returns None
+    for them. `exclude` holds names of modules, with wildcards, and classes: those modules, and all
+    inside them, run their own code.
     """
     # Most programs that import fusewise never need this much of it.
-    from .walk import patch_modules
+    from .explain import explain
+    from .walk import Walk
 
     if not isinstance(keep_logits, bool):
         raise TypeError(
             f"fusewise.patch: keep_logits is {keep_logits!r}, but must be True or False"
         )
     roots = roots_of("patch", model)
-    return patch_modules(dict(named_modules(roots)), keep_logits, excluded_modules(roots, exclude))
+    walk = Walk(roots.values(), keep_logits, excluded_modules(roots, exclude))
+    return explain(dict(named_modules(roots)), walk, keep_logits)
 
 
 def unpatch(model: nn.Module | Pipeline) -> None:
     """Undoes `patch`."""
+    from .install import uninstall
+
     for _, module in named_modules(roots_of("unpatch", model)):
-        restore(module)
+        uninstall(module)

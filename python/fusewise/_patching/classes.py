@@ -1,44 +1,24 @@
-"""Gives a module the class that its plan asks for, also when it is copied or unpickled.
-
-What is stored is the original class and the settings. The plan is made anew on loading, from the
-code that is installed then.
-"""
+"""Opens the pickles of releases 0.1 and 0.2, which name `new_fused` in this module."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from . import subclass
-from .plan import Plan, Settings, plan_for
-
-
-def apply(module: nn.Module, plan: Plan, settings: Settings) -> None:
-    if plan.methods:
-        subclass.fuse(module, plan.methods, _reducer(settings))
-    else:
-        subclass.restore(module)
-
-
-@functools.cache
-def _reducer(settings: Settings) -> Callable[..., Any]:
-    def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return new_fused, (subclass.original_class(type(module)), *settings), module.__getstate__()
-
-    return reduce
+from .install import leave, new_patched
+from .libraries import methods_of
+from .selection import EXCLUDED
 
 
 def new_fused(cls: type, keep_logits: bool = True, excluded: tuple[str, ...] = ()) -> nn.Module:
-    """Pickles name this function."""
-    return object.__new__(_awaiting_state(cls, Settings(keep_logits, excluded)))
+    """`excluded` has the names of submodules, which arrive later with the module's state."""
+    module = new_patched(cls, keep_logits, False, methods_of(cls))
+    vars(module)["__setstate__"] = functools.partial(_set_state, module, excluded)
+    return module
 
 
-@functools.cache
-def _awaiting_state(cls: type[nn.Module], settings: Settings) -> type:
-    def set_state(module: nn.Module, state: dict[str, Any]) -> None:
-        module.__class__ = cls
-        module.__setstate__(state)
-        apply(module, plan_for(module, settings), settings)
-
-    return subclass.lookalike(cls, {"__setstate__": set_state})
+def _set_state(module: nn.Module, excluded: tuple[str, ...], state: dict[str, Any]) -> None:
+    del vars(module)["__setstate__"]
+    module.__setstate__(state)
+    for name in excluded:
+        leave(module.get_submodule(name), EXCLUDED)

@@ -7,14 +7,25 @@ from typing import Any, Protocol
 
 from torch import nn
 
+EXCLUDED = "it is excluded"
+
 Exclusion = str | type[nn.Module]
 
 
-class Pipeline(Protocol):
-    """A diffusers pipeline, which holds modules but is not one."""
-
+class DiffusersPipeline(Protocol):
     @property
     def components(self) -> Mapping[str, Any]: ...
+
+
+class TransformersPipeline(Protocol):
+    @property
+    def model(self) -> nn.Module: ...
+
+    def preprocess(self, *args: Any, **keywords: Any) -> Any: ...
+
+
+# These hold modules, but are none.
+Pipeline = DiffusersPipeline | TransformersPipeline
 
 
 def roots_of(function: str, model: nn.Module | Pipeline) -> dict[str, nn.Module]:
@@ -22,10 +33,12 @@ def roots_of(function: str, model: nn.Module | Pipeline) -> dict[str, nn.Module]
     if isinstance(model, nn.Module):
         return {"": model}
     components = getattr(model, "components", None)
+    if components is None and hasattr(model, "preprocess") and hasattr(model, "model"):
+        components = {name: getattr(model, name, None) for name in ("model", "assistant_model")}
     if not isinstance(components, Mapping):
         raise TypeError(
             f"fusewise.{function}: model is a {type(model).__name__}, but must be a "
-            "torch.nn.Module or a diffusers pipeline"
+            "torch.nn.Module or a pipeline of transformers or diffusers"
         )
     return {name: part for name, part in components.items() if isinstance(part, nn.Module)}
 

@@ -1,70 +1,109 @@
-"""Plans and patches each module of a model, and writes the report."""
+"""Plans and patches each module of a model."""
 
-import re
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Iterable
+from typing import Any
 
 from torch import nn
 
-from . import classes
-from .plan import Plan, Settings, plan_for
-from .report import Entry, PatchReport
+from .._compat.tracing import without_default_device
+from .fusions.activations import SPELLINGS
+from .install import has_own_method, install, leave, uninstall
+from .libraries import methods_of
+from .plans import plans_of
+from .probe import isolated, probe, shapes_of
+from .read.facts import STATE
+from .read.flow import Overwrites
+from .read.source import Unsupported, definition_of, innermost
+from .rewrite import Plan, Settings
+from .selection import EXCLUDED
 
-_NO_PATTERN = "its code is none that fusewise knows"
-
-
-def patch_modules(
-    modules: Mapping[str, nn.Module], keep_logits: bool, excluded: set[nn.Module]
-) -> PatchReport:
-    plans: dict[nn.Module, Plan] = {}
-    for module in modules.values():
-        _patch(module, plans, keep_logits, excluded)
-    absorbed = {
-        m.get_submodule(name): op for m, plan in plans.items() for name, op in plan.absorbed
-    }
-
-    report = PatchReport()
-    for name, module in modules.items():
-        plan, kind = plans[module], type(module).__name__
-        if module in absorbed:
-            report.replaced[name] = Entry(kind, f"part of {absorbed[module]}")
-        elif plan.fused:
-            report.replaced[name] = Entry(kind, "; ".join([", ".join(plan.fused), *plan.left]))
-        elif plan.left or looks_fusable(module):
-            report.left[name] = Entry(kind, "; ".join(plan.left) or plan.unreadable or _NO_PATTERN)
-        if plan.code:
-            report.code[name] = plan.code
-    return report
+_FORMULAS = (*SPELLINGS, "rms_norm", "layer_norm", "gated_rms_norm")
 
 
-def _patch(
-    module: nn.Module, plans: dict[nn.Module, Plan], keep_logits: bool, excluded: set[nn.Module]
-) -> None:
-    if module in plans:
-        return
-    plans[module] = Plan()
-    # A block's rewrite names the classes that its submodules end up with.
-    for child in module.children():
-        _patch(child, plans, keep_logits, excluded)
-    inside = module.named_modules(remove_duplicate=False) if excluded else ()
-    names = tuple(name for name, each in inside if name and each in excluded)
-    plan = plan_for(module, settings := Settings(keep_logits, names))
-    if module in excluded:
-        is_listed = plan.methods or plan.left or looks_fusable(module)
-        plan = Plan(left=("it is excluded",) if is_listed else ())
-    classes.apply(module, plan, settings)
-    plans[module] = plan
+class Walk:
+    def __init__(
+        self, roots: Iterable[nn.Module], keep_logits: bool, excluded: set[nn.Module]
+    ) -> None:
+        self.plans: dict[nn.Module, list[Plan]] = {}
+        """For each module, that of its forward, and those of the other functions that it runs."""
+        self.as_blocks: dict[nn.Module, list[Plan]] = {}
+        self._keep_logits, self._excluded = keep_logits, excluded
+        self._probed: set[Any] = set()
+        with without_default_device():
+            for root in roots:
+                self._visit(root, inputs_may_change=False)
+
+    def _visit(self, module: nn.Module, inputs_may_change: bool) -> None:
+        if module in self.plans:
+            return
+        self.plans[module] = []
+        # Children come first, since a plan may take in only those that have not been left.
+        passes_on = _changes_what_it_passes(type(module).forward, inputs_may_change)
+        for child in module.children():
+            self._visit(child, passes_on)
+        uninstall(module)
+        if module in self._excluded:
+            return leave(module, EXCLUDED)
+        if type(module).__module__ == "fusewise.nn":
+            return None
+        try:
+            self._patch(module, Settings(self._keep_logits, inputs_may_change))
+        except (Unsupported, RecursionError) as error:
+            uninstall(module)
+            self.plans[module] = [Plan.failed(error)]
+        return None
+
+    def _patch(self, module: nn.Module, settings: Settings) -> None:
+        cls: Any = type(module)
+        if (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
+            raise Unsupported("it is pickled in a way of its own")
+        if cls.forward is nn.Module.forward or cls.forward is nn.Linear.forward:
+            return
+        all_plans = [plans_of(getattr(cls, name), settings) for name in methods_of(cls)]
+        if any(has_own_method(module, name) for name in methods_of(cls)):
+            raise Unsupported("its forward was replaced on this instance")
+        install(module, settings, methods_of(cls))
+        forward, *others = (each.remember(module) for each in all_plans)
+        # Another method runs only if the forward is not fused.
+        plans = self.plans[module] = forward if forward[0].function else sum(others, forward)
+        # A plan that an obstacle has spoilt gives way to a better one when that goes.
+        if not any(plan.function or plan.has_obstacle for plan in plans):
+            uninstall(module)
+        elif reason := self._fails_probe(module, plans[0]):
+            leave(module, reason)
+        for path in (path for plan in plans for path in plan.joined):
+            for block in module.get_submodule(".".join(path)):  # type: ignore[attr-defined]
+                if as_block := getattr(vars(block).get(STATE), "as_block", None):
+                    self.as_blocks[block] = as_block.remember(block)
+
+    def _fails_probe(self, module: nn.Module, plan: Plan) -> str | None:
+        """Only a module that is one op can be probed, or a router, which has its product too."""
+        op = plan.sites[0].label if plan.sites and plan.is_one_stretch else ""
+        is_router = op.endswith("_topk") and next(module.children(), None) is None
+        if not (is_router or (op in _FORMULAS and plan.step_count == 1)):
+            return None
+        if any(map(nn.parameter.is_lazy, module.parameters())):
+            return None
+        key = (plan, *shapes_of(module).items())
+        try:
+            if key not in self._probed:
+                isolated(probe, module, plan.function, op)
+        except Unsupported as error:
+            return str(error)
+        self._probed.add(key)
+        return None
 
 
-def looks_fusable(module: nn.Module) -> bool:
-    """Whether a user would look for this module in the report."""
-    cls = type(module)
-    if cls.__module__ == "fusewise.nn":
-        return False
-    is_leaf = next(module.children(), None) is None
-    is_gated = any(hasattr(module, name) for name in ("gate_proj", "gate_up_proj", "w3"))
-    names = " ".join(base.__name__ for base in cls.__mro__)
-    is_norm = re.search(r"(RMS|Rms|Layer)Norm(Gated)?\b", names)
-    is_activation = "activation" in cls.__module__
-    return bool(
-        is_gated or cls.__name__.endswith("Router") or (is_leaf and (is_norm or is_activation))
-    )
+@functools.cache
+def _changes_what_it_passes(forward: Any, inputs_may_change: bool) -> bool:
+    """Whether a tensor that it gives a submodule may be changed in place afterwards."""
+    if forward is nn.Module.forward:  # A list of modules.
+        return inputs_may_change
+    with contextlib.suppress(Unsupported, RecursionError):
+        function = innermost(forward)
+        parameters = function.__code__.co_varnames[1 : function.__code__.co_argcount]
+        overwrites = Overwrites(definition_of(function).body)
+        return overwrites.reach_a_callee(parameters if inputs_may_change else ())
+    return True

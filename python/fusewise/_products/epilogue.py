@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import fusewise
-
 from .._extension import build_info, gate_in_backward, gate_in_forward
+from .._ops import functions as ops
 from .._ops.registry import define_private
 from .gate import SCHEMA_OF_OPTIONS, gate_backward
 
@@ -24,7 +23,7 @@ def _forward_in_steps(
     x: Tensor, weights: list[Tensor], keeps_arguments: bool, **options: Any
 ) -> list[Tensor]:
     arguments = [F.linear(x, weight) for weight in weights]
-    return [*(arguments if keeps_arguments else ()), fusewise.gated_act(*arguments, **options)]
+    return [*(arguments if keeps_arguments else ()), ops.gated_act(*arguments, **options)]
 
 
 def _forward(
@@ -39,7 +38,7 @@ def _backward_in_steps(
 ) -> list[Tensor]:
     count, wanted = (1, 0b01) if up is None else (2, 0b11)
     gradients = gate_backward(grad @ down, x, up, options, wanted)[:count]  # type: ignore[arg-type]
-    return [*gradients, *([fusewise.gated_act(x, up, **options)] if wants_product else ())]
+    return [*gradients, *([ops.gated_act(x, up, **options)] if wants_product else ())]
 
 
 def _backward(

@@ -8,14 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from typing_extensions import Unpack
 
-import fusewise
-
-from .._compat import release_saved_tensors
+from .._compat.autograd import release_saved_tensors
+from .._ops import functions as ops
 from .._options import GateOptions
 from ..reference._common import wide
-from .common import Checks, autocast, differentiable_gradients, runs_separately
+from .autocast import autocast
+from .checks import Checks
 from .gate import check_gate_options, gate_backward
 from .grouped import grouped_product
+from .plain_autograd import differentiable_gradients, runs_separately
 
 _sort_by_expert = torch.ops.fusewise._sort_by_expert.default
 _gather_add = torch.ops.fusewise._gather_add.default
@@ -84,7 +85,7 @@ def _every_expert(
         chosen = hits.any(-1, keepdim=True)
         biases = [None if bias is None else bias[e] for bias in (gate_up_bias, down_bias)]
         packed = F.linear(torch.where(chosen, x, 0), gate_up[e], biases[0])
-        y = F.linear(fusewise.gated_act(packed, **options), down[e], biases[1])
+        y = F.linear(ops.gated_act(packed, **options), down[e], biases[1])
         share = torch.where(hits, weights, 0).to(total.dtype).sum(-1, keepdim=True)
         total = total + torch.where(chosen, y, 0) * share
     return total.to(x.dtype)
@@ -105,7 +106,7 @@ def _forward(
     packed = grouped_product(x.index_select(0, tokens), gate_up.mT, ends)
     if gate_up_bias is not None:
         packed += _gather_add(gate_up_bias, indices.flatten()[pairs, None])
-    rows = grouped_product(fusewise.gated_act(packed, **options), down.mT, ends)
+    rows = grouped_product(ops.gated_act(packed, **options), down.mT, ends)
     y = _gather_add(rows, places, weights)
     if down_bias is not None:
         # Dynamo in torch 2.11 zeroes the gradient of a Function's output that is made in place.
@@ -151,9 +152,9 @@ class GatedExperts(torch.autograd.Function):
 
         grad_rows = grad.index_select(0, tokens)
         scales = weights.flatten()[pairs, None]
-        product = fusewise.gated_act(packed, **ctx.options)
+        product = ops.gated_act(packed, **ctx.options)
         if wants_down:
-            scaled = fusewise.mul(product, scales, out_dtype=product.dtype)
+            scaled = ops.mul(product, scales, out_dtype=product.dtype)
             of_down = _weight_gradient(grad_rows, scaled, ends, down)
             del scaled
         if wants_biases[1]:

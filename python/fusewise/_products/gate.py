@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._compat import keyword_schema
+from .._compat.ops import keyword_schema
 from .._ops.arguments import check_constant
 from .._ops.overloads import private_op
 from .._options import GateOptions

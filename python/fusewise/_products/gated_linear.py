@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from typing_extensions import Unpack
 
-import fusewise
-
 from .._extension import gated_linear_node
+from .._ops import functions as ops
 from .._options import GateOptions
-from .common import autocasts, needs_plain_autograd
+from .autocast import autocasts
 from .gate import check_gate_options
+from .plain_autograd import needs_plain_autograd
 
 
 def gated_linear(
@@ -30,7 +30,7 @@ def gated_linear(
     """
     check_gate_options("gated_linear", gate_options)
     if isinstance(x, torch.fx.Proxy):
-        return F.linear(fusewise.gated_act(x, up, **gate_options), weight, bias)
+        return F.linear(ops.gated_act(x, up, **gate_options), weight, bias)
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
         name, value = ("weight", weight) if isinstance(x, Tensor) else ("x", x)
         raise TypeError(
@@ -61,7 +61,7 @@ def _through_node(
     try:
         y = gated_linear_node(x, up, weight, bias, options)
     except RuntimeError:
-        _explain_misfit(fusewise.gated_act(x, up, **options), weight, bias)
+        _explain_misfit(ops.gated_act(x, up, **options), weight, bias)
         raise
     return _composed(x, up, weight, bias, options) if y is None else y
 
@@ -86,7 +86,7 @@ def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | Non
 def _composed(
     x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: GateOptions
 ) -> Tensor:
-    product = fusewise.gated_act(x, up, **options)
+    product = ops.gated_act(x, up, **options)
     try:
         return F.linear(product, weight, bias)
     except RuntimeError:

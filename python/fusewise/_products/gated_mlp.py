@@ -9,10 +9,12 @@ from typing_extensions import Unpack
 
 from .._extension import gated_mlp_node
 from .._options import GateOptions
-from .common import Checks, autocast, autocasts, runs_separately
+from .autocast import autocast, autocasts
+from .checks import Checks
 from .epilogue import compiled_gated_mlp, may_have_epilogue
 from .gate import check_gate_options
 from .gated_linear import gated_linear
+from .plain_autograd import runs_separately
 
 
 def gated_mlp(

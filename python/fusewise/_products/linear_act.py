@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import fusewise
-
-from .._compat import addmm_tanh_gelu
+from .._compat.ops import addmm_tanh_gelu
 from .._extension import linear_act_node
+from .._ops import functions as ops
 from .._ops.arguments import check_constant
 from .._options import Act
-from .common import Checks, autocast, runs_separately
+from .autocast import autocast
+from .checks import Checks
 from .epilogue import may_have_epilogue
+from .plain_autograd import runs_separately
 
 _ACTS = get_args(Act)
 
@@ -38,7 +39,7 @@ def unchecked_linear_act(
     if bias is None:
         bias = weight.new_zeros(weight.shape[0])
     if isinstance(x, torch.fx.Proxy):
-        return fusewise.bias_act(F.linear(x, weight), bias, act=act, beta=beta)
+        return ops.bias_act(F.linear(x, weight), bias, act=act, beta=beta)
     infers = _is_inference(x, weight, bias)
     is_narrow = x.is_cuda and x.itemsize == 2
     if infers and act == "gelu_tanh" and is_narrow and x.numel() and addmm_tanh_gelu:
@@ -48,8 +49,8 @@ def unchecked_linear_act(
         return y
     product = F.linear(x, weight)
     if infers:
-        return fusewise.bias_act(product, bias, act=act, beta=beta, out=product)
-    return fusewise.bias_act(product, bias, act=act, beta=beta)
+        return ops.bias_act(product, bias, act=act, beta=beta, out=product)
+    return ops.bias_act(product, bias, act=act, beta=beta)
 
 
 def in_epilogue(

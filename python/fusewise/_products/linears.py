@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .._extension import linears_node
-from .common import autocast, autocasts
+from .autocast import autocast, autocasts
 
 
 def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> list[Tensor]:
-    """Only for eager mode: ask `runs_separately` first."""
+    """Each result has a node of its own. Only for eager mode: ask `runs_separately` first."""
     if autocasts(x):
         x, *cast = autocast(x, *weights, *biases)
         weights, biases = cast[: len(weights)], cast[len(weights) :]

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import fusewise
-
+from .._ops import functions as ops
 from .._ops.arguments import check_constant
 from .._ops.registry import define_private
 from .._options import Reduction
-from .common import Checks, autocast, differentiable_gradients, runs_separately
+from .autocast import autocast
+from .checks import Checks
+from .plain_autograd import differentiable_gradients, runs_separately
 
 _row_losses = torch.ops.fusewise.cross_entropy.rows
 _write_gradient = torch.ops.fusewise._cross_entropy_backward.out
@@ -69,7 +70,7 @@ def linear_cross_entropy(
 def _separately(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, **options: Any
 ) -> Tensor:
-    return fusewise.cross_entropy(F.linear(x, weight, bias), target, **options)
+    return ops.cross_entropy(F.linear(x, weight, bias), target, **options)
 
 
 def _results(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -202,7 +203,7 @@ class LinearCrossEntropy(torch.autograd.Function):
             # In place, since the weight's is most of the memory. A second backward starts afresh.
             gradients, ctx.gradients = ctx.gradients, None
             for gradient in gradients:
-                fusewise.mul(gradient, grad, out=gradient)
+                ops.mul(gradient, grad, out=gradient)
         found = [
             gradient if wants else None for gradient, wants in zip(gradients, wanted, strict=False)
         ]

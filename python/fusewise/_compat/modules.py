@@ -1,0 +1,51 @@
+"""A module's tables, which are several times as fast to read as its attributes, and its hooks."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as every_module
+
+TABLES = ("_parameters", "_buffers", "_modules")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(f"_global{hooks}" for hooks in HOOKS)
+# Where `Module.compile` keeps its function on the instance.
+COMPILED_CALL = "_compiled_call_impl"
+# What DataParallel calls for a shallow copy.
+REPLICATE = "_replicate_for_data_parallel"
+# What runs between a call of a module and its forward.
+CALL_METHODS = {"__call__": nn.Module._wrapped_call_impl, "_call_impl": nn.Module._call_impl}
+
+_SEES_HOOKS = all(hasattr(every_module, hooks) for hooks in GLOBAL_HOOKS)
+_NOTHING: dict[str, Any] = {}
+
+
+def may_have_hooks(module: nn.Module) -> bool:
+    """False only if the module is known to have none, of its own or global."""
+    return not _SEES_HOOKS or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def submodules_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def submodule(module: nn.Module, name: str) -> Any:
+    """`getattr`, sooner if it is a submodule."""
+    found = getattr(module, "_modules", _NOTHING).get(name)
+    return getattr(module, name) if found is None else found

@@ -1,0 +1,60 @@
+"""The activations."""
+
+import functools
+import math
+from typing import Any
+
+from torch import Tensor
+
+from ..._ops import functions as ops
+from ..._options import Act
+from ..match import Found, Layout, fusion
+from ..operands import are_floats, converts, laid_out
+from ..read.terms import Term, is_number
+
+_CUBIC = "({x} + 0.044715 * ({x} ** 3 | {x} * {x} * {x})) | {x} * (1 + 0.044715 * {x} * {x})"
+SPELLINGS: dict[Act, str] = {
+    "silu": "F.silu({x}) | {x} * {x}.sigmoid()",
+    "gelu": f"F.gelu({{x}}) | 0.5 * {{x}} * (1 + ({{x}} / {math.sqrt(2)}).erf())",
+    "gelu_tanh": (
+        f"F.gelu({{x}}, 'tanh') | 0.5 * {{x}} * (1 + ({math.sqrt(2 / math.pi)} * ({_CUBIC})).tanh())"
+    ),
+    "quick_gelu": "{x} * (1.702 * {x}).sigmoid()",
+    "swish": "{x} * (BETA * {x}).sigmoid()",
+    "relu2": "F.relu({x}).square() | F.relu({x}) ** 2",
+    "relu": "F.relu({x})",
+    "sigmoid": "{x}.sigmoid()",
+}
+# Alone, these are one kernel in PyTorch too, and it keeps only their result for backward.
+ONLY_IN_GATES = ("relu", "sigmoid")
+
+
+def activated(x: str) -> str:
+    """The pattern for an activation that has been found."""
+    return f"activation({x}, ACT, BETA, ACT_LAYOUT, ACT_DTYPE)"
+
+
+def activation(x: Any, act: Act, beta: float, layout: Layout, dtype: Any) -> Tensor | None:
+    if not (are_floats(x) and converts(x.dtype, dtype)) or (x := laid_out(x, layout)) is None:
+        return None
+    if act == "gelu_tanh":
+        return ops.gelu(x, "tanh", out_dtype=dtype)
+    if act == "swish":
+        return ops.swish(x, beta, out_dtype=dtype)
+    return getattr(ops, act)(x, out_dtype=dtype)
+
+
+def is_positive(value: Any) -> bool:
+    return is_number(value) and 0 < value < math.inf
+
+
+def _replace(act: Act, found: Found) -> Term:
+    beta = found.constant("BETA", 1.0)
+    found.require(is_positive(beta))
+    label = None if act in ONLY_IN_GATES else act
+    return found.call(label, activation, found.saved("X"), act, beta, found.layout, found.dtype)
+
+
+FUSIONS = [
+    fusion(text.format(x="X"))(functools.partial(_replace, act)) for act, text in SPELLINGS.items()
+]

@@ -1,0 +1,50 @@
+"""The gradients of linear layers.
+
+Layers of one input, such as Q, K and V, add up its gradient inside their matrix products. A bias
+gets its gradient from our column sum.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+from ..._products.linears import linears as linear_nodes
+from ..._products.plain_autograd import runs_separately
+from ..match import Graph
+from ..operands import are_floats
+from ..read.terms import Term, call, is_step
+from .mlp import is_matrix
+
+LABEL = "faster backward of linear layers"
+
+
+def linears(x: Any, *parameters: Any) -> Any:
+    """`parameters` are each layer's weight and bias in turn."""
+    if not torch.is_grad_enabled() or is_compiling() or not are_floats(x, *parameters):
+        return None
+    weights, biases = parameters[::2], parameters[1::2]
+    gains = x.requires_grad and len(weights) > 1
+    for weight, bias in zip(weights, biases, strict=True):
+        if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            return None
+        gains = gains or (bias is not None and bias.requires_grad)
+    if not gains or x.ndim == 0 or runs_separately(x, *parameters):
+        return None
+    results = linear_nodes(x, weights, biases)
+    return results if len(results) > 1 else results[0]
+
+
+def fuse(graph: Graph) -> None:
+    layers: dict[Term, list[Term]] = defaultdict(list)
+    for step in graph.steps:
+        if step.op == "linear" and is_matrix(step.args[1]) and not is_step(step.args[2]):
+            layers[step.args[0]].append(step)
+    for x, steps in layers.items():
+        gains = len(steps) > 1 or steps[0].args[2] is not None
+        if gains and not graph.is_overwritten([x], set(steps)):
+            parameters = [parameter for step in steps for parameter in step.args[1:]]
+            graph.fuse(LABEL, fused := call(linears, x, *parameters), steps, steps)
+            assert fused.fusion is not None
+            fused.fusion.modules = frozenset(step.module[:-1] for step in steps)  # For the report.

@@ -1,0 +1,75 @@
+"""A norm whose input goes on to an add, as in a pre-norm block.
+
+Autograd would add the two gradients of that input in a pass of its own. Here the add gets it by way
+of the norm, whose backward adds them.
+"""
+
+from typing import Any
+
+import torch
+
+from ..._products.forked_norm import fork_norm
+from ..match import RETURNED, Graph
+from ..operands import is_row_major
+from ..read.terms import Term, call, has_op, substituted, subterms, term
+from .addcmul import addcmul
+from .norms import call_of, norm
+
+
+def forked_norm(x: Any, *arguments: Any) -> Any:
+    """The norm of x, and x."""
+    if not torch.is_grad_enabled() or (found := call_of(x, *arguments)) is None:
+        return None
+    kind, parameters, options = found
+    return fork_norm(kind.op, x, *parameters, **options) if is_row_major(x) else None
+
+
+def _is_made_from(value: Any, source: Term) -> bool:
+    return source in subterms([value], lambda step: step.position > source.position)
+
+
+def _rejoins(user: Term, x: Term, y: Term) -> bool:
+    """Whether it adds x to what is made from y. Only then do their gradients come together."""
+    if has_op(user, "getitem") and (fused := user.args[0].fusion):
+        user = fused.fallback.args[user.args[1]]
+    elif user.fusion and has_op(user.fusion.fallback, "tuple"):
+        user = user.fusion.fallback.args[1]  # The sum of an add and a norm.
+    if has_op(user, "add"):
+        return any(a is x and _is_made_from(b, y) for a, b in (user.args, user.args[::-1]))
+    is_scaled = has_op(user, addcmul) and user.args[0] is x
+    return is_scaled and any(_is_made_from(factor, y) for factor in user.args[1:3])
+
+
+def _branch(graph: Graph, y: Term) -> list[str]:
+    return [name for name, value in graph.outputs.items() if _is_made_from(value, y)]
+
+
+def only_rejoins(graph: Graph, x: Term, y: Term, inner: set[Term]) -> bool:
+    """Whether x has no use but in the inner steps, and in adds of what is made from y."""
+    users = (user for user in graph.users[x] if user.is_data and user not in inner)
+    names = graph.names_of(x)
+    return (
+        all(_rejoins(user, x, y) for user in users)
+        and RETURNED not in names
+        and graph.around.later.only_rejoins(names, _branch(graph, y))
+    )
+
+
+def fuse(graph: Graph) -> None:
+    for y in [step for step in graph.steps if step.op is norm]:
+        x, later, branch = y.args[0], graph.around.later, _branch(graph, y)
+        adds = [user for user in graph.users[x] if _rejoins(user, x, y)]
+        names = [
+            n for n in graph.names_of(x) if n in later.live and later.only_rejoins([n], branch)
+        ]
+        if not (adds or names) or graph.may_change_later(x) or graph.is_overwritten([x], {y}):
+            continue
+        assert y.fusion is not None
+        live = {x, *graph.steps}
+        carried = term("same", x).spelt("{0}", x)
+        carried.line, carried.position, carried.key = y.line, y.position, x.key
+        graph.fuse(y.fusion.label, call(forked_norm, *y.args), [y, carried], [y])
+        graph.outputs.update(dict.fromkeys(names, carried))
+        for add in adds:
+            add.become(substituted(add, {x: carried}, lambda s, add=add: s is add or s not in live))
+        graph.survey()

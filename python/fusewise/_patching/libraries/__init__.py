@@ -1,0 +1,42 @@
+"""What fusewise knows about particular libraries, whose code cannot simply be read.
+
+None is imported here. Each file recognises its library's functions when a model calls them.
+"""
+
+import functools
+from types import FunctionType
+from typing import Any
+
+from . import peft_lora, projections, transformers_experts, transformers_layers, transformers_loss
+from .transformers_layers import see_through_call as see_through_call
+
+READERS = (
+    peft_lora.read,
+    projections.read,
+    transformers_experts.read,
+    transformers_layers.read_chunking,
+    transformers_layers.read_hub_function,
+    transformers_loss.read,
+)
+FUSIONS = (*peft_lora.FUSIONS, *transformers_experts.FUSIONS, *transformers_loss.FUSIONS)
+
+
+def methods_of(cls: type) -> tuple[str, ...]:
+    """Those that are to be patched. transformers calls the experts' gate from outside."""
+    return ("forward", *[transformers_experts.GATE] * hasattr(cls, transformers_experts.GATE))
+
+
+@functools.cache
+def stand_in(method: Any) -> FunctionType | None:
+    """For a method that only `READERS` can read: a function that calls it, which can be planned."""
+    if not (peft_lora.is_forward(method) or transformers_experts.is_forward(method)):
+        return None
+
+    def forward(self: Any, /, *args: Any, **keywords: Any) -> Any:
+        if not keywords and len(args) == 1:
+            return method(self, args[0])
+        if not keywords and len(args) == 3:
+            return method(self, args[0], args[1], args[2])
+        return method(self, *args, **keywords)
+
+    return forward  # type: ignore[return-value]

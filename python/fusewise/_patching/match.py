@@ -1,0 +1,295 @@
+"""Puts fused ops in place of the steps that they compute.
+
+A fusion is a pattern, and a function that says what to call instead:
+
+    @fusion("X * X.sigmoid()")
+    def _silu(found):
+        return found.call("silu", helper, found["X"], found.dtype)
+
+The helper checks its operands as it runs. If it gives None, the steps run after all.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._products.checks import FLOAT_DTYPES
+from .pattern import Match, Matcher, parse
+from .read.dtypes import dtype_of, is_dtype_of_tensor, without
+from .read.flow import Later, Names
+from .read.reader import Reader
+from .read.source import Unsupported
+from .read.steps import memory_of
+from .read.terms import (
+    ARITHMETIC,
+    Fused,
+    Term,
+    attribute,
+    call,
+    has_op,
+    is_step,
+    key_of,
+    may_be_tensor,
+    substituted,
+    subterms,
+    term,
+)
+
+# What the steps' result has for data that are not row-major: their strides, none, or others.
+Layout = Literal["kept", "contiguous", "other"]
+RETURNED = "return"
+_SAVE_THEIR_OPERANDS = ("gelu", "silu", "layer_norm", "rms_norm", "mul", "div", "pow", "square")
+
+
+class Surroundings(NamedTuple):
+    """What the rest of the function does to a stretch's values."""
+
+    later: Later
+    changing: Names
+    """The variables whose tensors may be changed in place."""
+    branches: Names
+    """Those that are set to the result of a submodule."""
+    keep_logits: bool
+
+
+class Graph:
+    """One way through a stretch, as it is being fused."""
+
+    def __init__(self, reader: Reader, outputs: dict[str, Any], around: Surroundings) -> None:
+        """`outputs` has the values of the variables that are needed later, or what is RETURNED."""
+        self.facts, self.outputs, self.around = reader.facts, outputs, around
+        self.effects, self._overwritten = reader.steps.effects, reader.steps.overwritten
+        self.ordered = {*self.effects, *self._overwritten.values()}
+        """The steps that may not change places with others."""
+        self.notes: list[tuple[tuple[str, ...], str]] = []
+        """Why something is not fused, by the submodule that has it."""
+        self.steps: list[Term] = []
+        self.users: dict[Term, list[Term]] = {}
+        self.survey()
+
+    def survey(self) -> None:
+        """Finds the steps that are still needed, and what uses each."""
+        terms = list(subterms([*self.outputs.values(), *self.effects]))
+        self.steps = sorted(filter(is_step, terms), key=lambda step: step.position)
+        self.users = defaultdict(list)
+        for user in self.steps:
+            for operand in filter(lambda value: isinstance(value, Term), user.args):
+                self.users[operand].append(user)
+
+    def names_of(self, value: Term) -> list[str]:
+        return [name for name, output in self.outputs.items() if output is value]
+
+    def is_used_outside(self, step: Term, inner: set[Term]) -> bool:
+        """Its dtype or shape count too, unless only the inner steps use those."""
+        return bool(self.names_of(step)) or any(
+            user not in inner and (user.is_data or self.is_used_outside(user, inner))
+            for user in self.users[step]
+        )
+
+    def may_change_later(self, value: Term) -> bool:
+        """Whether unknown code may change its memory in place."""
+        memory = memory_of(value)
+        names = [name for name, output in self.outputs.items() if memory_of(output) is memory]
+        names += memory.args if memory.op == "input" else ()
+        return not self.around.changing.isdisjoint(names)
+
+    def is_overwritten(self, operands: Iterable[Any], inner: set[Term]) -> bool:
+        """The one rule for changes in place: no other step makes one to a fusion's operand."""
+        first = min(step.position for step in inner if step.is_data)
+        changed = {
+            memory_of(old)
+            for old, step in self._overwritten.items()
+            if step.position > first and step not in inner
+        }
+        return any(memory_of(operand) in changed for operand in operands if may_be_tensor(operand))
+
+    def fuse(
+        self,
+        label: str | None,
+        new: Term,
+        results: Sequence[Term],
+        inner: Iterable[Term],
+        **more: Any,
+    ) -> None:
+        """Lets the call `new` compute the results, as a tuple if there are several."""
+        first = min(result.position for result in results)
+        copies: dict[Term, Any] = {}
+        for result in sorted(results, key=lambda step: step.position):
+            own = substituted(result, copies, lambda step: step.position >= first)
+            copies[result] = copy.copy(own)
+        unfused = [copies[result] for result in results]
+        steps = [step for step in inner if step.is_data]
+        earlier = [step.fusion for step in steps if step.fusion]
+        new.fusion = Fused(
+            label,
+            unfused[0] if len(unfused) == 1 else term("tuple", *unfused),
+            (*more.get("conditions", ()), *(c for fused in earlier for c in fused.conditions)),
+            more.get("dtype"),
+            frozenset(step.module for step in steps).union(*(fused.modules for fused in earlier)),
+        )
+        new.line, new.position = results[0].line, first
+        for index, result in enumerate(results):
+            result.become(new if len(results) == 1 else term("getitem", new, index))
+
+
+class Found:
+    """A match. `found["X"]` is what the variable X stands for, or None if there is none."""
+
+    def __init__(self, graph: Graph, root: Term, match: Match) -> None:
+        self.graph, self.root, self._match = graph, root, match
+        self.inner = {root, *match.inner}
+        self.results = [root]
+        """The steps that the helper computes. Others may be added, which are used elsewhere."""
+        self.label: str | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return self._match.variables.get(name)
+
+    def constant(self, name: str, default: Any = None) -> Any:
+        """A variable that stands for a number or the like. The guard sees that it stays so."""
+        return default if self[name] is None else self.graph.facts.constant(self[name])
+
+    def require(self, holds: object, reason: str = "") -> None:
+        """The report gives the reason, if there is one."""
+        if not holds:
+            if reason:
+                self.graph.notes.append((self.root.module, reason))
+            raise Unsupported(reason)
+
+    def is_weight(self, name: str) -> bool:
+        """Whether it is absent, or made of the module's own tensors alone."""
+        return self[name] is None or (may_be_tensor(self[name]) and not self[name].needs_inputs)
+
+    @property
+    def dtype(self) -> Any:
+        """The result's, or None if it is that of X."""
+        dtype = dtype_of(self.root, self.inner.__contains__)
+        return None if key_of(dtype) == attribute(self["X"], "dtype").key else dtype
+
+    @property
+    def layout(self) -> Layout:
+        """In PyTorch, the first operand of a step decides the order of its result in memory."""
+        step = self.root
+        while step in self.inner and step.needs_inputs:
+            if step.op in ("cat", "stack", "layer_norm", "rms_norm"):
+                return "contiguous"
+            if step.op == "mean":
+                return "other"
+            operands = step.args if step.op in ARITHMETIC else step.args[:1]
+            step = next(x for x in operands if may_be_tensor(x) and x.needs_inputs)
+        return "kept" if memory_of(step).key == memory_of(self["X"]).key else "other"
+
+    def saved(self, name: str) -> Any:
+        """An operand that the op keeps for backward: a copy, if only that is safe from change."""
+        x = self[name]
+        users = self.graph.users[x] if may_be_tensor(x) else ()
+        is_saved_anyway = any(u in self.inner and u.op in _SAVE_THEIR_OPERANDS for u in users)
+        if not users or is_saved_anyway or not self.graph.may_change_later(x):
+            return x
+        return call(_copy_in_training, x)
+
+    def call(self, label: str | None, helper: Callable[..., Any], *args: Any) -> Term:
+        self.label = label
+        return call(helper, *(without(argument, self.inner.__contains__) for argument in args))
+
+    def conditions(self) -> list[Term]:
+        """Under which it is right to ignore casts to the dtypes of other tensors."""
+        bound, conditions = {key_of(value) for value in self._match.variables.values()}, []
+        for cast in (step for step in self.inner if step.op == "to"):
+            dtype = cast.args[1]
+            owner = dtype.args[0] if is_dtype_of_tensor(dtype) else dtype
+            if isinstance(owner, Term) and owner not in self.inner and owner.key not in bound:
+                conditions.append(term("in", without(dtype, self.inner.__contains__), FLOAT_DTYPES))
+                if (
+                    cast.operands[-1] is owner and owner.is_data and self["X"]
+                ):  # `type_as` moves too.
+                    devices = (attribute(tensor, "device") for tensor in (owner, self["X"]))
+                    conditions.append(term("==", *devices))
+        return sorted(conditions, key=lambda condition: condition.key)
+
+
+Replacement = Callable[[Found], Term]
+
+
+class Fusion(NamedTuple):
+    text: str
+    helpers: tuple[Callable[..., Any], ...]
+    through_casts: bool
+    replacement: Replacement
+
+
+def fusion(
+    text: str, *helpers: Callable[..., Any], through_casts: bool = True
+) -> Callable[[Replacement], Fusion]:
+    """`helpers` are the earlier fusions that the pattern names."""
+    return lambda replacement: Fusion(text, helpers, through_casts, replacement)
+
+
+def apply(fusions: Sequence[Fusion], graph: Graph) -> None:
+    """From the last step back, so that a match is as large as it can be."""
+    taken: set[Term] = set()
+    for root in reversed(graph.steps):
+        if root.is_data and root not in taken:
+            for each in fusions:
+                if found := _fuse(each, root, graph, frozenset(taken)):
+                    taken.update(step for step in found.inner if step.is_data)
+                    break
+    if taken:
+        graph.survey()
+
+
+def _fuse(fusion: Fusion, root: Term, graph: Graph, opaque: frozenset[Term]) -> Found | None:
+    # The last cast may be to any dtype.
+    is_cast = fusion.through_casts and root.op == "to"
+    value = root.args[0] if is_cast else root
+    pattern = parse(fusion.text, fusion.helpers)
+    for match in Matcher(fusion.through_casts, opaque).matches(pattern, value, Match({})):
+        found = Found(graph, root, match)
+        try:
+            new = fusion.replacement(found)
+            conditions = found.conditions()
+        except Unsupported:
+            continue
+        steps = (step for step in found.inner if step.is_data and not has_op(step, "tuple", "list"))
+        needed = {
+            s for s in steps if s not in found.results and graph.is_used_outside(s, found.inner)
+        }
+        if needed:
+            return _fuse(fusion, root, graph, opaque | needed)
+        if graph.is_overwritten(match.variables.values(), found.inner) or _is_early(found, new):
+            continue
+        for option in match.options:
+            graph.facts.constant(option)
+        if callable(new.op):
+            dtype = _foreseen_dtype(found)
+            graph.fuse(
+                found.label, new, found.results, found.inner, conditions=conditions, dtype=dtype
+            )
+        else:
+            root.become(new)  # Only another spelling.
+        return found
+    return None
+
+
+def _is_early(found: Found, new: Term) -> bool:
+    """Whether an operand cannot be had by the time that the first of the results is needed."""
+    first = min(result.position for result in found.results)
+    later = subterms(new.args, lambda step: step.position > first)
+    return any(
+        s in found.results or (s.position > first and s in found.graph.ordered) for s in later
+    )
+
+
+def _foreseen_dtype(found: Found) -> Any:
+    try:
+        return dtype_of(found.root, found.inner.__contains__)
+    except Unsupported:
+        return None
+
+
+def _copy_in_training(x: Any) -> Any:
+    return x.clone() if isinstance(x, Tensor) and torch.is_grad_enabled() else x

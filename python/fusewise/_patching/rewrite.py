@@ -1,0 +1,364 @@
+"""Makes a plan: a function's code for one module as it is now, and the guard for that.
+
+Each stretch of known code becomes straight fused code, and all other statements stay as they are.
+Those may do anything, so a stretch that comes after one checks its part of the guard again:
+
+    if holds(self) and <conditions on its inputs>:
+        <fused code>
+    else:
+        <the statements as they were>
+"""
+
+import ast
+import copy
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+
+from .._compat.tracing import only_sets_default_device, without_default_device
+from .._recomputation import as_in_forward
+from . import blocks, fusions, libraries
+from .emit import Emitter, Namespace
+from .guard import Guard, guard_of
+from .match import RETURNED, Graph, Surroundings
+from .read.facts import Facts, path_of
+from .read.flatten import flattened
+from .read.flow import Later, Overwrites, names_read, names_set, root_of
+from .read.reader import Frame, Reader, Variables
+from .read.source import Unsupported, definition_of, rebuilt, statements_at, with_body
+from .read.steps import memory_of
+from .read.stretch import Stretch, Way, evaluated, find_stretch
+from .read.terms import UNKNOWN, Term, has_op, may_be_tensor, present
+
+Path = tuple[str, ...]
+
+
+class Settings(NamedTuple):
+    keep_logits: bool = True
+    inputs_may_change: bool = False
+    """Whether a caller changes the module's inputs in place before backward."""
+
+
+class Site(NamedTuple):
+    """One fused op, for the report."""
+
+    label: str
+    module: Path
+    """The innermost module that has all its steps."""
+    parts: frozenset[Path]
+
+
+@dataclass(eq=False)
+class Plan:
+    """It holds nothing of the module for which it was made, so that all alike can share it."""
+
+    holds: Guard = bool
+    function: Any = None
+    """None if nothing is fused."""
+    code: str = ""
+    sites: list[Site] = field(default_factory=list)
+    notes: list[tuple[Path, str]] = field(default_factory=list)
+    inlined: set[Path] = field(default_factory=set)
+    joined: list[Path] = field(default_factory=list)
+    """The lists of blocks that run in their second version."""
+    delegates: list[Any] = field(default_factory=list)
+    """The `Plans` of the functions that it hands the module to."""
+    has_obstacle: bool = False
+    is_one_stretch: bool = False
+    step_count: int = 0
+    """Of the steps and fused ops in its stretches."""
+    unreadable: str | None = None
+    refused_keywords: tuple[str, ...] = ()
+
+    @staticmethod
+    def failed(error: Unsupported | RecursionError) -> "Plan":
+        is_deep = isinstance(error, RecursionError)
+        return Plan(unreadable="its code is nested too deeply" if is_deep else str(error))
+
+
+class Callees(Protocol):
+    """The plans of other functions, which the new code is to call."""
+
+    def delegate(self, function: Any, position: int, module: nn.Module) -> Any: ...
+
+    def block(self, block: nn.Module) -> tuple[Plan, Any]: ...
+
+
+class Rewrite:
+    def __init__(
+        self,
+        function: FunctionType,
+        position: int,
+        module: nn.Module,
+        settings: Settings,
+        callees: Callees,
+    ) -> None:
+        """`position` is that of the parameter that gets the module."""
+        self._function, self._module, self._settings = function, module, settings
+        self._callees, self._plan, self._facts = callees, Plan(), Facts()
+        code = function.__code__
+        self._parameter = code.co_varnames[position] if position < code.co_argcount else "_"
+        self._self = Term("input", (self._parameter,), self._parameter, (), value=module)
+        self._has_default_device = only_sets_default_device()
+        self._locals = {*code.co_varnames, *code.co_cellvars}
+        self._numbers: set[str] = set()
+        self._returns_addends = self._is_joined = False
+
+    def plan(self, as_block: bool = False) -> Plan:
+        plan = self._plan
+        self._facts.assume_type(self._self)
+        self._facts.assume_code(self._function)
+        try:
+            if as_block:
+                plan.refused_keywords = libraries.see_through_call(
+                    self._facts, self._self, self._function
+                )
+            self._rewrite(as_block)
+        except (Unsupported, RecursionError) as error:
+            plan = Plan.failed(error)
+        plan.holds = guard_of(self._facts, self._parameter, self._has_default_device)
+        return plan
+
+    def _rewrite(self, as_block: bool) -> None:
+        plan, original = self._plan, definition_of(self._function)
+        self._check(original)
+        code = self._function.__code__
+        self._names = names = Namespace(
+            {*names_read(original), *names_set(original), *code.co_varnames}
+        )
+        body = original.body[bool(ast.get_docstring(original)) :]
+        sees_all = names_read(original) & {"locals", "vars", "eval", "exec"}
+        captured = frozenset((*code.co_cellvars, *(code.co_varnames if sees_all else ())))
+
+        body = blocks.with_joined_loops(body, names, captured, self._caller_for)
+        definition: Any = with_body(original, flattened(body, names.fresh))
+        if as_block and not (
+            definition := blocks.taking_addends(definition, names.fresh("_addend"))
+        ):
+            return
+        self._is_joined, self._overwrites = as_block, Overwrites(definition.body)
+        self._locals |= {*names_set(definition), *(a.arg for a in definition.args.args)}
+        self._branches = _results_of_submodules(definition, self._parameter)
+        later = Later((), captured, captured, captured)
+        definition.body = self._block(definition.body, later, is_start=True)
+        if self._returns_addends if as_block else (plan.sites or plan.joined or plan.delegates):
+            plan.function = rebuilt(self._function, definition, names.values)
+            plan.code = ast.unparse(definition)
+
+    def _check(self, definition: ast.FunctionDef) -> None:
+        if self._parameter == "_" or self._parameter in names_set(definition):
+            raise Unsupported("its code has no parameter for the module")
+        kinds = (ast.Yield, ast.YieldFrom, ast.Global, ast.Nonlocal)
+        if any(isinstance(node, kinds) for node in ast.walk(definition)):
+            raise Unsupported("its code is a generator, or sets outer variables")
+
+    def _new_reader(self, choices: Sequence[bool] = ()) -> tuple[Reader, Variables]:
+        variables: Variables = {self._parameter: self._self}
+        reader = Reader(Frame(self._function, variables), libraries.READERS, choices)
+        reader.steps.declare(self._locals, self._numbers)
+        return reader, variables
+
+    def _look_up(self, read: Callable[[Reader], Any]) -> Any:
+        """What only the module's options decide, or None."""
+        reader, _ = self._new_reader()
+        value = evaluated(reader, lambda: read(reader))
+        if value is not None:
+            self._facts.update(reader.facts)
+        return value
+
+    # Statements.
+
+    def _block(
+        self, statements: list[ast.stmt], later: Later, is_start: bool = False
+    ) -> list[ast.stmt]:
+        after = [later]
+        for statement in reversed(statements[1:]):
+            after.append(after[-1].before(statement))
+        after.reverse()
+        code, start = list[ast.stmt](), 0
+        while start < len(statements):
+            stretch = find_stretch(self._new_reader, statements[start:])
+            self._facts.update(stretch.facts)
+            self._plan.notes += stretch.obstacles
+            self._plan.has_obstacle |= bool(stretch.obstacles)
+            end = start + stretch.length
+            fused = self._stretch(
+                stretch, statements[start:end], after[end - 1], is_start and not start
+            )
+            code += fused or map(self._unknown, statements[start:end], after[start:end])
+            self._plan.is_one_stretch = (
+                is_start and bool(fused) and stretch.length == len(statements)
+            )
+            start = end
+        return code
+
+    def _unknown(self, original: ast.stmt, later: Later) -> ast.stmt:
+        statement: Any = copy.copy(original)
+        inside = later.inside(statement)
+        match statement:
+            case ast.If(test):
+                taken = self._look_up(lambda reader: reader.decide(test))
+                for block in (
+                    ("body", "orelse") if taken is None else ("body" if taken else "orelse",)
+                ):
+                    setattr(statement, block, self._block(getattr(statement, block), inside))
+            case ast.For() | ast.While() | ast.With():
+                statement.body = self._block(statement.body, inside)
+            case ast.Try(body, handlers, _, final):
+                # A stretch sets its variables only at its end.
+                seen = later.live.union(*map(names_read, [*handlers, *final]))
+                if seen.isdisjoint(frozenset().union(*map(names_set, body))):
+                    statement.body = self._block(body, inside)
+            case ast.Assign(value=ast.Call()) | ast.Return(ast.Call()) | ast.Expr(ast.Call()):
+                statement.value = self._delegated(statement.value)
+        return statement
+
+    def _stretch(
+        self, stretch: Stretch, statements: list[ast.stmt], later: Later, is_start: bool
+    ) -> list[ast.stmt] | None:
+        """None if the statements are as good as they are."""
+        for way in stretch.ways[:1]:
+            self._numbers |= {
+                n for n, v in way.variables.items() if n[0] == "_" and not may_be_tensor(v)
+            }
+        emitters = [self._fused(way, statements[0].lineno, later) for way in stretch.ways]
+        calls_modules = any(way.reader.modules_called for way in stretch.ways)
+        splits_sum = self._returns_addends and any(way.returned for way in stretch.ways)
+        if not (calls_modules or splits_sum or any(emitter.fused for emitter in emitters)):
+            return None
+        facts = Facts()
+        for way in stretch.ways:
+            facts.update(way.reader.facts)
+        self._facts.update(facts)
+        self._report(*max(zip(emitters, stretch.ways, strict=True), key=_gain))
+
+        line, names, code = statements[0].lineno, self._names, list[ast.stmt]()
+        holds = []
+        if not is_start:
+            guard = names.constant(guard_of(facts, self._parameter, self._has_default_device))
+            holds = [names.fresh("_known")]
+            check = (
+                f"{names.constant(as_in_forward)}({self._parameter}, {guard}({self._parameter}))"
+            )
+            code += statements_at(line, f"{holds[0]} = {check}")
+        otherwise = (
+            statements
+            if stretch.unknown is None
+            else self._split(statements, stretch.unknown, later)
+        )
+        for way, emitter in reversed(list(zip(stretch.ways, emitters, strict=True))):
+            body = emitter.statements(way.reader.steps.line)
+            if self._has_default_device:
+                block: Any = statements_at(
+                    line, f"with {names.constant(without_default_device)}(): pass"
+                )[0]
+                block.body, body = body, [block]
+            conditions = {c.key: c for c in way.reader.steps.conditions}.values()
+            if tests := [*holds, *map(names.expression, conditions)]:
+                branch: Any = statements_at(line, f"if {' and '.join(tests)}: pass")[0]
+                branch.body, branch.orelse, body = body, otherwise, [branch]
+            otherwise = body
+        return code + otherwise
+
+    def _split(self, statements: list[ast.stmt], unknown: int, later: Later) -> list[ast.stmt]:
+        """For the ways that meet unknown code there. The report is about the others."""
+        plan, self._plan = self._plan, Plan()
+        before, (statement, *after) = statements[:unknown], statements[unknown:]
+        middle = functools.reduce(Later.before, reversed(after), later)
+        code = self._block(before, middle.before(statement))
+        code += [self._unknown(statement, middle), *self._block(after, later)]
+        self._plan = plan
+        return code
+
+    def _fused(self, way: Way, line: int, later: Later) -> Emitter:
+        steps, rebound = way.reader.steps, way.variables.keys() - {self._parameter}
+        values = {name: steps.current(way.variables[name]) for name in sorted(rebound)}
+        if way.returned:
+            outputs = {RETURNED: steps.current(way.returned[0])}
+        else:
+            # What unknown code has seen must live as long as it did.
+            seen = {
+                name: base
+                for name, v in values.items()
+                if has_op(base := memory_of(v, views=True), "input")
+            }
+            outputs = seen | {name: value for name, value in values.items() if name in later.live}
+        parameters = self._function.__code__.co_varnames[: self._function.__code__.co_argcount]
+        changing = self._overwrites.after(
+            line, parameters if self._settings.inputs_may_change else ()
+        )
+        later = Later((), frozenset(), frozenset(), frozenset()) if way.returned else later
+        graph = Graph(
+            way.reader,
+            outputs,
+            Surroundings(later, changing, self._branches, self._settings.keep_logits),
+        )
+        fusions.fuse(graph, libraries.FUSIONS)
+        self._plan.notes += graph.notes
+        self._returns_addends |= self._is_joined and blocks.return_addends(graph)
+        return Emitter(graph, self._names, rebound)
+
+    def _report(self, emitter: Emitter, way: Way) -> None:
+        self._plan.inlined.update(way.reader.modules_called)
+        self._plan.step_count += emitter.step_count
+        for fusion in (step.fusion for step in emitter.fused):
+            assert fusion is not None and fusion.label is not None
+            owner = tuple(os.path.commonprefix(list(fusion.modules)))
+            self._plan.sites.append(Site(fusion.label, owner, fusion.modules))
+
+    # Calls of functions that have plans of their own.
+
+    def _delegated(self, call: ast.Call) -> ast.Call:
+        """For code that is handed the module: its own methods, helpers and attention processors."""
+        places = [i for i, x in enumerate(call.args) if getattr(x, "id", None) == self._parameter]
+        if not places and root_of(call.func) != self._parameter:
+            return call
+        callee = self._look_up(lambda reader: reader.evaluate(call.func))
+        function, position = present(callee), places[0] if places else None
+        if isinstance(function, MethodType) and function.__self__ is self._module:
+            function, position = function.__func__, 0
+        elif position is None or function is UNKNOWN or isinstance(function, nn.Module | type):
+            return call
+        elif isinstance(function, FunctionType):
+            self._facts.assume_same(callee)
+        elif isinstance(callee, Term):
+            self._facts.assume_type(callee)
+            function, position = type(function).__call__, position + 1
+        if not isinstance(function, FunctionType):
+            return call
+        if (plans := self._callees.delegate(function, position, self._module)) is None:
+            return call
+        self._plan.delegates.append(plans)
+        name = ast.Name(self._names.constant(plans.redirect), ast.Load())
+        return ast.copy_location(ast.Call(name, [call.func, *call.args], call.keywords), call)
+
+    def _caller_for(self, container: ast.expr) -> Any:
+        found = self._look_up(lambda reader: reader.evaluate(container))
+        if not isinstance(present(found), nn.ModuleList | nn.Sequential) or not len(found.value):
+            return None
+        inner, caller = self._callees.block(found.value[-1])
+        if inner.function is None or inner.is_one_stretch:
+            return None
+        self._facts.assume_type(self._facts.item(found, -1))
+        self._plan.joined.append(path_of(found))
+        return caller
+
+
+def _gain(pair: tuple[Emitter, Way]) -> int:
+    return sum(len(step.fusion.modules) + len(step.args) for step in pair[0].fused if step.fusion)
+
+
+def _results_of_submodules(definition: ast.FunctionDef, module: str) -> frozenset[str]:
+    """The variables that are set to such a result, or to a part of one."""
+    names: frozenset[str] = frozenset()
+    for node in ast.walk(definition):
+        if isinstance(node, ast.Assign):
+            source = root_of(getattr(node.value, "func", node.value))
+            if source in names or (source == module and isinstance(node.value, ast.Call)):
+                names = names.union(*map(names_set, node.targets))
+    return names
