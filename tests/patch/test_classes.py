@@ -95,7 +95,10 @@ def test_forward_keeps_its_parameters(read):
     twin = patched(model)
     assert fused_calls(logits, twin)
     for a, b in zip(twin.modules(), model.modules(), strict=True):
-        assert read(a.forward) in (read(b.forward), read(inspect.unwrap(type(b).forward).__get__(b)))
+        assert read(a.forward) in (
+            read(b.forward),
+            read(inspect.unwrap(type(b).forward).__get__(b)),
+        )
 
 
 @pytest.mark.parametrize("way", ["from_pretrained", "constructor"])

@@ -64,16 +64,16 @@ def test_a_multiplier_of_one_is_not_dropped():
     assert assert_same(module, data(1), then=lambda m: setattr(m, "scale", 3.0))["aten.mul"]
 
 
-def test_beta_is_read_in_each_call():
+def test_a_later_change_of_beta_counts():
     module = written("return x * torch.sigmoid(self.beta * x)", beta=1.702)
     assert assert_same(module, data(1)) == {"quick_gelu": 1}
     assert assert_same(module, data(1), then=lambda m: setattr(m, "beta", 0.5)) == {"swish": 1}
-    assert not ours(assert_same(module, data(1), then=lambda m: setattr(m, "beta", -1.0)))
+    assert not assert_same(module, data(1), then=lambda m: setattr(m, "beta", -1.0))["swish"]
 
 
 def test_a_learnt_beta_gets_its_gradient():
     module = written("return x * torch.sigmoid(self.beta * x)", beta=row(1))
-    assert not ours(assert_same(module, data(1)))
+    assert not assert_same(module, data(1))["swish"]
 
 
 def test_each_branch_has_its_own_op():
@@ -159,7 +159,7 @@ def test_a_packed_gate_is_one_op(body, dtype):
     module = written(body, limit=0.7, alpha=1.2)
     inputs = [x.masked_fill((x.abs() - 0.7).abs() < 0.01, 0.5) for x in data(1, dtype)]
     assert assert_same(module, inputs) == {"gated_act": 1}
-    assert fusewise.patch(module).replaced[""].detail == "gated_act"
+    assert fusewise.patch(module).replaced[""].detail.startswith("gated_act(")
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,8 @@ NEAR_MISSES = [
     f"return {UNIT.replace('+ eps', '- eps')} * w",
     f"return {UNIT.replace('+ eps', '+ b * b')} * w",
     f"return {UNIT.replace('rsqrt', 'sqrt')} * w",
-    f"return {UNIT} * w * 1.0",
     f"return {UNIT} * w.sum()",
-    f"return {UNIT} * x",
-    f"return {UNIT} * w + b",
     "return x / (x.pow(2).mean(-1, keepdim=True).sqrt() + eps) * w",
-    f"x = x - x.mean(1, keepdim=True)\nreturn {UNIT} * w + b",
     f"{CENTRE}return x / (x.var(-1, keepdim=True) + eps).sqrt() * w + b",
     "return F.layer_norm(x, x.shape[-2:])",
     "return F.rms_norm(x, x.shape[-2:])",
@@ -83,6 +79,19 @@ def test_a_near_miss_is_left(body):
 
 
 @pytest.mark.parametrize(
+    "body",
+    [
+        f"return {UNIT} * w * 1.0",
+        f"return {UNIT} * x",
+        f"return {UNIT} * w + b",
+        f"x = x - x.mean(1, keepdim=True)\nreturn {UNIT} * w + b",
+    ],
+)
+def test_a_norm_inside_a_longer_formula(body):
+    assert ours(assert_same(as_function(body), data(1))) == {"rms_norm": 1}
+
+
+@pytest.mark.parametrize(
     ("op", "norm"),
     [
         ("rms_norm", nn.RMSNorm(WIDTH)),
@@ -112,7 +121,7 @@ def test_a_norm_over_two_axes_is_reported_as_left():
     assert (list(report.replaced), list(report.left)) == (["0"], ["1"])
 
 
-def test_an_axis_that_is_an_option_is_read_in_each_call():
+def test_a_later_change_of_the_axis_counts():
     module = written(f"eps = 0.1\nreturn {UNIT.replace('-1', 'self.dim')}", dim=-1)
     assert assert_same(module, data(1)) == {"rms_norm": 1}
     assert not ours(assert_same(module, data(1), then=lambda m: setattr(m, "dim", 1)))
@@ -192,7 +201,7 @@ def test_a_gate_that_broadcasts_goes_to_the_original(body):
     ],
 )
 def test_a_near_miss_of_a_gated_norm_is_left(body):
-    assert not ours(assert_same(as_function(body, "x, gate")))
+    assert not assert_same(as_function(body, "x, gate"))["gated_rms_norm"]
 
 
 def test_an_optional_gate():

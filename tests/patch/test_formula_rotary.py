@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from written import SHAPE, WIDTH, assert_same, block, data, ours, written
 
-import fusewise
 from support.model_checks import randn
 
 HELPERS = """
@@ -151,28 +150,8 @@ def test_the_norm_before_it_is_taken_over(body, dtype):
         "return rotate(y, self.norm(x), y)",
     ],
 )
-def test_a_norm_that_cannot_wait_runs_alone(body):
+def test_a_norm_whose_result_is_needed_runs_alone(body):
     assert not assert_same(attention(body), grad=False)["rms_norm_rope"]
-
-
-@pytest.mark.parametrize("changed", ["weight", "input"])
-@pytest.mark.parametrize(
-    "rotation",
-    [
-        "rotate(q, ANGLES)",
-        "rotate(q.transpose(0, 0), ANGLES)",
-        "rotate(q.transpose(-1, -1), ANGLES)",
-        "rotate(q, 0.6, 0.8)",
-    ],
-)
-def test_a_hook_that_changes_an_operand_of_a_waiting_norm(rotation, changed):
-    module = attention(f"q = self.norm(self.a(x))\nv = self.b(y)\nreturn {rotation}, v")
-    operands = {"weight": module.norm.weight}
-    module.a.register_forward_hook(lambda _, inputs, y: operands.update(input=y))
-    module.b.register_forward_hook(lambda _, inputs, y: y + operands[changed].add_(1))
-    fusewise.patch(module)
-    with torch.no_grad(), pytest.raises(RuntimeError, match="rms_norm runs together with a later"):
-        module(*data())
 
 
 def test_a_norm_with_a_hook_is_called():

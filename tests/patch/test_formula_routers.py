@@ -64,19 +64,29 @@ def test_a_division_in_place():
         SOFTMAX.replace("dim=-1, dtype", "dim=0, dtype"),
         SOFTMAX.replace("k, dim=-1", "k, dim=0"),
         SOFTMAX.replace("k, dim=-1", "k, largest=False"),
-        f"{SOFTMAX}w = w / w.sum(dim=0, keepdim=True)",
-        f"{SOFTMAX}w = w / w.mean(dim=-1, keepdim=True)",
-        f"{SOFTMAX}w = w / w.sum(dim=-1, keepdim=True).detach()",
-        f"{SOFTMAX}w = w * self.bias[:3]",
         SIGMOID.replace("s.gather", "(s + self.bias).gather"),
         SIGMOID.replace("s + self.bias", "z + self.bias"),
-        SIGMOID + NORMALISE.replace("1e-20", "1e-2"),
         GROUPED.replace(".topk(2, dim=-1)", ".topk(1, dim=-1)"),
         GROUPED.replace('float("-inf")', "2.0"),
     ],
 )
 def test_a_near_miss_is_left(body):
     assert not ours(assert_same(router(body), tokens()))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{SOFTMAX}w = w / w.sum(dim=0, keepdim=True)",
+        f"{SOFTMAX}w = w / w.mean(dim=-1, keepdim=True)",
+        f"{SOFTMAX}w = w / w.sum(dim=-1, keepdim=True).detach()",
+        f"{SOFTMAX}w = w * self.bias[:3]",
+        SIGMOID + NORMALISE.replace("1e-20", "1e-2"),
+    ],
+)
+def test_other_steps_on_the_weights_run_after_the_op(body):
+    ops = assert_same(router(body), tokens())
+    assert len(ours(ops)) == 1 and not ops["aten.topk"] and ops["aten.div"] + ops["aten.mul"] == 1
 
 
 @pytest.mark.parametrize("body", [SOFTMAX, SIGMOID])

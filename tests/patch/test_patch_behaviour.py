@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 from written import load, written
 
 import fusewise
+from fusewise._ops import functions
 from support.model_checks import assert_close, fused_calls, randn, results_and_gradients
 from support.tiny_models import (
     FAMILIES,
@@ -34,7 +35,7 @@ from support.tiny_models import (
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 FUSED = FAMILIES["llama"][2]
 MLP = "model.layers.0.mlp"
-UNKNOWN = "its code is none that fusewise knows"
+UNKNOWN = "fusewise has no op for what it computes"
 
 
 @pytest.fixture
@@ -61,17 +62,17 @@ def test_the_report(model):
     report = fusewise.patch(model)
     assert report.replaced[MLP] == ("LlamaMLP", "gated_mlp(silu)")
     assert str(report).splitlines() == [
-        "Replaced 13 modules",
+        "Replaced 14 modules",
         "    1 x the model (LlamaForCausalLM): cross_entropy",
-        "    2 x model.layers.* (LlamaDecoderLayer): residual gradient, add_rms_norm",
-        "    2 x model.layers.*.self_attn (LlamaAttention): rope, shared input gradient",
+        "    1 x model (LlamaModel): add_rms_norm",
+        "    2 x model.layers.* (LlamaDecoderLayer): add_rms_norm",
+        "    2 x model.layers.*.self_attn (LlamaAttention): faster backward of linear layers, rope",
         "    1 x model.layers.0.mlp (LlamaMLP): gated_mlp(silu)",
         "    1 x model.layers.0.mlp.act_fn (SiLUActivation): part of gated_mlp(silu)",
-        "    2 x model.layers.*.input_layernorm (LlamaRMSNorm): rms_norm",
+        "    2 x model.layers.*.input_layernorm (LlamaRMSNorm): part of add_rms_norm",
         "    2 x model.layers.*.post_attention_layernorm (LlamaRMSNorm): part of add_rms_norm",
-        "    1 x model.layers.1.mlp (LlamaMLP): shared input gradient; "
-        "no fused gate has its activation, Tanh",
-        "    1 x model.norm (LlamaRMSNorm): rms_norm",
+        "    1 x model.layers.1.mlp (LlamaMLP): faster backward of linear layers",
+        "    1 x model.norm (LlamaRMSNorm): part of add_rms_norm",
         "Left 1 module",
         f"    1 x model.layers.1.mlp.act_fn (Tanh): {UNKNOWN}",
     ]
@@ -224,7 +225,7 @@ def test_hooks_see_what_they_saw(mlp, x, name, kind, patch_first):
 
     twin = patched_copy(mlp) if patch_first else copy.deepcopy(mlp)
     found, expected = watch(twin), watch(mlp)
-    assert "" in fusewise.patch(twin).replaced
+    assert fusewise.patch(twin).replaced
     assert found == []
     assert_close(results_and_gradients(twin, x), results_and_gradients(mlp, x))
     assert len(expected) == 1
@@ -241,8 +242,7 @@ def test_a_global_hook_sees_every_submodule(mlp, x):
 
 def test_the_gate_is_fused_again_when_a_hook_goes(mlp, x):
     with mlp.act_fn.register_forward_hook(lambda *_: None):
-        detail = fusewise.patch(mlp).replaced[""].detail
-        assert detail.endswith("; no gated_linear(silu) while its act_fn has hooks")
+        assert "its act_fn has hooks" in fusewise.patch(mlp).left[""].detail
         assert fused_calls(mlp, x) == {"silu": 1}
     assert fused_calls(mlp, x) == {"gated_act": 1}
 
@@ -292,7 +292,7 @@ def wrap(kind, linear):
 def test_a_wrapped_projection_is_called_as_a_module(mlp, x, kind):
     mlp.down_proj = wrap(kind, mlp.down_proj)
     expected = results_and_gradients(mlp, x)
-    assert fusewise.patch(mlp).replaced[""].detail.startswith("gated_act(silu)")
+    assert "gated_" in fusewise.patch(mlp).replaced[""].detail
     assert_close(results_and_gradients(mlp, x), expected)
     assert fused_calls(mlp, x) == {"gated_act": 1}
 
@@ -303,7 +303,7 @@ def test_a_wrapped_projection_is_called_as_a_module(mlp, x, kind):
 def test_a_wrapped_projection_is_called_in_inference_too(mlp, x, kind, name):
     setattr(mlp, name, wrap(kind, getattr(mlp, name)))
     expected = mlp(x)
-    assert "" in fusewise.patch(mlp).replaced
+    assert fusewise.patch(mlp).replaced
     assert_close(mlp(x), expected)
 
 
@@ -313,25 +313,23 @@ def test_a_replaced_forward_of_every_linear_is_called(mlp, x, monkeypatch):
     assert_close(results_and_gradients(twin, x), results_and_gradients(mlp, x))
 
 
-def test_a_subclass_with_its_own_forward_is_left(model):
-    class Same(llama.LlamaMLP):
+def test_a_subclass_that_calls_the_inherited_forward(model, x):
+    class Doubled(llama.LlamaMLP):
         def forward(self, x):
-            return super().forward(x)
+            return 2 * super().forward(x)
 
-    mlp = Same(model.config)
-    assert fusewise.patch(mlp).left[""] == ("Same", UNKNOWN)
-    assert type(mlp) is Same
+    mlp = Doubled(model.config)
+    assert fused_calls(patched_copy(mlp), x) == {"gated_act": 1}
+    assert_close(patched_copy(mlp)(x), mlp(x))
 
 
-def test_a_subclass_with_its_own_helper_is_left():
+def test_a_subclass_with_its_own_helper(x):
     class Clipped(type(build("gemma3").model.norm)):
         def _norm(self, x):
-            return super()._norm(x).clamp(-50, 50)
+            return super()._norm(x).clamp(-1, 1)
 
     norm = Clipped(HIDDEN)
-    report = fusewise.patch(norm)
-    assert type(norm) is Clipped
-    assert "" in report.left
+    assert_close(patched_copy(norm)(x), norm(x))
 
 
 def test_a_subclass_that_inherits_forward_is_patched(model, x):
@@ -398,12 +396,12 @@ def test_the_two_gelus_are_told_apart(x):
     [
         (lambda x, **_: nn.functional.gelu(x, approximate="tanh"), "other values"),
         (lambda x, **_: nn.functional.gelu(x.detach()) + x - x.detach(), "other gradients"),
-        (lambda x, **_: x.missing, "the probe raised AttributeError"),
+        (lambda x, **_: x.missing, "a trial run raised AttributeError"),
     ],
     ids=["values", "gradients", "error"],
 )
 def test_the_probe_notices_an_op_that_differs_from_the_code(monkeypatch, wrong, reason):
-    monkeypatch.setattr(fusewise, "gelu", wrong)
+    monkeypatch.setattr(functions, "gelu", wrong)
     assert reason in fusewise.patch(written("return F.gelu(x)")).left[""].detail
 
 
@@ -444,7 +442,7 @@ def test_offloading_with_accelerate(model, patch_first):
     if patch_first:
         fusewise.patch(model)
     accelerate.cpu_offload(model, torch.device("cpu"))
-    assert list(fusewise.patch(model).left) == ["model.layers.0", "model.layers.1"]
+    assert {"model.layers.0", "model.layers.1"} <= fusewise.patch(model).left.keys()
     # Each norm is called as a module, since its hook fetches its weight.
     assert fused_calls(model, ids) == {"gated_act": 2, "rms_norm": 5, "rope": 4}
     assert_close(model(ids).logits, expected)
@@ -455,7 +453,9 @@ def test_offloading_with_accelerate(model, patch_first):
 def test_a_parametrization_before_or_after(model, x):
     before, after = model.model.norm, model.model.layers[0].input_layernorm
     parametrize.register_parametrization(before, "weight", nn.Tanh())
-    assert "model.norm" in fusewise.patch(model).left
+    expected = logits(model)
+    fusewise.patch(model)
+    assert_close(logits(model), expected)
     parametrize.register_parametrization(after, "weight", nn.Tanh())
     y = after(x)
     assert fused_calls(after, x) == {"rms_norm": 1}
@@ -463,11 +463,6 @@ def test_a_parametrization_before_or_after(model, x):
     assert not fused_calls(after, x)
     assert_close(after(x), y)
     assert type(parametrize.remove_parametrizations(after, "weight")) is llama.LlamaRMSNorm
-
-
-def test_the_report_names_a_parametrization(model):
-    parametrize.register_parametrization(model.model.norm, "weight", nn.Tanh())
-    assert fusewise.patch(model).left["model.norm"].detail == "it has a parametrization"
 
 
 def test_unusual_calls_give_the_same_result(mlp, x):

@@ -180,7 +180,8 @@ def with_every_expert_chosen(family, device):
     config = _built(family).config
     changes = {}
     if getattr(config, "num_experts_per_tok", None):
-        changes["num_experts_per_tok"] = 8
+        # transformers' grouped products ignore autocast, so only its loop rounds as ours do.
+        changes |= {"num_experts_per_tok": 8, "experts_implementation": "eager"}
     if getattr(config, "top_k_experts", None):
         changes["top_k_experts"] = 8
     if getattr(config, "n_group", None):

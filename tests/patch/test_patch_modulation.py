@@ -213,7 +213,7 @@ def modulated_in_float32(self, x, g, s):
     return (self.bare(x.float()) * (1 + g) + s).type_as(x), x
 
 
-@fires("layer_norm")
+@fires("add_layer_norm")
 def modulated_residual(self, x, g, s):
     h = x + g * self.fc(x)
     return h + self.out(self.bare(h) * (1 + g) + s)
@@ -784,7 +784,7 @@ def test_unbinding_gives_the_same_views(device, order, layout):
         layout
     ]
     module, twin = block(cut), block(cut)
-    assert "packed gradient" in fusewise.patch(twin).replaced[""].detail
+    assert "faster backward of unbind" in fusewise.patch(twin).replaced[""].detail
     found, expected = (
         [(y.shape, y.stride(), y.data_ptr()) for y in m(x, order)] for m in (twin, module)
     )

@@ -138,14 +138,14 @@ class Titan(nn.Module):
 @pytest.mark.parametrize(
     ("cls", "fused", "adds"),
     [
-        (Gpt, {"layer_norm": 3, "add_layer_norm": 2, "bias_act": 2}, LAYERS + 1),
-        (Titan, {"rms_norm": 3, "add_rms_norm": 2, "gated_act": 2, "rope": 4}, LAYERS),
+        (Gpt, {"layer_norm": 1, "add_layer_norm": 4, "bias_act": 2}, 1),
+        (Titan, {"rms_norm": 1, "add_rms_norm": 4, "gated_act": 2, "rope": 4}, 0),
     ],
 )
-def test_only_the_last_add_of_each_block_is_left(cls, fused, adds, dtype):
+def test_no_add_of_a_block_is_left(cls, fused, adds, dtype):
     model = randomize(cls()).to(dtype)
     ops = assert_same(model, [token_ids()])
     assert ours(ops) == fused
-    assert {name: count for name, count in ops.items() if name not in fused} == {"aten.add": adds}
+    assert sum(count for name, count in ops.items() if name not in fused) == ops["aten.add"] == adds
     assert ours(assert_same(model.train(), [token_ids()])) == fused
     assert not fusewise.patch(model).left

@@ -25,14 +25,14 @@ def model():
     ("exclude", "calls"),
     [
         ([], EVERYTHING),
-        (["model.norm"], EVERYTHING | {"rms_norm": 2}),
-        ("model.norm", EVERYTHING | {"rms_norm": 2}),
-        (["model.layers.0"], {"gated_act": 1, "rms_norm": 2, "add_rms_norm": 1, "rope": 2}),
+        (["model.norm"], EVERYTHING | {"add_rms_norm": 3}),
+        ("model.norm", EVERYTHING | {"add_rms_norm": 3}),
+        (["model.layers.0"], {"gated_act": 1, "rms_norm": 1, "add_rms_norm": 2, "rope": 2}),
         (["*.mlp"], NO_GATES),
         (["*.act_fn"], NO_GATES),
         (["*.down_proj"], EVERYTHING),
         (llama.LlamaRMSNorm, {"gated_act": 2, "rope": 4}),
-        ((llama.LlamaMLP, "*.input_layernorm"), NO_GATES | {"rms_norm": 1}),
+        ((llama.LlamaMLP, "*.input_layernorm"), {"add_rms_norm": 2, "rms_norm": 1, "rope": 4}),
         ([nn.Conv2d], EVERYTHING),
         (["*"], {}),
     ],
@@ -51,9 +51,9 @@ def test_excluded_modules_run_their_own_code(model, exclude, calls, patched_befo
 def test_the_report_gives_the_reason(model):
     report = fusewise.patch(model, exclude=[f"{MLP}.act_fn"])
     assert {name: entry.detail for name, entry in report.left.items()} == {
-        f"{MLP}.act_fn": "it is excluded"
+        MLP: "its act_fn runs its own code",
+        f"{MLP}.act_fn": "it is excluded",
     }
-    assert report.replaced[MLP].detail == "shared input gradient; its act_fn is excluded"
 
 
 def test_an_excluded_projection_is_called_as_a_module(model):

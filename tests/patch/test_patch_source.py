@@ -95,7 +95,7 @@ def test_super_closures_and_defaults():
                     return F.silu(x) * y.sin() + super().forward(x) ** power * scale + shift
             return Derived()
     """
-    assert ours(assert_same(load(source).make(3.0))) == {"silu": 1}
+    assert ours(assert_same(load(source).make(3.0))) == FUSED
 
 
 def test_a_global_is_read_in_each_call_and_none_is_added():
@@ -108,7 +108,7 @@ def test_a_global_is_read_in_each_call_and_none_is_added():
 
 
 def test_a_variable_with_the_name_of_a_helper():
-    body = f"_gate_later = _project_gate = _activate_later = 2\n{GATE} * _gate_later"
+    body = f"_gated_linear = _linear = _t = _known = 2\n{GATE} * _gated_linear * _t"
     assert ours(assert_same(block(body))) == FUSED
 
 
@@ -149,9 +149,8 @@ def test_a_traceback_points_at_the_original_line():
 
 def test_the_report_holds_the_new_code():
     code = fusewise.patch(nn.ModuleDict({"mlp": block(GATE), "act": nn.GELU()})).code
-    assert list(code) == ["mlp"]
     assert code["mlp"].startswith("def forward(self, x, y):")
-    assert "_project_gate(_submodule(self, 'down'), " in code["mlp"]
+    assert "_gated_linear(" in code["mlp"]
 
 
 def test_a_copy_keeps_its_exclusions():

@@ -85,7 +85,7 @@ def test_router_options_come_from_the_module(device, options):
 
 def test_a_router_that_the_op_refuses_is_left():
     model = build("deepseek-v3", n_routed_experts=2048, moe_intermediate_size=1)
-    assert "sigmoid_topk" in fusewise.patch(model).left["model.layers.1.mlp.gate"].detail
+    assert "1024 experts" in fusewise.patch(model).left["model.layers.1.mlp.gate"].detail
 
 
 @pytest.mark.parametrize("name", sorted(transformers.activations.ACT2CLS))
@@ -99,8 +99,7 @@ def test_every_activation_is_fused_or_reported(name):
     )
     x, gated = randn(TOKENS, HIDDEN, grad=True), fused or name in ("relu", "sigmoid")
     expected = [results_and_gradients(module, x) for module in (mlp, mlp.act_fn)]
-    detail = fusewise.patch(mlp).replaced[""].detail
-    assert ("gated_mlp" if gated else "no fused gate has its activation") in detail
+    assert ("gated_mlp" in str(fusewise.patch(mlp))) == gated
     assert fused_calls(mlp, x) == ({"gated_act": 1} if gated else {})
     report = fusewise.patch(mlp.act_fn)
     assert "" in (report.replaced if fused else report.left), report

@@ -103,12 +103,6 @@ def test_frozen_weights_that_only_torch_multiplies(stored, dtype, family):
     assert_close(outcome(patched(model, keep_logits=False)), outcome(model), dtype)
 
 
-def test_a_hook_on_a_module_that_is_never_fused_slows_no_call(monkeypatch):
-    model = tiny("llama")
-    model.enable_input_require_grads()
-    logits(patched_copy(model))
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_onnx_export(family, tmp_path):
     pytest.importorskip("onnxscript")

@@ -68,7 +68,7 @@ def test_a_tensor_that_nothing_has_saved_is_changed(body):
 
 @pytest.mark.parametrize(
     "value",
-    ["rotated(x, self.cos, self.sin)", "rotated(self.norm(x), self.cos, self.sin)"],
+    ["rotated(x, self.cos, self.sin) - self.norm(y)", "rotated(self.norm(x), self.cos, self.sin)"],
     ids=["alone", "after a norm"],
 )
 @pytest.mark.parametrize(

@@ -47,8 +47,8 @@ _DEEPSEEK = (
 )
 
 
-def _decoder(norms=3, rope="rope", gates=2):
-    return {"gated_act": gates, "rms_norm": norms, "add_rms_norm": 2, rope: 4}
+def _decoder(norms=1, rope="rope", gates=2):
+    return {"gated_act": gates, "rms_norm": norms, "add_rms_norm": 4, rope: 4}
 
 
 # The class, its configuration, and the public ops that one forward pass must run.
@@ -63,8 +63,8 @@ FAMILIES = {
     "qwen2": ("Qwen2ForCausalLM", _DECODER, _decoder()),
     "qwen3": ("Qwen3ForCausalLM", _DECODER, _decoder(rope="rms_norm_rope")),
     "gemma": ("GemmaForCausalLM", _DECODER, _decoder()),
-    "gemma2": ("Gemma2ForCausalLM", _DECODER, _decoder(7)),
-    "gemma3": ("Gemma3ForCausalLM", _DECODER, _decoder(7, "rms_norm_rope")),
+    "gemma2": ("Gemma2ForCausalLM", _DECODER, _decoder(5)),
+    "gemma3": ("Gemma3ForCausalLM", _DECODER, _decoder(5, "rms_norm_rope")),
     "phi3": ("Phi3ForCausalLM", _DECODER, _decoder()),
     "mixtral": (
         "MixtralForCausalLM",
@@ -81,11 +81,11 @@ FAMILIES = {
         _EXPERTS | {"num_local_experts": 4},
         _decoder() | {"softmax_topk": 2},
     ),
-    "deepseek-v3": ("DeepseekV3ForCausalLM", _DEEPSEEK, _decoder(7, gates=3) | {"sigmoid_topk": 1}),
+    "deepseek-v3": ("DeepseekV3ForCausalLM", _DEEPSEEK, _decoder(5, gates=3) | {"sigmoid_topk": 1}),
     "gpt2": (
         "GPT2LMHeadModel",
         _TEXT | {"n_embd": HIDDEN, "n_layer": 2, "n_head": 4},
-        {"bias_act": 2, "layer_norm": 3, "add_layer_norm": 2},
+        {"bias_act": 2, "layer_norm": 1, "add_layer_norm": 4},
     ),
     "bert": (
         "BertForMaskedLM",
@@ -106,7 +106,7 @@ FAMILIES = {
     "clip": (
         "CLIPTextModel",
         _ENCODER | _TEXT,
-        {"bias_act": 2, "layer_norm": 3, "add_layer_norm": 2},
+        {"bias_act": 2, "layer_norm": 2, "add_layer_norm": 3},
     ),
 }
 

@@ -33,6 +33,13 @@ def may_have_hooks(module: nn.Module) -> bool:
     )
 
 
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Its own, and the global ones."""
+    tables = [getattr(module, name) for name in HOOKS]
+    tables += [getattr(every_module, name) for name in GLOBAL_HOOKS]
+    return [hook for table in tables for hook in table.values()]
+
+
 def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from .read.facts import STATE
 from .report import Entry, PatchReport
@@ -90,6 +91,8 @@ def _reason(module: nn.Module, plans: list[Plan], notes: list[str]) -> str | Non
         return next((note for note in notes if "keep_logits" in note), notes[0])
     if unreadable or not _looks_fusable(module):
         return unreadable
+    if is_parametrized(module):
+        return "it has a parametrization"
     if getattr(module, "inplace", False) is True:
         return "it works in place"
     if isinstance(module, _ONE_KERNEL):

@@ -38,6 +38,7 @@ from .read.terms import (
     subterms,
     term,
 )
+from .read.vocabulary import VIEWS
 
 # What the steps' result has for data that are not row-major: their strides, none, or others.
 Layout = Literal["kept", "contiguous", "other"]
@@ -62,8 +63,14 @@ class Graph:
     def __init__(self, reader: Reader, outputs: dict[str, Any], around: Surroundings) -> None:
         """`outputs` has the values of the variables that are needed later, or what is RETURNED."""
         self.facts, self.outputs, self.around = reader.facts, outputs, around
-        self.effects, self._overwritten = reader.steps.effects, reader.steps.overwritten
-        self.ordered = {*self.effects, *self._overwritten.values()}
+        self.effects, self._overwritten = list(reader.steps.effects), reader.steps.overwritten
+        """They must run. So must a step whose result is not used, since it may raise."""
+        needed = set(subterms([*outputs.values(), *self.effects]))
+        for step in reversed(reader.steps.all):
+            if step.is_data and step not in needed and step.op not in (*VIEWS, "tuple", "list"):
+                self.effects.append(step)
+                needed.update(subterms([step], lambda part: part not in needed))
+        self.ordered = {*reader.steps.effects, *self._overwritten.values()}
         """The steps that may not change places with others."""
         self.notes: list[tuple[tuple[str, ...], str]] = []
         """Why something is not fused, by the submodule that has it."""
@@ -85,9 +92,13 @@ class Graph:
 
     def is_used_outside(self, step: Term, inner: set[Term]) -> bool:
         """Its dtype or shape count too, unless only the inner steps use those."""
-        return bool(self.names_of(step)) or any(
-            user not in inner and (user.is_data or self.is_used_outside(user, inner))
-            for user in self.users[step]
+        return (
+            bool(self.names_of(step))
+            or step in self.effects
+            or any(
+                user not in inner and (user.is_data or self.is_used_outside(user, inner))
+                for user in self.users[step]
+            )
         )
 
     def may_change_later(self, value: Term) -> bool:
@@ -180,8 +191,8 @@ class Found:
             if step.op == "mean":
                 return "other"
             operands = step.args if step.op in ARITHMETIC else step.args[:1]
-            step = next(x for x in operands if may_be_tensor(x) and x.needs_inputs)
-        return "kept" if memory_of(step).key == memory_of(self["X"]).key else "other"
+            step = next((x for x in operands if may_be_tensor(x) and x.needs_inputs), step.args[0])
+        return "kept" if key_of(memory_of(step)) == key_of(memory_of(self["X"])) else "other"
 
     def saved(self, name: str) -> Any:
         """An operand that the op keeps for backward: a copy, if only that is safe from change."""

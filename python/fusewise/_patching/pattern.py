@@ -15,19 +15,9 @@ import torch
 
 from .read import vocabulary
 from .read.dtypes import is_borrowed_dtype
-from .read.terms import Term, attribute, has_op, is_number, key_of, present, term
+from .read.terms import OPERATORS, Term, attribute, has_op, is_number, key_of, present, term
 
-_OPERATORS = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "//",
-    ast.Pow: "pow",
-    ast.USub: "neg",
-    ast.Invert: "invert",
-    ast.BitOr: "either",
-}
+_OPERATORS = {node: operator.op for node, operator in OPERATORS.items()} | {ast.BitOr: "either"}
 # These variables keep a cast that narrows, since it belongs to the step before.
 DATA = ("X", "GATE", "UP", "LOGITS", "ADDEND")
 

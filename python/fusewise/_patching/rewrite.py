@@ -137,6 +137,7 @@ class Rewrite:
 
         body = blocks.with_joined_loops(body, names, captured, self._caller_for)
         definition: Any = with_body(original, flattened(body, names.fresh))
+        self._temporaries = names_set(definition).difference(*map(names_set, body))
         if as_block and not (
             definition := blocks.taking_addends(definition, names.fresh("_addend"))
         ):
@@ -223,8 +224,9 @@ class Rewrite:
     ) -> list[ast.stmt] | None:
         """None if the statements are as good as they are."""
         for way in stretch.ways[:1]:
+            values = {name: way.variables.get(name) for name in self._temporaries}
             self._numbers |= {
-                n for n, v in way.variables.items() if n[0] == "_" and not may_be_tensor(v)
+                n for n, v in values.items() if v is not None and not may_be_tensor(v)
             }
         emitters = [self._fused(way, statements[0].lineno, later) for way in stretch.ways]
         calls_modules = any(way.reader.modules_called for way in stretch.ways)

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -10,7 +12,7 @@ from torch import nn
 from .._compat.tracing import without_default_device
 from .fusions.activations import SPELLINGS
 from .install import has_own_method, install, leave, uninstall
-from .libraries import methods_of
+from .libraries import methods_of, stand_in
 from .plans import plans_of
 from .probe import isolated, probe, shapes_of
 from .read.facts import STATE
@@ -40,7 +42,9 @@ class Walk:
             return
         self.plans[module] = []
         # Children come first, since a plan may take in only those that have not been left.
-        passes_on = _changes_what_it_passes(type(module).forward, inputs_may_change)
+        passes_on = _changes_what_it_passes(
+            inspect.getattr_static(type(module), "forward"), inputs_may_change
+        )
         for child in module.children():
             self._visit(child, passes_on)
         uninstall(module)
@@ -59,6 +63,8 @@ class Walk:
         cls: Any = type(module)
         if (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
             raise Unsupported("it is pickled in a way of its own")
+        if not isinstance(inspect.getattr_static(cls, "forward"), FunctionType):
+            raise Unsupported("its forward is not a Python method")
         if cls.forward is nn.Module.forward or cls.forward is nn.Linear.forward:
             return
         all_plans = [plans_of(getattr(cls, name), settings) for name in methods_of(cls)]
@@ -69,7 +75,7 @@ class Walk:
         # Another method runs only if the forward is not fused.
         plans = self.plans[module] = forward if forward[0].function else sum(others, forward)
         # A plan that an obstacle has spoilt gives way to a better one when that goes.
-        if not any(plan.function or plan.has_obstacle for plan in plans):
+        if not (stand_in(cls.forward) or any(plan.function or plan.has_obstacle for plan in plans)):
             uninstall(module)
         elif reason := self._fails_probe(module, plans[0]):
             leave(module, reason)

@@ -8,7 +8,7 @@ from ..._ops import functions as ops
 from ..match import Found, fusion
 from ..operands import are_floats, broadcasts_to, converts, is_row_major
 from ..read.dtypes import dtype_of
-from ..read.terms import UNKNOWN, Term, is_number, may_be_tensor, present
+from ..read.terms import UNKNOWN, Term, has_op, is_number, may_be_tensor, present
 from .activations import activated, activation, is_positive
 
 
@@ -37,6 +37,10 @@ def takes(x: Any, up: Any, options: dict[str, Any], dtype: Any) -> bool:
 def _replace(found: Found) -> Term:
     # A weight or a number is a scale, and no half of a gate.
     found.require(may_be_tensor(found["UP"]) and not found.is_weight("UP"))
+    # After a linear layer, an argument is more likely one too, and `linear_act` is the gain.
+    up = found["UP"]
+    is_argument = up.op == "input" and up.args[0] not in found.graph.around.branches
+    found.require(not (is_argument and has_op(found["X"], "linear") and found["X"].args[2]))
     options = {"act": found["ACT"], "beta": found["BETA"]}
     if found["LIMIT"] is not None:
         limit, offset = found.constant("LIMIT"), found.constant("OFFSET", 0.0)

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from ..._ops import functions as ops
 from ..._options import Act
-from ..._products.autocast import autocast
+from ..._products.autocast import autocast, autocasts
 from ..._products.gated_linear import unchecked_gated_linear
 from ..._products.gated_mlp import unchecked_gated_mlp
 from ..._products.linear_act import in_epilogue, unchecked_linear_act
@@ -35,6 +35,8 @@ def require_matrices(found: Found, *names: str) -> None:
 
 def gated_mlp(x: Any, gate: Any, up: Any, down: Any, options: dict[str, Any]) -> Tensor | None:
     if not (are_floats(x, gate, up, down) and gate.ndim == 2):
+        return None
+    if down.dtype is not x.dtype and not autocasts(x):  # A cast lies between, as in T5.
         return None
     # Factors of different widths would broadcast.
     if gate.shape[0] % 2 if up is None else gate.shape != up.shape:

@@ -9,7 +9,8 @@ from ..._ops import functions as ops
 from ..match import Found, Fusion, fusion
 from ..operands import FLOATS, are_floats
 from ..read.dtypes import dtype_of
-from ..read.terms import Term, has_op, is_number
+from ..read.steps import memory_of
+from ..read.terms import Term, has_op, is_number, present, term
 
 _MOST_EXPERTS = 1024
 
@@ -36,6 +37,7 @@ def _replace(op: str, normalize: bool, found: Found) -> Term:
     k, scale, experts = found.constant("K"), found.constant("SCALE", 1.0), None
     found.require(type(k) is int and k >= 1 and is_number(scale))
     found.require(all(found.constant(name) in (None, -1, 1) for name in ("DIM", "OTHER_DIM")))
+    _require_few_experts(found)
     options = {"k": k, "normalize": normalize, "scale": scale}
     if found["GROUPS"] is not None:
         groups, top_groups, size = map(found.constant, ("GROUPS", "TOP_GROUPS", "SIZE"))
@@ -51,6 +53,17 @@ def _replace(op: str, normalize: bool, found: Found) -> Term:
     found.inner.update(indices)
     found.results += indices
     return found.call(op, route, found.saved("LOGITS"), found["BIAS"], experts, op, options, dtype)
+
+
+def _require_few_experts(found: Found) -> None:
+    """The helper checks it anyway. This is for the report."""
+    logits = memory_of(found["LOGITS"])
+    weight = memory_of(logits.args[1]) if has_op(logits, "linear") else None
+    if isinstance(present(weight), Tensor):
+        is_few = term("<=", term(len, weight), _MOST_EXPERTS).now(
+            len(weight.value) <= _MOST_EXPERTS
+        )
+        found.require(found.graph.facts.decide(is_few), f"it has over {_MOST_EXPERTS} experts")
 
 
 def _best(scores: str, k: str = "K") -> str:

@@ -37,9 +37,3 @@ def is_defined_in(function: Any, module: str, name: str | None = None) -> bool:
     """By its own globals and code, since a wrapper has the names of what it wraps."""
     is_there = isinstance(function, FunctionType) and function.__globals__.get("__name__") == module
     return is_there and name in (None, function.__code__.co_name)
-
-
-def enclosed(function: FunctionType, name: str) -> Any:
-    """The value of a variable of the enclosing function, or None."""
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    return cells[name].cell_contents if name in cells else None

@@ -20,9 +20,9 @@ from ..operands import are_floats
 from ..probe import TOKENS, WIDTH, Samples, bare_copy, compare, isolated
 from ..read.facts import Obstacle
 from ..read.reader import Reader, Variables
-from ..read.source import Unsupported, innermost
+from ..read.source import Unsupported, enclosed, innermost
 from ..read.terms import UNKNOWN, Term, call, present, term
-from .known_code import enclosed, require_known
+from .known_code import require_known
 
 GATE = "_apply_gate"
 _WEIGHTS = ("gate_up_proj", "down_proj")
@@ -58,12 +58,10 @@ def read(reader: Reader, callee: Any, args: list[Any], keywords: Variables) -> A
     interface = enclosed(callee, "experts_interface")
     if (name := name or "eager") not in ("eager", "auto", *_SHARED):
         raise Obstacle(f"the implementation of its experts is {name}")
+    if name != "eager":
+        reader.facts.assume_same(term("getitem", interface, name).now(interface[name]))
     for function in _implementations(callee, name):
         require_known(function, _KNOWN)
-    if name != "eager":
-        entry = term("getitem", interface, name)
-        entry.value = interface[name]
-        reader.facts.assume_same(entry)
 
     names = (*_WEIGHTS, *(_BIASES if reader.is_true(option("has_bias")) else ()))
     weights = term("tuple", *map(option, names))

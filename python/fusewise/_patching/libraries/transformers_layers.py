@@ -7,9 +7,9 @@ from torch import nn
 
 from ..read.facts import Facts, Obstacle
 from ..read.reader import Reader, Variables
-from ..read.source import Unsupported
+from ..read.source import Unsupported, enclosed
 from ..read.terms import UNKNOWN, Term, present, term
-from .known_code import enclosed, is_defined_in, require_known
+from .known_code import is_defined_in, require_known
 
 _CHECKPOINTING = "transformers.modeling_layers"
 _OF_CHECKPOINTING = {
@@ -65,8 +65,8 @@ def read_hub_function(reader: Reader, callee: Any, args: list[Any], keywords: Va
     if not function:
         return UNKNOWN
     reader.facts.assume_same(callee)
-    is_replaced = term(_has_hub_kernel, layer)
-    is_replaced.value = _has_hub_kernel(layer)
+    reader.facts.assume_unwatched(callee)
+    is_replaced = term(_has_hub_kernel, layer).now(_has_hub_kernel(layer))
     reader.facts.assume_same(is_replaced)
     if is_replaced.value:
         raise Obstacle("a kernel from the hub runs in place of one of its functions")

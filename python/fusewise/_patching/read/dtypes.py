@@ -90,7 +90,8 @@ class _Sources:
         sources = self.of(*filter(may_be_tensor, operands))
         if value.op in _WIDENED and sources != [torch.float32]:
             return self._under_autocast(_widened, value, sources)
-        return self._under_autocast(_narrowed, value, sources) if value.op == "linear" else sources
+        is_product = value.op in ("linear", "matmul", "addmm")
+        return self._under_autocast(_narrowed, value, sources) if is_product else sources
 
     def _under_autocast(self, rule: Any, data: Term, sources: list[Any]) -> list[Term]:
         """Autocast goes by the device, which any of the operands has."""

@@ -147,10 +147,7 @@ class Facts:
             return self._entry(container, "_modules", index if index in names else names[index])
         if not isinstance(holder, tuple | list | dict):
             raise Unsupported("it indexes an object")
-        found = term("getitem", container, index)
-        found.value = holder[index]
-        found.is_data = isinstance(found.value, torch.Tensor)
-        return self._option(found)
+        return self._option(term("getitem", container, index).now(holder[index]))
 
     def names_in(self, container: Term) -> list[str]:
         """Those of the modules in an `nn.Sequential` or the like."""
@@ -178,7 +175,7 @@ class Facts:
         is_left = term(isinstance, term(getattr, module, STATE, None), str)
         if isinstance(state, str):
             self.assume(is_left)
-            raise Unsupported(f"its {name} is left")
+            raise Obstacle(f"its {name} runs its own code")
         if state is None:
             self.assume(term("not in", STATE, attribute(module, "__dict__")))
         if "forward" in own and not has_op(self.attribute(module, "forward"), "method"):

@@ -108,14 +108,17 @@ def _places_of_operands(node: Any) -> list[tuple[ast.expr, Callable[[ast.expr], 
         case ast.Tuple() | ast.List():
             return items("elts")
         case ast.Call(ast.Attribute(receiver, name) as method):
-            if _has_call(receiver) or (name in _METHODS_OF_VALUES and _is_in_self(receiver)):
+            if not _is_path(receiver) or (
+                name in _METHODS_OF_VALUES and root_of(receiver) == "self"
+            ):
                 node.func = copy.copy(method)
                 return [field(node.func, "value"), *items("args"), *items("keywords")]
             return [*items("args"), *items("keywords")]
-        case ast.Call(callee) if not _has_call(callee):
+        case ast.Call(callee) if _is_path(callee):
             return [*items("args"), *items("keywords")]
     return []
 
 
-def _is_in_self(node: ast.expr) -> bool:
-    return root_of(node) == "self"
+def _is_path(node: ast.expr) -> bool:
+    """Such as `self.layers[0].norm`, which is looked up only when its arguments are there."""
+    return root_of(node) is not None and not _has_call(node)

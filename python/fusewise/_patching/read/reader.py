@@ -23,10 +23,11 @@ from torch import Tensor, nn
 from ..._compat.tracing import is_exporting
 from . import vocabulary
 from .facts import Facts, path_of
-from .source import Unsupported, definition_of
+from .source import Unsupported, definition_of, enclosed
 from .steps import Steps
 from .terms import (
     METADATA,
+    OPERATORS,
     UNKNOWN,
     Term,
     argument_list,
@@ -38,26 +39,6 @@ from .terms import (
     term,
 )
 
-# The term's op, and the name in `operator`.
-_OPERATORS: dict[type, tuple[str, str]] = {
-    ast.Add: ("add", "add"),
-    ast.Sub: ("sub", "sub"),
-    ast.Mult: ("mul", "mul"),
-    ast.Div: ("div", "truediv"),
-    ast.FloorDiv: ("//", "floordiv"),
-    ast.Mod: ("%", "mod"),
-    ast.Pow: ("pow", "pow"),
-    ast.USub: ("neg", "neg"),
-    ast.Invert: ("invert", "invert"),
-    ast.Eq: ("==", "eq"),
-    ast.NotEq: ("!=", "ne"),
-    ast.Lt: ("<", "lt"),
-    ast.Gt: (">", "gt"),
-    ast.LtE: ("<=", "le"),
-    ast.GtE: (">=", "ge"),
-    ast.Is: ("is", "is_"),
-    ast.IsNot: ("is not", "is_not"),
-}
 _PURE_FUNCTIONS = (float, int, len, isinstance, min, max, math.sqrt)
 _MOST_NESTED_CALLS = 12
 
@@ -122,7 +103,9 @@ class Reader:
                 old, other = self.evaluate(target), self.evaluate(value)
                 new = self._operation(op, old, other)
                 if may_be_tensor(old) or has_op(old, "list") or present(new) is UNKNOWN:
-                    in_place = term(getattr(operator, f"i{_OPERATORS[type(op)][1]}"), old, other)
+                    in_place = term(
+                        getattr(operator, f"i{OPERATORS[type(op)].function}"), old, other
+                    )
                     new = self.steps.overwrite(old, new, in_place)
                 self._frames[-1].variables[name] = new
             case ast.FunctionDef(name, decorator_list=[]):
@@ -226,6 +209,9 @@ class Reader:
                 return self._operation(op, *each(operand))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return self._operation(op, *each(left, right))
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super"), []), name), args, keywords):
+                method, own = self._inherited(name)
+                return self.call(method, [own, *self._arguments(args)], self._keywords(keywords))
             case ast.Call(ast.Attribute(owner, name), args, keywords):
                 receiver = self.evaluate(owner)
                 return self._call_method(
@@ -265,6 +251,8 @@ class Reader:
         if has_op(owner, "topk") and name in ("values", "indices"):
             return self._item(owner, int(name == "indices"))
         if holder is UNKNOWN or isinstance(holder, Tensor):
+            if name == "T" and getattr(holder, "ndim", None) == 2:
+                return self.steps.add(term("t", owner).spelt("{0}.T", owner))
             if name not in METADATA or not may_be_tensor(owner):
                 raise Unsupported(f"it reads {name}")
             if holder is not UNKNOWN and name in ("dtype", "ndim"):
@@ -300,13 +288,13 @@ class Reader:
             return self.facts.constant(item) in self.facts.names_in(container)
         found = term("in", item, container)
         if is_plain(present(item)) and type(holder) in (tuple, list, dict, set, str):
-            found.value = present(item) in holder
+            found.now(present(item) in holder)
         return self.is_true(found)
 
     def _operation(self, op: ast.AST, *operands: Any) -> Any:
-        if type(op) not in _OPERATORS:
+        if type(op) not in OPERATORS:
             raise Unsupported(f"it has the operator {type(op).__name__}")
-        name, python_name = _OPERATORS[type(op)]
+        name, python_name, _ = OPERATORS[type(op)]
         values = [present(operand) for operand in operands]
         compute, result = getattr(operator, python_name), term(name, *operands)
         if name in ("is", "is not"):
@@ -316,7 +304,7 @@ class Reader:
         else:
             is_known = all(map(is_plain, values))
         if is_known:
-            result.value = compute(*values)
+            result.now(compute(*values))
             return result if any(isinstance(o, Term) for o in operands) else result.value
         if result.is_data:
             if any(has_op(operand, "tuple", "list") for operand in operands):
@@ -331,7 +319,7 @@ class Reader:
         for node in nodes:
             if not isinstance(node, ast.Starred):
                 values.append(self.evaluate(node))
-            elif has_op(items := self.evaluate(node.value), "tuple"):
+            elif has_op(items := self.evaluate(node.value), "tuple", "list"):
                 values += items.args
             else:
                 self.steps.require_type(items, (tuple, list))
@@ -347,6 +335,18 @@ class Reader:
                 raise Unsupported("it passes a keyword twice")
             values |= more
         return values
+
+    def _inherited(self, name: str) -> tuple[Any, Term]:
+        """The function that `super().name` is, and the module that it is called on."""
+        function, variables = self._frames[-1]
+        own = variables[function.__code__.co_varnames[0]]
+        self.facts.assume_type(own)
+        classes = type(own.value).__mro__
+        later = classes[classes.index(enclosed(function, "__class__")) + 1 :]
+        base = next(cls for cls in later if name in vars(cls))
+        if not isinstance(vars(base)[name], FunctionType):
+            raise Unsupported("it calls code that cannot be read")
+        return self.facts.of_class(base, name), own
 
     def _call_method(self, receiver: Any, name: str, args: list[Any], keywords: Variables) -> Any:
         if isinstance(receiver, Keywords) and name == "get":
@@ -382,10 +382,10 @@ class Reader:
         if function is UNKNOWN:
             raise Unsupported("it calls something that is not known beforehand")
         if isinstance(function, nn.Module):
+            if (found := self._ask_libraries(callee, args, keywords)) is not UNKNOWN:
+                return found
             self.facts.assume_unwatched(callee)
             with self._inside(callee):
-                if (found := self._ask_libraries(callee, args, keywords)) is not UNKNOWN:
-                    return found
                 if not self.facts.calls_forward(type(function)):
                     raise Unsupported("it calls a module that has a __call__ of its own")
                 return self.call(self.attribute(callee, "forward"), args, keywords)
@@ -453,7 +453,7 @@ class Reader:
                 raise Unsupported("it reads a tensor's value")
         if not is_known:
             return self.steps.add(result)
-        result.value = function(*values)
+        result.now(function(*values))
         return result if any(isinstance(argument, Term) for argument in args) else result.value
 
     def _call_torch(self, function: Any, name: str, args: list[Any], keywords: Variables) -> Any:
@@ -464,11 +464,12 @@ class Reader:
         if step.is_data:
             step.spelt(text, function, *args, *keywords.values())
         x = step.args[0]
+        if step.is_data:
+            self.steps.require_type(x, (tuple, list) if step.op in ("cat", "stack") else Tensor)
         if name == "dropout":
             _, p, training, in_place = step.args
             # An exported graph must keep the dropout, since it may be switched to training.
-            exports = term(is_exporting)
-            exports.value = is_exporting()
+            exports = term(is_exporting).now(is_exporting())
             if not (self.is_true(p) and (self.is_true(training) or self.is_true(exports))):
                 return x
             if self.is_true(in_place):
@@ -482,6 +483,16 @@ class Reader:
         return self.steps.add(step)
 
     def _inline(self, function: Any, args: list[Any], keywords: Variables) -> Any:
+        if (
+            isinstance(function, FunctionType)
+            and args
+            and has_op(args[-1], "star")
+            and not keywords
+        ):
+            # As many as there are parameters left, or else the original code runs.
+            items, count = args[-1].args[0], function.__code__.co_argcount - len(args) + 1
+            if has_op(items, "input") and not function.__code__.co_flags & inspect.CO_VARARGS:
+                args = [*args[:-1], *self.steps.unpack(items, count)]
         is_unpacked = "**" in keywords or any(has_op(argument, "star") for argument in args)
         if not isinstance(function, FunctionType) or is_unpacked:
             raise Unsupported("it calls code that cannot be read")
@@ -514,7 +525,7 @@ def _bound(function: FunctionType, args: list[Any], keywords: Variables) -> Vari
 def _tuple(items: Sequence[Any]) -> Term:
     result, values = term("tuple", *items), tuple(map(present, items))
     if all(is_plain(value) or isinstance(value, type) for value in values):
-        result.value = values
+        result.now(values)
     return result
 
 

@@ -153,6 +153,12 @@ def statements_at(line: int, text: str) -> list[ast.stmt]:
     return tree.body
 
 
+def enclosed(function: FunctionType, name: str) -> Any:
+    """The value of a variable of the enclosing function, or None."""
+    cell = _cells(function).get(name)
+    return cell and cell.cell_contents
+
+
 def _cells(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 

@@ -105,7 +105,7 @@ class Steps:
             self.require_type(value, (tuple, list))
             self.conditions.append(term("==", term(len, value), count))
         else:
-            checked = self.add(term(_checked_tuple, value, count, is_data=value.is_data))
+            checked = term(_checked_tuple, value, count, is_data=value.is_data)
             for index, item in enumerate(items):
                 item.spelt(item.text, checked, index)
         return list(map(self.add, items))

@@ -8,28 +8,51 @@ There are three kinds. An *option* is what the module holds, such as `self.eps` 
 a `value`. An *input* is a variable from before the stretch. A *step* is computed from others.
 """
 
+import ast
 import dataclasses
 import enum
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 UNKNOWN: Any = object()
 METADATA = ("dtype", "shape", "ndim", "device", "is_cuda")
 
-ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "//": "//", "%": "%", "pow": "**"}
-COMPARISONS = ("is", "is not", "in", "not in", "==", "!=", "<", "<=", ">", ">=")
-_SYNTAX = {
-    **{op: f"{{0}} {symbol} {{1}}" for op, symbol in ARITHMETIC.items()},
-    **{op: f"{{0}} {op} {{1}}" for op in COMPARISONS},
-    "neg": "-{0}",
-    "invert": "~{0}",
-    "not": "not {0}",
-    "star": "*{0}",
-    "getitem": "{0}[{1}]",
+
+class Operator(NamedTuple):
+    op: str
+    function: str
+    """Its name in the module `operator`."""
+    text: str
+
+
+OPERATORS: dict[type, Operator] = {
+    ast.Add: Operator("add", "add", "{0} + {1}"),
+    ast.Sub: Operator("sub", "sub", "{0} - {1}"),
+    ast.Mult: Operator("mul", "mul", "{0} * {1}"),
+    ast.Div: Operator("div", "truediv", "{0} / {1}"),
+    ast.FloorDiv: Operator("//", "floordiv", "{0} // {1}"),
+    ast.Mod: Operator("%", "mod", "{0} % {1}"),
+    ast.Pow: Operator("pow", "pow", "{0} ** {1}"),
+    ast.MatMult: Operator("matmul", "matmul", "{0} @ {1}"),
+    ast.USub: Operator("neg", "neg", "-{0}"),
+    ast.Invert: Operator("invert", "invert", "~{0}"),
+    ast.Eq: Operator("==", "eq", "{0} == {1}"),
+    ast.NotEq: Operator("!=", "ne", "{0} != {1}"),
+    ast.Lt: Operator("<", "lt", "{0} < {1}"),
+    ast.LtE: Operator("<=", "le", "{0} <= {1}"),
+    ast.Gt: Operator(">", "gt", "{0} > {1}"),
+    ast.GtE: Operator(">=", "ge", "{0} >= {1}"),
+    ast.Is: Operator("is", "is_", "{0} is {1}"),
+    ast.IsNot: Operator("is not", "is_not", "{0} is not {1}"),
 }
+ARITHMETIC = ("add", "sub", "mul", "div", "//", "%", "pow", "matmul")
+_TESTS = ("is", "is not", "in", "not in", "==", "!=", "<", "<=", ">", ">=", "not")
+_SYNTAX = {operator.op: operator.text for operator in OPERATORS.values()}
+_SYNTAX |= {"in": "{0} in {1}", "not in": "{0} not in {1}", "not": "not {0}"}
+_SYNTAX |= {"star": "*{0}", "getitem": "{0}[{1}]"}
 _positions = itertools.count()
 
 
@@ -62,6 +85,12 @@ class Term:
         self.text, self.operands = text, operands
         return self
 
+    def now(self, value: Any) -> "Term":
+        """Makes it an option, whose value is this at present."""
+        self.value, self.needs_inputs = value, False
+        self.is_data = isinstance(value, torch.Tensor)
+        return self
+
     def become(self, other: "Term") -> None:
         """Everything that uses this term now gets the same value from the other's computation."""
         self.op, self.args, self.fusion = other.op, other.args, other.fusion
@@ -92,7 +121,7 @@ def term(op: Any, *args: Any, is_data: bool | None = None) -> Term:
     else:
         text = _SYNTAX.get(op) or f"{{0}}.{op}({', '.join(places[1:])})"
     if is_data is None:
-        sources = args[:1] if op == "getitem" else () if op in (*COMPARISONS, "not") else args
+        sources = args[:1] if op == "getitem" else () if op in _TESTS else args
         is_data = any(map(may_be_tensor, sources))
     return Term(op, args, text, args, is_data)
 

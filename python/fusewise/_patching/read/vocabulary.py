@@ -23,9 +23,10 @@ PARAMETERS: dict[str, dict[str, Any]] = {
         for name in (
             *("neg", "sqrt", "rsqrt", "square", "tanh", "erf", "sigmoid", "bool", "contiguous"),
             *("zeros_like", "empty_like", "view_as_complex", "view_as_real", "exp", "cos", "sin"),
+            *("abs", "round", "clone", "detach", "t"),
         )
     },
-    **{name: {"other": NEEDED} for name in ("add", "sub", "mul", "div")},
+    **{name: {"other": NEEDED} for name in ("add", "sub", "mul", "div", "matmul")},
     **{name: {"inplace": False} for name in ("relu", "silu")},
     **{name: {"dim": None, "keepdim": False} for name in ("mean", "sum")},
     **{name: {"dim": 0} for name in ("cat", "stack", "unbind", "unsqueeze")},
@@ -51,16 +52,17 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     "layer_norm": {"normalized_shape": NEEDED, "weight": None, "bias": None, "eps": 1e-5},
 }
 _SYNONYMS = {"clip": "clamp", "concat": "cat", "view": "reshape", "type": "to"}
+_CASTS = {name: getattr(torch, name) for name in ("float", "half", "bfloat16", "double", "long")}
 _OF_SIZES = ("reshape", "expand", "permute")
 VIEWS = frozenset(
     (
         *(*_OF_SIZES, "getitem", "chunk", "split", "unbind", "flatten", "unflatten"),
-        *("squeeze", "unsqueeze", "transpose", "view_as_complex", "view_as_real"),
+        *("squeeze", "unsqueeze", "transpose", "t", "detach", "view_as_complex", "view_as_real"),
     )
 )
 # These give their first argument, or a view of it, at least sometimes.
 ALIASES = VIEWS | {"to", "move", "contiguous", "dropout"}
-METHODS = {*PARAMETERS, *_SYNONYMS, *_OF_SIZES, "float", "type_as", "to", "size", "dim"}
+METHODS = {*PARAMETERS, *_SYNONYMS, *_OF_SIZES, *_CASTS, "type_as", "to", "size", "dim"}
 
 
 def is_torchs_own(function: Any) -> bool:
@@ -85,8 +87,8 @@ def torch_call(name: str, args: list[Any], keywords: dict[str, Any]) -> Term:
     """The term for a function or a method of torch. `args` begins with the tensor."""
     name = _SYNONYMS.get(name, name)
     match name, [*args, *keywords.values()], [*keywords]:
-        case "float", [x], []:
-            return term("to", x, torch.float32)
+        case _, [x], [] if name in _CASTS:
+            return term("to", x, _CASTS[name])
         case "type_as", [x, other], _:
             return term("to", x, attribute(other, "dtype"))
         case "to", [x, dtype], [] | ["dtype"] if _is_dtype(dtype):

@@ -35,13 +35,13 @@ def test_an_add_and_its_norm_are_one_op(body, dtype, norm, op):
     "body",
     [
         "h = x + self.a(y)\nr = h\nreturn self.b(NORM(h)), r",
-        "h = x + y\nif x.ndim == 9:\n    h.zero_()\nreturn NORM(h)",
+        "h = x + y\nn = NORM(h)\nreturn h + 1, n",
     ],
 )
 def test_a_sum_that_others_see_is_fused_only_in_inference(body, norm, op):
     module = block(body.replace("NORM", norm))
-    assert assert_same(module, grad=False) == {f"add_{op}": 1}
-    assert assert_same(module) == {"aten.add": 1, op: 1}
+    assert ours(assert_same(module, grad=False)) == {f"add_{op}": 1}
+    assert ours(assert_same(module)) == {op: 1}
 
 
 @each_norm

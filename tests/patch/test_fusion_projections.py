@@ -21,7 +21,7 @@ def test_no_add_is_left_in_backward():
     module = block(THREE, b=nn.Linear(WIDTH, 4, bias=False))
     assert_same(module)
     assert adds_in_backward(module) == 2
-    assert fusewise.patch(module).replaced[""].detail == "shared input gradient"
+    assert fusewise.patch(module).replaced[""].detail == "faster backward of linear layers"
     module.zero_grad()
     assert adds_in_backward(module) == 0
 
@@ -113,4 +113,4 @@ def test_an_assignment_that_changes_a_later_projection(change):
 
 def test_an_activation_that_depends_on_the_width_of_the_projection():
     before = "def act(h):\n    return F.silu(h) if h.shape[-1] == 16 else F.gelu(h)"
-    assert assert_same(block("return act(self.packed(x))", before)) == {"bias_act": 1}
+    assert assert_same(block("return act(self.packed(x))", before)) == {"gelu": 1}

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from written import WIDTH, assert_same, block, data, load
 
 import fusewise
-from fusewise._patching.rewrites import mlps
+from fusewise._patching.fusions import mlp as mlps
 from support.model_checks import assert_close, results_and_gradients
 
 GATE = "self.act(self.a(x)) * self.b(x)"

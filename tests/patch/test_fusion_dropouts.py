@@ -10,14 +10,15 @@ import fusewise
 BODY = "return self.drop(F.gelu(x)) + self.same(y)"
 
 
-def test_it_is_called_only_while_it_drops(monkeypatch):
-    module, calls = block(BODY, drop=nn.Dropout(0.5)), []
+def test_it_is_called_only_while_it_drops():
+    def dropouts(module):
+        with torch.profiler.profile() as profile:
+            module(*data())
+        return sum(event.name == "aten::dropout" for event in profile.events())
+
+    module = block(BODY, drop=nn.Dropout(0.5))
     fusewise.patch(module)
-    monkeypatch.setattr(nn.functional, "dropout", lambda x, *_: calls.append(x) or x)
-    module.eval()(*data())
-    assert not calls
-    module.train()(*data())
-    assert len(calls) == 1
+    assert (dropouts(module.eval()), dropouts(module.train())) == (0, 1)
 
 
 @pytest.mark.parametrize(

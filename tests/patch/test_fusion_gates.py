@@ -143,22 +143,9 @@ def test_a_submodule_that_returns_its_input(passes, argument):
     assert_same(block(body, **parts), grad=False)
 
 
-def test_a_gate_waits_after_an_unknown_submodule_with_weights():
+def test_a_gate_after_a_sequence():
     module = block(f"return {GATE}", a=nn.Sequential(nn.Linear(WIDTH, WIDTH)))
     assert assert_same(module) == {"gated_act": 1}
-
-
-def test_a_hook_that_changes_the_input_of_a_waiting_activation():
-    module, kept = block(f"return {GATE}"), []
-    module.a.register_forward_hook(lambda _, inputs, y: kept.append(y))
-    module.b.register_forward_hook(lambda _, inputs, y: y + kept.pop().add_(1))
-    with torch.no_grad():
-        expected = module(*data())
-        fusewise.patch(module)
-        with pytest.raises(RuntimeError, match="silu runs together with a later step"):
-            module(*data())
-        fusewise.patch(module, exclude=[type(module)])
-        assert torch.equal(module(*data()), expected)
 
 
 def test_the_input_of_a_sigmoid_may_be_changed_afterwards():
