@@ -69,7 +69,7 @@ def _chosen(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
     has_liger = has_gpu and liger.version()
     contenders = [name for name, each in CONTENDERS.items() if has_liger or each.liger is None]
     for wanted, possible in (
-        (names, list(WORKLOADS) if runs_all else GROUPS["cpu"]),
+        (names, list(WORKLOADS) if runs_all else GROUPS["cpu"] + GROUPS["host"]),
         (arguments.contenders or (), contenders),
     ):
         for name in wanted:

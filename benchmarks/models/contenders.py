@@ -23,7 +23,7 @@ class Contender:
 
 _CAUSAL = ("causal training",)
 _COMPILABLE = (*_CAUSAL, "training", "inference")
-_ALL = (*_COMPILABLE, "generation", "cpu")
+_ALL = (*_COMPILABLE, "generation", "small", "host", "cpu")
 _NO_LOGITS = {"keep_logits": False}
 
 # In the order of a run. Liger is last, as it is the likeliest to use up its time limit.

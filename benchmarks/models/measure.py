@@ -97,12 +97,13 @@ def alone(name: str, contender: str, settings: Settings) -> Measurement:
 
 
 def in_turns(name: str, contenders: list[str], settings: Settings) -> dict[str, Measurement]:
-    """On the CPU, whose speed drifts. The contenders share their weights."""
-    built = _build(name, Scale(settings.tiny), "cpu", settings.threads)
+    """The contenders share their weights."""
+    device = "cpu" if WORKLOADS[name].kind == "cpu" else settings.device
+    built = _build(name, Scale(settings.tiny), device, settings.threads)
     measured, steps = {}, {}
     for contender in contenders:
         twin = copy.deepcopy(built.model, {id(p): p for p in built.model.parameters()})
-        measured[contender] = _start(name, contender, Built(twin, built.step), "cpu")
+        measured[contender] = _start(name, contender, Built(twin, built.step), device)
         steps[contender] = functools.partial(built.step, twin)
-    times = wall_times(steps, "cpu", settings.rounds)
+    times = wall_times(steps, device, settings.rounds)
     return {contender: measured[contender] | {"ms": us / 1e3} for contender, us in times.items()}

@@ -99,9 +99,9 @@ class Runner:
                     self.log.add(name, contender, measured)
 
     def run(self, pairs: Sequence[Pair]) -> None:
-        on_cpu = [pair for pair in pairs if WORKLOADS[pair[0]].kind == "cpu"]
+        in_turns = [pair for pair in pairs if WORKLOADS[pair[0]].takes_turns]
         # A killed worker's compilers may still be writing.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-            self._time_alone([pair for pair in pairs if pair not in on_cpu], Path(caches))
-            if on_cpu:
-                self._time_in_turns(on_cpu, Path(caches))
+            self._time_alone([pair for pair in pairs if pair not in in_turns], Path(caches))
+            if in_turns:
+                self._time_in_turns(in_turns, Path(caches))

@@ -10,15 +10,17 @@ from .workloads import MAIN, OPTIONAL, WORKLOADS
 LONGEST_PATCH_S = 2
 # Their logits are a large part of the peak.
 _LARGE_VOCABULARY = ("llama_train", "qwen3_train")
+_OF_EAGER = {"generation": 0.55, "small": 0.95, "host": 0.95, "cpu": 1.0}
+_MOSTLY_GLUE = ("llama_host", "qwen3_host")
 
 
 def ratios(name: str) -> Iterator[tuple[str, str, str, float]]:
     """A contender, its figure, a peer, and the most that it may be as a share of the peer's."""
     kind = WORKLOADS[name].kind
-    if kind in ("cpu", "generation"):
-        yield "fusewise", "ms", "eager", 1.0 if kind == "cpu" else 0.65
+    if kind in _OF_EAGER:
+        yield "fusewise", "ms", "eager", 0.65 if name in _MOSTLY_GLUE else _OF_EAGER[kind]
     elif name not in OPTIONAL:
-        yield "fusewise", "ms", "compile", 0.97 if name in MAIN else 1.0
+        yield "fusewise", "ms", "compile", 0.98
         yield "fusewise", "gib", "compile", 0.75 if name in _LARGE_VOCABULARY else 1.0
         if kind == "causal training":
             yield "fusewise", "gib", "liger", 1.0

@@ -1,8 +1,8 @@
 """The models, their sizes and their steps. Each is built on the default device."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ TINY = {
     "num_local_experts": 8,
     "vocab_size": 128,
 }
+TINY_VIT = {"embed_dim": 64, "num_heads": 4}
 LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -77,6 +78,15 @@ GPT_OSS_20B = {
     "num_experts_per_tok": 4,
     "experts_implementation": "grouped_mm",
 }
+SMOLLM2_360M = {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
+MINILM = BERT_BASE | {"hidden_size": 384, "intermediate_size": 1536, "vocab_size": 30522}
 SMALL_LLAMA = {
     "hidden_size": 576,
     "intermediate_size": 1536,
@@ -117,9 +127,14 @@ class Built:
 @dataclass(frozen=True)
 class Workload:
     title: str
-    kind: Literal["causal training", "training", "inference", "generation", "cpu"]
+    kind: Literal["causal training", "training", "inference", "generation", "small", "host", "cpu"]
     build: Callable[[Scale], Built]
     library: str = "transformers"
+
+    @property
+    def takes_turns(self) -> bool:
+        """The host sets the time of these, and its speed drifts, so the contenders alternate."""
+        return self.kind in ("small", "host", "cpu")
 
 
 def _training(model: nn.Module, loss_of: Callable[[Any], Tensor], blocks: Any) -> Built:
@@ -143,27 +158,30 @@ def _causal_model(config: Any) -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=BF16)
 
 
-def _causal_training(
-    title: str, family: str, layers: int, sizes: dict[str, Any], tokens: tuple[int, int]
-) -> Workload:
-    def build(scale: Scale) -> Built:
-        model = _causal_model(scale.config(family, layers, sizes))
-        ids = torch.randint(model.config.vocab_size, scale.pick(tokens, (2, 8)))
-        return _training(
-            model, lambda model: model(ids, labels=ids, use_cache=False).loss, model.model.layers
-        )
-
-    return Workload(f"{title}, training", "causal training", build)
+def _causal(
+    family: str, layers: int, sizes: dict[str, Any], tokens: tuple[int, int], scale: Scale
+) -> Built:
+    model = _causal_model(scale.config(family, layers, sizes))
+    ids = torch.randint(model.config.vocab_size, scale.pick(tokens, (2, 8)))
+    return _training(
+        model, lambda model: model(ids, labels=ids, use_cache=False).loss, model.model.layers
+    )
 
 
-def _lora(scale: Scale) -> Built:
+def _causal_training(title: str, *arguments: Any) -> Workload:
+    return Workload(f"{title}, training", "causal training", partial(_causal, *arguments))
+
+
+def _lora(tokens: tuple[int, int], scale: Scale, *, dropout: float, checkpoints: bool) -> Built:
     from peft import LoraConfig, get_peft_model
 
     model = _causal_model(scale.config("llama", 16, LLAMA_1B))
-    model.gradient_checkpointing_enable()
+    if checkpoints:
+        model.gradient_checkpointing_enable()
     # In place. The adapters are float32, and random, since a product with zeros is faster.
-    get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
-    ids = torch.randint(model.config.vocab_size, scale.pick((4, 2048), (2, 8)))
+    options = {"lora_dropout": dropout, "target_modules": "all-linear", "init_lora_weights": False}
+    get_peft_model(model, LoraConfig(r=16, **options))
+    ids = torch.randint(model.config.vocab_size, scale.pick(tokens, (2, 8)))
 
     @torch.autocast(ids.device.type, BF16)
     def loss_of(model: nn.Module) -> Tensor:
@@ -180,11 +198,10 @@ def _bert(scale: Scale) -> Built:
     return _training(model, lambda model: model(ids, labels=ids).loss, model.bert.encoder.layer)
 
 
-def _timm_model(name: str, scale: Scale) -> Any:
+def _timm_model(name: str, scale: Scale, **sizes: int) -> Any:
     import timm
 
-    sizes = scale.pick({}, {"embed_dim": 64, "num_heads": 4})
-    return timm.create_model(name, depth=scale.layers(12), **sizes)
+    return timm.create_model(name, depth=scale.layers(12), **scale.pick(sizes, TINY_VIT))
 
 
 def _vit(scale: Scale) -> Built:
@@ -254,17 +271,45 @@ def _gpt_oss(scale: Scale) -> Built:
     )
 
 
-def _cpu_text(family: str, layers: int, sizes: dict[str, Any], scale: Scale) -> Built:
+def _text(
+    family: str,
+    layers: int,
+    sizes: dict[str, Any],
+    scale: Scale,
+    *,
+    tokens: tuple[int, int] = (1, 256),
+    dtype: torch.dtype = torch.float32,
+) -> Built:
     from transformers import AutoModel
 
-    model = AutoModel.from_config(scale.config(family, layers, sizes | {"use_cache": False}))
-    ids = torch.randint(100, (1, scale.pick(256, 16)))
+    config = scale.config(family, layers, sizes | {"use_cache": False})
+    model = AutoModel.from_config(config, dtype=dtype)
+    ids = torch.randint(100, scale.pick(tokens, (1, 16)))
     return _inference(model, lambda model: model(ids).last_hidden_state)
 
 
-def _cpu_vit(scale: Scale) -> Built:
-    image = torch.randn(1, 3, 224, 224)
-    return _inference(_timm_model("vit_base_patch16_224", scale), lambda model: model(image))
+def _one_image(dtype: torch.dtype, scale: Scale, **sizes: int) -> Built:
+    model = _timm_model("vit_base_patch16_224", scale, **sizes).to(dtype)
+    image = torch.randn(1, 3, 224, 224, dtype=dtype)
+    return _inference(model, lambda model: model(image))
+
+
+def _unet(scale: Scale) -> Built:
+    """One 512x512 image, with guidance."""
+    from diffusers import UNet2DConditionModel
+
+    sizes = scale.pick({}, {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1})
+    model = UNet2DConditionModel(cross_attention_dim=768, **sizes).to(BF16)
+    latents = torch.randn(2, 4, *scale.pick((64, 64), (8, 8)), dtype=BF16)
+    text, timesteps = torch.randn(2, 77, 768, dtype=BF16), torch.full((2,), 500)
+    return _inference(model, lambda model: model(latents, timesteps, text).sample)
+
+
+def _host(title: str, family: str, names: Iterable[str]) -> Workload:
+    """Twelve layers that are too narrow to keep any device busy."""
+    sizes = {name: TINY[name] for name in names}
+    build = partial(_text, family, 12, sizes, tokens=(1, 16), dtype=BF16)
+    return Workload(f"tiny {title}", "host", build)
 
 
 WORKLOADS = {
@@ -277,25 +322,34 @@ WORKLOADS = {
     "flux": Workload("FLUX.1, inference", "inference", _flux, "diffusers"),
     "wan": Workload("Wan, inference", "inference", _wan, "diffusers"),
     "llama8b_train": _causal_training("Llama 3.1 8B", "llama", 4, LLAMA_8B, (4, 2048)),
-    "lora_train": Workload("Llama 3.2 1B, LoRA", "causal training", _lora, "peft"),
+    "lora_train": Workload("Llama 3.2 1B, LoRA", "causal training", partial(_lora, (4, 2048), dropout=0.0, checkpoints=True), "peft"),
     "llama_decode": Workload("Llama 3.2 1B, 16 tokens by `generate`", "generation", _llama_decode),
     "gpt_oss": Workload("gpt-oss layer, training", "training", _gpt_oss),
-    "llama_cpu": Workload(
-        "small Llama, inference", "cpu", functools.partial(_cpu_text, "llama", 4, SMALL_LLAMA)
-    ),
-    "gpt2_cpu": Workload("GPT-2, inference", "cpu", functools.partial(_cpu_text, "gpt2", 2, GPT2)),
-    "bert_cpu": Workload(
-        "BERT, inference", "cpu", functools.partial(_cpu_text, "bert", 12, BERT_BASE)
-    ),
-    "vit_cpu": Workload("ViT-B, inference", "cpu", _cpu_vit, "timm"),
+    "smol_1k": Workload("SmolLM2 360M, training on 1,024 tokens", "small", partial(_causal, "llama", 32, SMOLLM2_360M, (1, 1024))),
+    "lora_1k": Workload("Llama 3.2 1B, LoRA on 1,024 tokens", "small", partial(_lora, (2, 512), dropout=0.05, checkpoints=False), "peft"),
+    "minilm": Workload("MiniLM, 32 short texts", "small", partial(_text, "bert", 6, MINILM, tokens=(32, 64), dtype=BF16)),
+    "one_image": Workload("ViT-B, one image", "small", partial(_one_image, BF16), "timm"),
+    "sd_unet": Workload("Stable Diffusion 1.5's UNet", "small", _unet, "diffusers"),
+    "llama_host": _host("Llama", "llama", QWEN3_06B),
+    "qwen3_host": _host("Qwen3", "qwen3", QWEN3_06B),
+    "bert_host": _host("BERT", "bert", BERT_BASE),
+    "gpt2_host": _host("GPT-2", "gpt2", GPT2),
+    "vit_host": Workload("tiny ViT", "host", partial(_one_image, BF16, **TINY_VIT), "timm"),
+    "llama_cpu": Workload("small Llama, inference", "cpu", partial(_text, "llama", 4, SMALL_LLAMA)),
+    "gpt2_cpu": Workload("GPT-2, inference", "cpu", partial(_text, "gpt2", 2, GPT2)),
+    "bert_cpu": Workload("BERT, inference", "cpu", partial(_text, "bert", 12, BERT_BASE)),
+    "vit_cpu": Workload("ViT-B, inference", "cpu", partial(_one_image, torch.float32), "timm"),
 }
 OPTIONAL = ("gpt_oss",)
 # The rows of the geometric mean.
 MAIN = tuple(WORKLOADS)[:8]
-_ON_CPU = [name for name, workload in WORKLOADS.items() if workload.kind == "cpu"]
+_OF_KIND = {
+    kind: [name for name, workload in WORKLOADS.items() if workload.kind == kind]
+    for kind in ("small", "host", "cpu")
+}
 GROUPS = {
-    "gpu": [name for name in WORKLOADS if name not in (*_ON_CPU, *OPTIONAL)],
+    "gpu": [name for name in WORKLOADS if name not in (*_OF_KIND["cpu"], *OPTIONAL)],
     "main": list(MAIN),
     "llama": ["llama_train", "llama_decode"],
-    "cpu": _ON_CPU,
+    **_OF_KIND,
 }

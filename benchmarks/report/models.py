@@ -64,17 +64,17 @@ def _by_contender(
     return table(header, map(line, rows))
 
 
-def _section(rows: Sequence[Result], on_cpu: bool) -> Iterator[str]:
-    unused = {"gpu": None, "liger": None} if on_cpu else {}
+def _section(rows: Sequence[Result], takes_turns: bool, on_cpu: bool) -> Iterator[str]:
+    unused = ({"liger": None} if takes_turns else {}) | ({"gpu": None} if on_cpu else {})
     runs = [measured["run"] for row in rows for measured in row["contenders"].values()]
     origin = sources((run["machine"] | unused, run["command"]) for run in runs)
-    yield f"A step in ms{'' if on_cpu else ', with its peak GiB in brackets'}. {origin}"
+    yield f"A step in ms{'' if takes_turns else ', with its peak GiB in brackets'}. {origin}"
     yield _by_contender(rows, _time, [("`fusewise` takes", _share), ("targets", _target)])
     if mean := overall(rows):
         verdict = "met" if mean.met else "a **miss**"
         share = check_text(asdict(mean))
         yield f"The geometric mean of the first eight rows is {share}: {verdict}."
-    if not on_cpu:
+    if not takes_turns:
         yield "Glue in ms, with the number of all kernels in brackets:"
         yield _by_contender(rows, _glue)
         yield "Seconds for `patch` + the first step, with the cold one-layer step in brackets:"
@@ -82,7 +82,9 @@ def _section(rows: Sequence[Result], on_cpu: bool) -> Iterator[str]:
 
 
 def tables(results: Results) -> str:
-    groups = grouped(results.models, lambda row: WORKLOADS[row["label"]].kind == "cpu")
-    return paragraphs(
-        part for on_cpu in sorted(groups) for part in _section(groups[on_cpu], on_cpu)
-    )
+    def section_of(row: Result) -> tuple[bool, bool]:
+        workload = WORKLOADS[row["label"]]
+        return workload.takes_turns, workload.kind == "cpu"
+
+    groups = grouped(results.models, section_of)
+    return paragraphs(part for key in sorted(groups) for part in _section(groups[key], *key))

@@ -195,7 +195,6 @@ def test_a_gate_that_broadcasts_goes_to_the_original(body):
     "body",
     [
         f"return w * ({UNIT}) * F.gelu(gate)",
-        f"return w * ({UNIT}) * F.silu(gate.detach())",
         f"return w * ({UNIT}) + F.silu(gate)",
         f"x = x * torch.sigmoid(gate)\nreturn w * ({UNIT})",
     ],

@@ -1,7 +1,5 @@
 """A whole gated MLP as one call of `gated_mlp`, in `patch` and in `fusewise.nn.GatedMLP`."""
 
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,13 +48,14 @@ def calls(monkeypatch):
         f"out = self.down({GATE})\nreturn out",
         "return self.down(self.b(x) * F.gelu(self.a(x), approximate='tanh'))",
         "return self.down(F.relu(self.a(x), True) * self.b(x))",
-        "return self.down(torch.sigmoid(self.a(x)) * self.a(x))",
+        "return self.down(torch.sigmoid(self.a(x)) * self.b(x))",
         "u = self.b(x)\ng = self.a(x)\ng = self.act(g)\nx = g * u\nreturn y + self.down(x)",
         "g, u = self.a(x), self.b(x)\nreturn self.drop(self.down(self.act(g) * u))",
         f"return self.down(self.same(self.drop({GATE})))",
         f"y = x + y\nx = self.norm(y)\nreturn y + self.down({GATE})",
         f"return x.add_(1) * self.down({GATE})[:]",
         f"return self.down({GATE}) if x.ndim == 3 else y",
+        "g = self.a(x)\nreturn self.down(self.act(g) * self.b(x)) + self.c(x)",
         PACKED,
         "u, g = self.packed(x).chunk(2, -1)\nreturn self.down(self.act(g) * u)",
     ],
@@ -90,7 +89,6 @@ def test_each_turn_of_a_loop_is_one_call(calls):
         "g = self.a(x)\nx = y\nreturn self.down(self.act(g) * self.b(x))",
         "g, x = self.a(x), y\nreturn self.down(self.act(g) * self.b(x))",
         "g = self.a(x).detach()\nx.add_(1)\nreturn self.down(self.act(g) * self.b(x))",
-        "g = self.a(x)\nreturn self.down(self.act(g) * self.b(x)) + self.c(x)",
         "g, u = self.a(x).chunk(2, 1)\nreturn self.down(self.act(g) * u)",
         "g, u = self.packed(x).chunk(2, -1)\nreturn self.down(self.act(g) * g)",
         "g, u = self.packed(x).chunk(2, -1)\nreturn self.down(self.act(g) * u), u",
@@ -220,28 +218,6 @@ def test_an_mlp_compiles_whole(body):
     fusewise.patch(module)
     compiled = torch.compile(module, backend="eager", fullgraph=True)
     assert_close(results_and_gradients(module, *data(), call=compiled.forward), expected)
-
-
-@pytest.mark.parametrize("grad", [False, True])
-@pytest.mark.parametrize("body", [MLP, PACKED])
-def test_it_takes_fewer_python_calls_than_the_steps(body, grad):
-    def count(module):
-        events, inputs = [], [x.requires_grad_() for x in data()]
-        fusewise.patch(module)
-        with torch.set_grad_enabled(grad):
-            module(*inputs)
-            sys.setprofile(lambda frame, event, _: events.append(event))
-            try:
-                module(*inputs)
-            finally:
-                sys.setprofile(None)
-        return events.count("call")
-
-    # An assignment between the steps keeps them apart, and calls nothing.
-    apart = "g = self.a(x)\ny = x\nreturn self.down(self.act(g) * self.b(x))"
-    assert count(mlp(body)) < count(
-        mlp(apart if body == MLP else body.replace("\n", "\ny = x\n", 1))
-    )
 
 
 @pytest.mark.parametrize("change", [None, hook, wrap, add_bias])

@@ -69,6 +69,9 @@ def test_a_worker_outlives_a_timeout_and_a_crash():
         ("vit_train", [True, True, True, False]),
         ("flux", [True, True, True, False]),
         ("llama_decode", [False, False]),
+        ("qwen3_host", [False, False]),
+        ("bert_host", [True, False]),
+        ("minilm", [True, False]),
         ("bert_cpu", [True, False]),
     ],
 )

@@ -32,7 +32,7 @@ def model():
         (["*.act_fn"], NO_GATES),
         (["*.down_proj"], EVERYTHING),
         (llama.LlamaRMSNorm, {"gated_act": 2, "rope": 4}),
-        ((llama.LlamaMLP, "*.input_layernorm"), {"add_rms_norm": 2, "rms_norm": 1, "rope": 4}),
+        ((llama.LlamaMLP, "*.input_layernorm"), {"add_rms_norm": 3, "rope": 4}),
         ([nn.Conv2d], EVERYTHING),
         (["*"], {}),
     ],

@@ -56,8 +56,7 @@ class _Loop:
                 _,
                 [],
             ):
-                is_sliced = isinstance(getattr(container, "slice", None), ast.Slice)
-                loop = cls(statement, block, container.value if is_sliced else container)  # type: ignore[attr-defined]
+                loop = cls(statement, block, _whole(container))
                 if loop.stream and all(map(loop._may_run_between, statement.body)):
                     return loop
         return None
@@ -97,6 +96,13 @@ class _Loop:
                 statement.value.keywords = call.keywords
             result.append(statement)
         return result
+
+
+def _whole(blocks: ast.expr) -> ast.expr:
+    match blocks:
+        case ast.Subscript(whole, ast.Slice()) | ast.Call(ast.Attribute(whole, "values"), [], []):
+            return whole
+    return blocks
 
 
 def _are_quiet(nodes: Sequence[ast.AST], stream: str) -> bool:

@@ -26,7 +26,7 @@ from . import blocks, fusions, libraries
 from .emit import Emitter, Namespace
 from .guard import Guard, guard_of
 from .match import RETURNED, Graph, Surroundings
-from .read.facts import Facts, path_of
+from .read.facts import CONTAINERS, Facts, path_of
 from .read.flatten import flattened
 from .read.flow import Later, Overwrites, names_read, names_set, root_of
 from .read.reader import Frame, Reader, Variables
@@ -341,9 +341,9 @@ class Rewrite:
 
     def _caller_for(self, container: ast.expr) -> Any:
         found = self._look_up(lambda reader: reader.evaluate(container))
-        if not isinstance(present(found), nn.ModuleList | nn.Sequential) or not len(found.value):
+        if not isinstance(present(found), CONTAINERS) or not len(found.value):
             return None
-        inner, caller = self._callees.block(found.value[-1])
+        inner, caller = self._callees.block([*found.value.children()][-1])
         if inner.function is None or inner.is_one_stretch:
             return None
         self._facts.assume_type(self._facts.item(found, -1))

@@ -80,7 +80,7 @@ class Walk:
         elif reason := self._fails_probe(module, plans[0]):
             leave(module, reason)
         for path in (path for plan in plans for path in plan.joined):
-            for block in module.get_submodule(".".join(path)):  # type: ignore[attr-defined]
+            for block in module.get_submodule(".".join(path)).children():
                 if as_block := getattr(vars(block).get(STATE), "as_block", None):
                     self.as_blocks[block] = as_block.remember(block)
 

@@ -17,7 +17,7 @@ from .terms import UNKNOWN, Term, attribute, has_op, is_plain, present, term
 # on purpose has the reason.
 STATE = "_fusewise"
 _MISSING: Any = object()
-_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 class Obstacle(Unsupported):
@@ -142,7 +142,7 @@ class Facts:
 
     def item(self, container: Term, index: Any) -> Any:
         holder, index = container.value, self.constant(index)
-        if isinstance(holder, _CONTAINERS):
+        if isinstance(holder, CONTAINERS):
             names = self.names_in(container)
             return self._entry(container, "_modules", index if index in names else names[index])
         if not isinstance(holder, tuple | list | dict):
@@ -152,7 +152,7 @@ class Facts:
     def names_in(self, container: Term) -> list[str]:
         """Those of the modules in an `nn.Sequential` or the like."""
         cls = type(container.value)
-        stock = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
+        stock = next((base for base in CONTAINERS if issubclass(cls, base)), None)
         if not stock or (cls.__iter__, cls.__getitem__) != (stock.__iter__, stock.__getitem__):
             raise Unsupported("it loops over what is no list of modules")
         self.assume_type(container)

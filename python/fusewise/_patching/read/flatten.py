@@ -107,6 +107,8 @@ def _places_of_operands(node: Any) -> list[tuple[ast.expr, Callable[[ast.expr], 
             return [field(node, "value")]
         case ast.Tuple() | ast.List():
             return items("elts")
+        case ast.Call(ast.Attribute(ast.Call(ast.Name("super")))):
+            return [*items("args"), *items("keywords")]
         case ast.Call(ast.Attribute(receiver, name) as method):
             if not _is_path(receiver) or (
                 name in _METHODS_OF_VALUES and root_of(receiver) == "self"

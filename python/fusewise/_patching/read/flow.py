@@ -32,6 +32,8 @@ def root_of(node: Any) -> str | None:
     match node:
         case ast.Name(name):
             return name
+        case ast.Attribute(_, name) if name in METADATA:
+            return None
         case ast.Attribute(owner) | ast.Subscript(owner):
             return root_of(owner)
         case ast.Call(ast.Attribute(owner, method)) if method in (*ALIASES, "view", "detach"):

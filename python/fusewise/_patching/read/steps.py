@@ -6,6 +6,7 @@ The conditions are checked before the first step, so they may read only the stre
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._products.checks import FLOAT_DTYPES
@@ -64,6 +65,8 @@ class Steps:
         self.require_type(tensor, Tensor)
         sources = {"device": ("linear", "to", "dropout"), "shape": ("to", "dropout")}
         while has_op(tensor, *sources.get(name, ())) and may_be_tensor(tensor.args[0]):
+            if tensor.op == "to" and tensor.args[1] is not torch.float32:
+                break  # A cast that narrows is fused with the steps before it.
             tensor = tensor.args[0]
         return self.add(attribute(tensor, name))
 
