@@ -11,6 +11,7 @@
 #include "nodes/epilogue.h"
 #include "nodes/nodes.h"
 #include "python/fast_call.h"
+#include "python/signature.h"
 
 #ifdef FUSEWISE_WITH_CUDA
 #include "cuda/engine.h"
@@ -157,6 +158,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("build_info", &build_info);
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);
+  module.def("signature", &fusewise::python::signature);
   module.def("linears", torch::wrap_pybind_function_no_gil(nodes::separate_linears));
   module.def("low_rank_linear", torch::wrap_pybind_function_no_gil(nodes::low_rank_linear));
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));

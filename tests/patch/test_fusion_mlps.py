@@ -130,7 +130,9 @@ def add_bias(layer):
 def test_a_projection_that_changes_after_patch(calls, name, change):
     module = mlp(PACKED if name == "packed" else MLP)
     ops = assert_same(module, then=lambda module: change(getattr(module, name)))
-    assert ops["gated_act"] == 1 and not calls
+    # A hook of b runs between the activation and the product. A subclass of down can be read.
+    assert ops["silu" if (name, change) == ("b", hook) else "gated_act"] == 1
+    assert len(calls) == ((name, change) == ("down", wrap))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,8 @@ def test_hooks_run_in_their_order():
 def test_the_report_names_what_runs(calls):
     module = mlp()
     with module.a.register_forward_hook(lambda *_: None):
-        assert fusewise.patch(module).replaced[""].detail == "gated_linear(silu)"
+        detail = fusewise.patch(module).replaced[""].detail
+    assert detail == "gated_linear(silu); its a has hooks, so it is called as it is"
     module(*data())
     assert len(calls) == 1
     assert fusewise.patch(module).replaced[""].detail == "gated_mlp(silu)"

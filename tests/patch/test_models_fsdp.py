@@ -116,7 +116,8 @@ def test_a_patched_model(mesh, device, patch_first):
 
     with FusedCalls() as calls:
         y = logits(sharded)
-    assert calls == FAMILIES["llama"][2]
+    # A layer's hooks must see its input and its result whole.
+    assert calls == FAMILIES["llama"][2] | {"add_rms_norm": 2, "rms_norm": 3}
     y.square().mean().backward()
     logits(whole).square().mean().backward()
     assert_close(gradients(sharded), gradients(whole))

@@ -25,13 +25,13 @@ def losses_of_50_steps(model, device):
     return torch.stack(losses)
 
 
-def assert_trains_alike(patched, original, device):
+def assert_trains_alike(patched, original, device, **other_calls):
     found, expected = losses_of_50_steps(patched, device), losses_of_50_steps(original, device)
     assert expected[-1] < 0.8 * expected[0]
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
     with FusedCalls() as calls:
         patched(input_ids=token_ids(device))
-    assert calls == FAMILIES["llama"][2]
+    assert calls == FAMILIES["llama"][2] | other_calls
 
 
 def test_training(device):
@@ -56,7 +56,9 @@ def test_training_with_lora(device, patch_first):
     patched = with_lora(patched)
     if not patch_first:
         fusewise.patch(patched)
-    assert_trains_alike(patched, with_lora(tiny("llama", device)), device)
+    # The last norm is wrapped, and so cannot join the add before it.
+    original = with_lora(tiny("llama", device))
+    assert_trains_alike(patched, original, device, add_rms_norm=3, rms_norm=2)
     assert patched.get_base_model().model.layers[0].mlp.down_proj.lora_B.default.weight.any()
 
 

@@ -100,9 +100,10 @@ def test_every_activation_is_fused_or_reported(name):
     x, gated = randn(TOKENS, HIDDEN, grad=True), fused or name in ("relu", "sigmoid")
     expected = [results_and_gradients(module, x) for module in (mlp, mlp.act_fn)]
     assert ("gated_mlp" in str(fusewise.patch(mlp))) == gated
-    assert fused_calls(mlp, x) == ({"gated_act": 1} if gated else {})
+    clamped = {"gelu": 1} if name == "gelu_10" else {}
+    assert fused_calls(mlp, x) == ({"gated_act": 1} if gated else clamped)
     report = fusewise.patch(mlp.act_fn)
-    assert "" in (report.replaced if fused else report.left), report
+    assert "" in (report.replaced if fused or clamped else report.left), report
     assert_close([results_and_gradients(module, x) for module in (mlp, mlp.act_fn)], expected)
 
 

@@ -1,13 +1,12 @@
 """Transforms, compilers and function modes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporarily
 from torch.utils._device import DeviceContext
 
 from .lookup import find, need
@@ -47,15 +46,18 @@ count_function_modes = torch._C._len_torch_function_stack
 
 def only_sets_default_device() -> bool:
     """Whether the one function mode is that of `torch.set_default_device`."""
-    modes = _get_current_function_mode_stack()
-    return len(modes) == 1 and type(modes[0]) is DeviceContext
+    return count_function_modes() == 1 and type(torch._C._get_function_stack_at(0)) is DeviceContext
 
 
-@contextlib.contextmanager
-def without_default_device() -> Iterator[None]:
+class WithoutDefaultDevice:
     """For code that makes no tensor from nothing. The mode would slow each of its steps."""
-    with _pop_mode_temporarily() if only_sets_default_device() else contextlib.nullcontext():
-        yield
+
+    def __enter__(self) -> None:
+        self._mode = torch._C._pop_torch_function_stack() if only_sets_default_device() else None
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            torch._C._push_on_torch_function_stack(self._mode)
 
 
 class VmapLevel:

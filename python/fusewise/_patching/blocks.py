@@ -1,4 +1,4 @@
-"""The loop over a model's blocks, in which the add that ends one joins the norm that begins the next.
+"""The loop over a model's blocks, where the add that ends one joins the first norm of the next.
 
 A block has a second version that takes its input as two addends, and gives its result as two:
 

@@ -2,14 +2,17 @@
 
 import ast
 import dataclasses
+import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
 from .match import RETURNED, Graph
+from .read.dtypes import RULES
 from .read.source import statements_at
-from .read.terms import Term, has_op, is_step
+from .read.terms import Term, call, has_op, is_step
+from .sites import site
 
 _LONGEST_NESTED = 60  # Of an expression that goes inside another, and gets no line of its own.
 
@@ -51,6 +54,14 @@ class Namespace:
             return text
         modules[value.key] = self.fresh("_module")
         return f"({modules[value.key]} := {text})"
+
+    def function(self, name: str, parameters: Iterable[str], body: str) -> Any:
+        """One whose body has the names that were made here."""
+        text = f"def enclosing({', '.join(self.values)}):\n def {name}({', '.join(parameters)}):\n"
+        text += f"{textwrap.indent(body, '  ')}\n return {name}"
+        scope: dict[str, Any] = {}
+        exec(compile(text, f"<fusewise {name}>", "exec"), globals(), scope)
+        return scope["enclosing"](**self.values)
 
 
 def _is_finite(value: Any) -> bool:
@@ -135,6 +146,7 @@ class Emitter:
         if value.fusion and value.fusion.label is None:
             known[value] = self._value(value.fusion.fallback, lines, known)
             return known[value]
+        _make_site(value)
         line = _Line(value, [self._use(operand, lines, known) for operand in value.operands])
         if value.fusion:
             line.conditions = [self._use(c, lines, known) for c in value.fusion.conditions]
@@ -218,7 +230,25 @@ def _operands(step: Term) -> tuple[Any, ...]:
         return step.operands
     if step.fusion.label is None:
         return (step.fusion.fallback,)
+    _make_site(step)
     return (*step.operands, *step.fusion.conditions)
+
+
+def _make_site(step: Term) -> None:
+    """The helper's constants, and the dtypes that follow from its operands, go inside the site."""
+    if step.fusion is None or step.operands[0] is not step.op:
+        return
+    names, operands, pending = Namespace(), dict[int, Term](), [*reversed(step.operands)]
+    while pending:
+        if has_op(value := pending.pop(), "tuple", "star", *RULES):
+            pending += reversed(value.operands)
+        elif isinstance(value, Term):
+            operands.setdefault(value.key, value)
+    parameters = {key: names.fresh("operand") for key in operands}
+    body = f"return {names.expression(step, dict(parameters))}"
+    helper = names.function(step.op.__name__, parameters.values(), body)
+    spelling = call(site(helper), *operands.values())
+    step.spelt(spelling.text, *spelling.operands)
 
 
 def _holds(user: _Line, line: _Line) -> bool:

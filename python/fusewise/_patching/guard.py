@@ -21,15 +21,8 @@ from .read.terms import Term, term
 Guard = Callable[[nn.Module], bool]
 
 # A fact about a submodule that has gone raises, and that is a miss too.
-_TEMPLATE = """
-def enclosing({values}):
-    def holds({parameter}):
-        try:
-            return bool({expression})
-        except (AttributeError, LookupError, TypeError):
-            return False
-    return holds
-"""
+_BODY = """try: return bool({})
+except (AttributeError, LookupError, TypeError): return False"""
 
 
 def guard_of(facts: Facts, parameter: str, has_default_device: bool) -> Guard:
@@ -48,9 +41,4 @@ def guard_of(facts: Facts, parameter: str, has_default_device: bool) -> Guard:
 def _conjunction(facts: Iterable[Term], parameter: str) -> Any:
     names, modules = Namespace([parameter]), dict[int, str]()
     expression = " and ".join(names.expression(fact, modules) for fact in facts) or "True"
-    text = _TEMPLATE.format(
-        values=", ".join(names.values), parameter=parameter, expression=expression
-    )
-    scope: dict[str, Any] = {}
-    exec(compile(text, "<fusewise guard>", "exec"), globals(), scope)
-    return scope["enclosing"](**names.values)
+    return names.function("holds", [parameter], _BODY.format(expression))

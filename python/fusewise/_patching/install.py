@@ -1,7 +1,7 @@
 """Gives one module methods that run its plans. Its class and the class's other instances stay.
 
 A method on the instance would hold the module in a reference cycle, so that deleting a model frees
-no memory. Ours are bound to a `Patched`, which holds it weakly. Copies get a `Patched` of their own.
+no memory. Ours are bound to a `Patched`, which holds it weakly. Each copy gets its own.
 """
 
 import contextlib

@@ -122,9 +122,12 @@ class Plans:
         plan = plans.plan_for(module)
         return plans if plan.function or plan.has_obstacle else None
 
-    def block(self, block: nn.Module) -> tuple[Plan, Any]:
+    @staticmethod
+    def caller_of(block: nn.Module) -> Any:
+        """`call_block`, if that is a gain. A block that is one stretch is better read whole."""
         plans = getattr(getattr(block, STATE, None), "as_block", None)
-        return plans.plan_for(block) if plans else _NO_PLAN, call_block
+        plan = _NO_PLAN if plans is None or is_dynamo_compiling() else plans.plan_for(block)
+        return call_block if plan.function and not plan.is_one_stretch else None
 
     def redirect(self, callee: Any, /, *args: Any, **keywords: Any) -> Any:
         """Calls a function, a method or an object, by a plan if it is still this function."""

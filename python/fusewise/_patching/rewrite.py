@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from .._compat.tracing import only_sets_default_device, without_default_device
+from .._compat.tracing import WithoutDefaultDevice, only_sets_default_device
 from .._recomputation import as_in_forward
 from . import blocks, fusions, libraries
 from .emit import Emitter, Namespace
@@ -33,7 +33,7 @@ from .read.reader import Frame, Reader, Variables
 from .read.source import Unsupported, definition_of, rebuilt, statements_at, with_body
 from .read.steps import memory_of
 from .read.stretch import Stretch, Way, evaluated, find_stretch
-from .read.terms import UNKNOWN, Term, has_op, may_be_tensor, present
+from .read.terms import UNKNOWN, Term, has_op, may_be_tensor, present, term
 
 Path = tuple[str, ...]
 
@@ -86,7 +86,8 @@ class Callees(Protocol):
 
     def delegate(self, function: Any, position: int, module: nn.Module) -> Any: ...
 
-    def block(self, block: nn.Module) -> tuple[Plan, Any]: ...
+    @staticmethod
+    def caller_of(block: nn.Module) -> Any: ...
 
 
 class Rewrite:
@@ -257,7 +258,7 @@ class Rewrite:
             body = emitter.statements(way.reader.steps.line)
             if self._has_default_device:
                 block: Any = statements_at(
-                    line, f"with {names.constant(without_default_device)}(): pass"
+                    line, f"with {names.constant(WithoutDefaultDevice)}(): pass"
                 )[0]
                 block.body, body = body, [block]
             conditions = {c.key: c for c in way.reader.steps.conditions}.values()
@@ -310,7 +311,7 @@ class Rewrite:
         self._plan.step_count += emitter.step_count
         for fusion in (step.fusion for step in emitter.fused):
             assert fusion is not None and fusion.label is not None
-            owner = tuple(os.path.commonprefix(list(fusion.modules)))
+            owner = tuple(os.path.commonprefix(list(fusion.modules)))  # noqa: RUF071
             self._plan.sites.append(Site(fusion.label, owner, fusion.modules))
 
     # Calls of functions that have plans of their own.
@@ -343,11 +344,11 @@ class Rewrite:
         found = self._look_up(lambda reader: reader.evaluate(container))
         if not isinstance(present(found), CONTAINERS) or not len(found.value):
             return None
-        inner, caller = self._callees.block([*found.value.children()][-1])
-        if inner.function is None or inner.is_one_stretch:
-            return None
-        self._facts.assume_type(self._facts.item(found, -1))
-        self._plan.joined.append(path_of(found))
+        self._facts.assume_type(last := self._facts.item(found, -1))
+        if (caller := self._callees.caller_of(last.value)) is None:
+            self._facts.assume(term("not", term(type(self._callees).caller_of, last)))
+        else:
+            self._plan.joined.append(path_of(found))
         return caller
 
 

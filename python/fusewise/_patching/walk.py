@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from .._compat.tracing import without_default_device
+from .._compat.tracing import WithoutDefaultDevice
 from .fusions.activations import SPELLINGS
 from .install import has_own_method, install, leave, uninstall
 from .libraries import methods_of, stand_in
@@ -33,7 +33,7 @@ class Walk:
         self.as_blocks: dict[nn.Module, list[Plan]] = {}
         self._keep_logits, self._excluded = keep_logits, excluded
         self._probed: set[Any] = set()
-        with without_default_device():
+        with WithoutDefaultDevice():
             for root in roots:
                 self._visit(root, inputs_may_change=False)
 

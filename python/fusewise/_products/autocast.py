@@ -1,6 +1,6 @@
 """Autocast, as it acts on `F.linear`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,12 +20,24 @@ def autocasts(tensor: Tensor) -> bool:
     return available and torch.is_autocast_enabled(device.type)
 
 
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
+    casts = tensor.dtype in _CASTABLE and autocasts(tensor)
+    return torch.get_autocast_dtype(tensor.device.type) if casts else tensor.dtype
+
+
+def with_autocast(function: Callable[..., Any], x: Tensor) -> Callable[..., Any]:
+    """For as long as autocast stays as it is for x."""
+    return (lambda *operands: function(*autocast(*operands))) if autocasts(x) else function
+
+
 def autocast(*operands: Any) -> Sequence[Any]:
-    """As autocast would hand them to `F.linear`. They are None, or on the device of the first."""
+    """As autocast would hand them to `F.linear`. Tensors are on the device of the first."""
     if not autocasts(operands[0]):
         return operands
     dtype = torch.get_autocast_dtype(operands[0].device.type)
     return [
-        t.to(dtype) if t is not None and t.dtype is not dtype and t.dtype in _CASTABLE else t
+        t.to(dtype)
+        if isinstance(t, Tensor) and t.dtype is not dtype and t.dtype in _CASTABLE
+        else t
         for t in operands
     ]

@@ -1,6 +1,8 @@
 """A linear layer and its activation."""
 
-from typing import get_args
+import functools
+from collections.abc import Callable
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
@@ -27,30 +29,49 @@ def linear_act(
     The bias's gradient comes out of the activation's backward pass. At 16 bits, the activation runs
     inside a large matrix product on sm_90, and in inference `"gelu_tanh"` does on any GPU.
     """
-    if not isinstance(x, torch.fx.Proxy):
+    is_traced = isinstance(x, torch.fx.Proxy)
+    if not is_traced:
         x, weight, bias = _checked(x, weight, bias, act, beta)
-    return unchecked_linear_act(x, weight, bias, act, beta)
-
-
-def unchecked_linear_act(
-    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, beta: float
-) -> Tensor:
-    """For callers whose arguments are known to fit, and are cast as autocast would."""
     if bias is None:
         bias = weight.new_zeros(weight.shape[0])
-    if isinstance(x, torch.fx.Proxy):
-        return ops.bias_act(F.linear(x, weight), bias, act=act, beta=beta)
+    return (_in_steps if is_traced else route_of(x, weight, bias, act))(x, weight, bias, act, beta)
+
+
+def route_of(x: Tensor, weight: Tensor, bias: Tensor, act: Act) -> Callable[..., Tensor]:
+    """The function for arguments that are known to fit, and are cast as autocast would."""
     infers = _is_inference(x, weight, bias)
     is_narrow = x.is_cuda and x.itemsize == 2
     if infers and act == "gelu_tanh" and is_narrow and x.numel() and addmm_tanh_gelu:
-        rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-        return addmm_tanh_gelu(bias, rows, weight.T).view(*x.shape[:-1], len(weight))
-    if (y := in_epilogue(x, weight, bias, act, beta)) is not None:
-        return y
+        return _in_cublas
+    steps = _in_place if infers else _in_steps
+    if not may_run_in_epilogue(x, weight, bias):
+        return steps
+    return functools.partial(_in_epilogue_or, steps)
+
+
+def _in_steps(x: Tensor, weight: Tensor, bias: Tensor, act: Act, beta: float) -> Tensor:
+    return ops.bias_act(F.linear(x, weight), bias, act=act, beta=beta)
+
+
+def _in_place(x: Tensor, weight: Tensor, bias: Tensor, act: Act, beta: float) -> Tensor:
     product = F.linear(x, weight)
-    if infers:
-        return ops.bias_act(product, bias, act=act, beta=beta, out=product)
-    return ops.bias_act(product, bias, act=act, beta=beta)
+    return ops.bias_act(product, bias, act=act, beta=beta, out=product)
+
+
+def _in_cublas(x: Tensor, weight: Tensor, bias: Tensor, *_: object) -> Tensor:
+    assert addmm_tanh_gelu is not None
+    rows = x.reshape(-1, x.shape[-1])
+    return addmm_tanh_gelu(bias, rows, weight.T).view(*x.shape[:-1], len(weight))
+
+
+def _in_epilogue_or(steps: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    y = in_epilogue(*arguments)
+    return steps(*arguments) if y is None else y
+
+
+def may_run_in_epilogue(x: Tensor, *others: Tensor | None) -> bool:
+    is_eager = not torch.compiler.is_compiling()
+    return may_have_epilogue(x) and is_eager and not runs_separately(x, *others)
 
 
 def in_epilogue(
@@ -65,12 +86,8 @@ def in_epilogue(
     """`linear_act`, and then the linear layer `down`, or None if this kernel is not the one to use.
 
     With `down`, backward runs the activation inside that layer's product, and so need not keep its
-    result.
+    result. Ask `may_run_in_epilogue` first.
     """
-    if not may_have_epilogue(x) or torch.compiler.is_compiling():
-        return None
-    if runs_separately(x, weight, bias, down, down_bias):
-        return None
     return linear_act_node(x, weight, bias, down, down_bias, {"act": act, "beta": beta})
 
 

@@ -4,20 +4,20 @@ import functools
 import math
 from typing import Any
 
-from torch import Tensor
-
 from ..._ops import functions as ops
 from ..._options import Act
 from ..match import Found, Layout, fusion
 from ..operands import are_floats, converts, laid_out
 from ..read.terms import Term, is_number
+from ..sites import later
 
 _CUBIC = "({x} + 0.044715 * ({x} ** 3 | {x} * {x} * {x})) | {x} * (1 + 0.044715 * {x} * {x})"
 SPELLINGS: dict[Act, str] = {
     "silu": "F.silu({x}) | {x} * {x}.sigmoid()",
     "gelu": f"F.gelu({{x}}) | 0.5 * {{x}} * (1 + ({{x}} / {math.sqrt(2)}).erf())",
     "gelu_tanh": (
-        f"F.gelu({{x}}, 'tanh') | 0.5 * {{x}} * (1 + ({math.sqrt(2 / math.pi)} * ({_CUBIC})).tanh())"
+        "F.gelu({x}, 'tanh') | "
+        f"0.5 * {{x}} * (1 + ({math.sqrt(2 / math.pi)} * ({_CUBIC})).tanh())"
     ),
     "quick_gelu": "{x} * (1.702 * {x}).sigmoid()",
     "swish": "{x} * (BETA * {x}).sigmoid()",
@@ -34,14 +34,14 @@ def activated(x: str) -> str:
     return f"activation({x}, ACT, BETA, ACT_LAYOUT, ACT_DTYPE)"
 
 
-def activation(x: Any, act: Act, beta: float, layout: Layout, dtype: Any) -> Tensor | None:
+def activation(x: Any, act: Act, beta: float, layout: Layout, dtype: Any) -> Any:
     if not (are_floats(x) and converts(x.dtype, dtype)) or (x := laid_out(x, layout)) is None:
         return None
     if act == "gelu_tanh":
-        return ops.gelu(x, "tanh", out_dtype=dtype)
+        return later(ops.gelu, x, "tanh", out_dtype=dtype)
     if act == "swish":
-        return ops.swish(x, beta, out_dtype=dtype)
-    return getattr(ops, act)(x, out_dtype=dtype)
+        return later(ops.swish, x, beta, out_dtype=dtype)
+    return later(getattr(ops, act), x, out_dtype=dtype)
 
 
 def is_positive(value: Any) -> bool:

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._ops import functions as ops
 from ..match import Found, fusion
 from ..operands import are_floats, converts, is_row_major
 from ..read.dtypes import promoted
 from ..read.terms import Term, may_be_tensor
+from ..sites import later
 from .addcmul import addcmul, factors_of
 from .norms import ARGUMENTS, call_of, norm, normed
 from .residual_backward import only_rejoins
@@ -31,17 +31,18 @@ def add_norm(a: Any, b: Any, gate: Any, in_training: bool, *arguments: Any) -> A
     if is_transposed and (kind.layout != "contiguous" or 0 in a.stride()):
         return None
     # The results have the layout of the op's first operand, which is the one that the gate scales.
-    b = b.contiguous()
-    if kind.op == "rms_norm":
-        y, total = ops.add_rms_norm(b, a, *parameters, **options)
-    else:
-        y, total = ops.add_layer_norm(b, a, *parameters[:2], gate, *parameters[2:], **options)
-    return y, torch.empty_like(a, dtype=dtype).copy_(total) if is_transposed else total
+    op, operands = getattr(ops, f"add_{kind.op}"), (b.contiguous(), a, *parameters)
+    if kind.op == "layer_norm":
+        operands = (*operands[:4], gate, *operands[4:])
+    if not is_transposed:
+        return later(op, *operands, **options)
+    y, total = op(*operands, **options)
+    return y, torch.empty_like(a, dtype=dtype).copy_(total)
 
 
 def add_gated_norm(
     addend: Any, a: Any, b: Any, is_first: bool, dtype: Any, in_training: bool, *arguments: Any
-) -> tuple[Tensor, Tensor] | None:
+) -> Any:
     if (factors := factors_of(addend, a, b, dtype)) is None:
         return None
     x, gate = factors

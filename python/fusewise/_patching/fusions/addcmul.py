@@ -10,6 +10,7 @@ from ..operands import are_floats, converts, is_broadcast_operand, is_row_major
 from ..read.dtypes import dtype_of
 from ..read.steps import memory_of
 from ..read.terms import Term, has_op, may_be_tensor, subterms
+from ..sites import later
 
 
 def addcmul(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Tensor | None:
@@ -19,7 +20,7 @@ def addcmul(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Tensor |
     leads = is_first and addend.shape == factors[0].shape and 0 not in addend.stride()
     if not (leads or (is_row_major(addend) and is_row_major(a) and is_row_major(b))):
         return None
-    return ops.addcmul(addend, *factors, out_dtype=dtype)
+    return later(ops.addcmul, addend, *factors, out_dtype=dtype)
 
 
 def factors_of(addend: Any, a: Any, b: Any, dtype: Any) -> tuple[Tensor, Tensor] | None:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._ops import functions as ops
 from ..._options import Act
@@ -12,13 +11,14 @@ from ..match import Found, fusion
 from ..operands import are_floats, converts, is_row_major
 from ..read.dtypes import dtype_of
 from ..read.terms import Term
+from ..sites import later
 from .activations import SPELLINGS
 from .norms import checked_eps, normalised, require_rows, rounding_of
 
 
 def gated_norm(
     x: Any, gate: Any, weight: Any, group: Any, options: dict[str, Any], rounding: Any, dtype: Any
-) -> Tensor | None:
+) -> Any:
     if gate is None or not (are_floats(x, gate, weight) and x.ndim and gate.shape == x.shape):
         return None
     fits = weight.shape == x.shape[-1:] and converts(x.dtype, dtype) and converts(gate.dtype, dtype)
@@ -26,9 +26,8 @@ def gated_norm(
         return None
     if group is None or group == x.shape[-1]:
         rounds = rounding is x.dtype and rounding is gate.dtype
-        return ops.gated_rms_norm(
-            x, gate, weight, **options, round_before_weight=rounds, out_dtype=dtype
-        )
+        more = {"round_before_weight": rounds, "out_dtype": dtype}
+        return later(ops.gated_rms_norm, x, gate, weight, **options, **more)
     if x.shape[-1] % group or torch.promote_types(weight.dtype, x.dtype) is not dtype:
         return None
     # Each group of columns has a norm of its own, but the weight spans them all.

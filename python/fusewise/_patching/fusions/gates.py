@@ -2,21 +2,20 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from ..._ops import functions as ops
 from ..match import Found, fusion
 from ..operands import are_floats, broadcasts_to, converts, is_row_major
 from ..read.dtypes import dtype_of
 from ..read.terms import UNKNOWN, Term, has_op, is_number, may_be_tensor, present
+from ..sites import later
 from .activations import activated, activation, is_positive
 
 
-def gate(x: Any, up: Any, options: dict[str, Any], dtype: Any) -> Tensor | None:
+def gate(x: Any, up: Any, options: dict[str, Any], dtype: Any) -> Any:
     """Without `up`, x has both halves."""
-    return (
-        ops.gated_act(x, up, **options, out_dtype=dtype) if takes(x, up, options, dtype) else None
-    )
+    if not takes(x, up, options, dtype):
+        return None
+    return later(ops.gated_act, x, up, **options, out_dtype=dtype)
 
 
 def takes(x: Any, up: Any, options: dict[str, Any], dtype: Any) -> bool:

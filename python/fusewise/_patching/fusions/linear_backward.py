@@ -15,6 +15,7 @@ from ..._products.plain_autograd import runs_separately
 from ..match import Graph
 from ..operands import are_floats
 from ..read.terms import Term, call, is_step
+from ..sites import later
 from .mlp import is_matrix
 
 LABEL = "faster backward of linear layers"
@@ -32,7 +33,11 @@ def linears(x: Any, *parameters: Any) -> Any:
         gains = gains or (bias is not None and bias.requires_grad)
     if not gains or x.ndim == 0 or runs_separately(x, *parameters):
         return None
-    results = linear_nodes(x, weights, biases)
+    return later(_through_nodes, x, *parameters)
+
+
+def _through_nodes(x: Any, *parameters: Any) -> Any:
+    results = linear_nodes(x, parameters[::2], parameters[1::2])
     return results if len(results) > 1 else results[0]
 
 

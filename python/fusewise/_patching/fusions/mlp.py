@@ -12,11 +12,12 @@ from ..._options import Act
 from ..._products.autocast import autocast, autocasts
 from ..._products.gated_linear import unchecked_gated_linear
 from ..._products.gated_mlp import unchecked_gated_mlp
-from ..._products.linear_act import in_epilogue, unchecked_linear_act
+from ..._products.linear_act import in_epilogue, may_run_in_epilogue, route_of
 from ..._stock_linear import is_stock_weight
 from ..match import Found, fusion
 from ..operands import are_floats, converts
 from ..read.terms import Term, present
+from ..sites import later
 from .activations import ONLY_IN_GATES, activated, activation
 from .gates import gate, takes
 
@@ -33,7 +34,7 @@ def require_matrices(found: Found, *names: str) -> None:
     found.require(all(found[name] is None or is_matrix(found[name]) for name in names))
 
 
-def gated_mlp(x: Any, gate: Any, up: Any, down: Any, options: dict[str, Any]) -> Tensor | None:
+def gated_mlp(x: Any, gate: Any, up: Any, down: Any, options: dict[str, Any]) -> Any:
     if not (are_floats(x, gate, up, down) and gate.ndim == 2):
         return None
     if down.dtype is not x.dtype and not autocasts(x):  # A cast lies between, as in T5.
@@ -41,7 +42,7 @@ def gated_mlp(x: Any, gate: Any, up: Any, down: Any, options: dict[str, Any]) ->
     # Factors of different widths would broadcast.
     if gate.shape[0] % 2 if up is None else gate.shape != up.shape:
         return None
-    return unchecked_gated_mlp(x, gate, up, down, options)
+    return later(unchecked_gated_mlp, x, gate, up, down, options)
 
 
 @fusion(
@@ -59,13 +60,13 @@ def _gated_mlp(found: Found) -> Term:
 
 def gated_linear(
     x: Any, up: Any, weight: Any, bias: Any, options: dict[str, Any], dtype: Any
-) -> Tensor | None:
+) -> Any:
     """It only saves memory for backward."""
     if not (
         torch.is_grad_enabled() and takes(x, up, options, dtype) and are_floats(x, weight, bias)
     ):
         return None
-    return unchecked_gated_linear(x, up, weight, bias, {**options, "out_dtype": dtype})
+    return later(unchecked_gated_linear, x, up, weight, bias, {**options, "out_dtype": dtype})
 
 
 @fusion("F.linear(gate(X, UP, OPTIONS, DTYPE), W, B)", gate, through_casts=False)
@@ -83,11 +84,11 @@ def _layer(x: Any, weight: Any, bias: Any) -> Any:
     return (x, weight, bias) if bias.dtype is x.dtype and bias.shape == weight.shape[:1] else None
 
 
-def linear_act(x: Any, weight: Any, bias: Any, act: Act, beta: float, dtype: Any) -> Tensor | None:
+def linear_act(x: Any, weight: Any, bias: Any, act: Act, beta: float, dtype: Any) -> Any:
     if (layer := _layer(x, weight, bias)) is None or not converts(layer[0].dtype, dtype):
         return None
     if dtype is None or dtype is layer[0].dtype:
-        return unchecked_linear_act(*layer, act, beta)
+        return later(route_of(*layer, act), *layer, act, beta)
     # Autocast widens some activations.
     return ops.bias_act(F.linear(*layer[:2]), layer[2], act=act, beta=beta, out_dtype=dtype)
 
@@ -104,8 +105,9 @@ def mlp(x: Any, weight: Any, bias: Any, act: Act, beta: float, down: Any, down_b
     """Where the second layer's backward can run the activation's, its input is not kept."""
     if not (torch.is_grad_enabled() and are_floats(x, down, down_bias) and x.is_cuda):
         return None
-    layer = _layer(x, weight, bias)
-    return None if layer is None else in_epilogue(*layer, act, beta, down, down_bias)
+    if (layer := _layer(x, weight, bias)) and may_run_in_epilogue(*layer, down, down_bias):
+        return later(in_epilogue, *layer, act, beta, down, down_bias)
+    return None
 
 
 @fusion(

@@ -11,6 +11,7 @@ from ..match import Found, Layout, fusion
 from ..operands import are_floats, converts, is_broadcast_operand, is_row_major, laid_out
 from ..read.dtypes import dtype_of
 from ..read.terms import UNKNOWN, Term, attribute, has_op, is_number, present, subterms, term
+from ..sites import later
 
 
 class Kind(NamedTuple):
@@ -34,7 +35,7 @@ def norm(x: Any, *arguments: Any) -> Tensor | None:
         return None
     kind, parameters, options = call
     x = laid_out(x, kind.layout)
-    return None if x is None else getattr(ops, kind.op)(x, *parameters, **options)
+    return None if x is None else later(getattr(ops, kind.op), x, *parameters, **options)
 
 
 def call_of(

@@ -12,6 +12,7 @@ from ..._products.forked_norm import fork_norm
 from ..match import RETURNED, Graph
 from ..operands import is_row_major
 from ..read.terms import Term, call, has_op, substituted, subterms, term
+from ..sites import later
 from .addcmul import addcmul
 from .norms import call_of, norm
 
@@ -21,7 +22,7 @@ def forked_norm(x: Any, *arguments: Any) -> Any:
     if not torch.is_grad_enabled() or (found := call_of(x, *arguments)) is None:
         return None
     kind, parameters, options = found
-    return fork_norm(kind.op, x, *parameters, **options) if is_row_major(x) else None
+    return later(fork_norm, kind.op, x, *parameters, **options) if is_row_major(x) else None
 
 
 def _is_made_from(value: Any, source: Term) -> bool:
@@ -56,11 +57,9 @@ def only_rejoins(graph: Graph, x: Term, y: Term, inner: set[Term]) -> bool:
 
 def fuse(graph: Graph) -> None:
     for y in [step for step in graph.steps if step.op is norm]:
-        x, later, branch = y.args[0], graph.around.later, _branch(graph, y)
+        x, rest, branch = y.args[0], graph.around.later, _branch(graph, y)
         adds = [user for user in graph.users[x] if _rejoins(user, x, y)]
-        names = [
-            n for n in graph.names_of(x) if n in later.live and later.only_rejoins([n], branch)
-        ]
+        names = [n for n in graph.names_of(x) if n in rest.live and rest.only_rejoins([n], branch)]
         if not (adds or names) or graph.may_change_later(x) or graph.is_overwritten([x], {y}):
             continue
         assert y.fusion is not None
@@ -70,5 +69,6 @@ def fuse(graph: Graph) -> None:
         graph.fuse(y.fusion.label, call(forked_norm, *y.args), [y, carried], [y])
         graph.outputs.update(dict.fromkeys(names, carried))
         for add in adds:
-            add.become(substituted(add, {x: carried}, lambda s, add=add: s is add or s not in live))
+            others = live - {add}
+            add.become(substituted(add, {x: carried}, lambda s, others=others: s not in others))
         graph.survey()

@@ -10,6 +10,7 @@ from ..._ops import functions as ops
 from ..match import Found, Layout, fusion
 from ..operands import are_floats, broadcasts_to, converts, laid_out
 from ..read.terms import Term, call, may_be_tensor, term
+from ..sites import later
 
 # The variables for the arguments of `rope` after x.
 ARGUMENTS = ("COS", "SIN", "WIDTH", "DIM", "INTERLEAVED", "LAYOUT", "DTYPE")
@@ -19,13 +20,13 @@ def rope(x: Any, *arguments: Any) -> Tensor | None:
     if (found := call_of(x, *arguments)) is None:
         return None
     operands, options = found
-    return ops.rope(*operands, **options)
+    return later(ops.rope, *operands, **options)
 
 
 def call_of(
     x: Any, cos: Any, sin: Any, width: Any, dim: Any, interleaved: bool, layout: Layout, dtype: Any
 ) -> tuple[tuple[Tensor, Tensor, Tensor], dict[str, Any]] | None:
-    """`width` is the number of columns that turn, if not all. `dim` is where pairs are flattened."""
+    """`width` is how many columns turn, if not all. `dim` is where pairs are flattened."""
     if not are_floats(x, cos, sin):
         # Tables that were cached in inference mode cannot be saved for backward, but copies can.
         cos, sin = (t.clone() if type(t) is Tensor else None for t in (cos, sin))

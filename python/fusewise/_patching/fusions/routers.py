@@ -11,13 +11,14 @@ from ..operands import FLOATS, are_floats
 from ..read.dtypes import dtype_of
 from ..read.steps import memory_of
 from ..read.terms import Term, has_op, is_number, present, term
+from ..sites import later
 
 _MOST_EXPERTS = 1024
 
 
 def route(
     logits: Any, bias: Any, experts: int | None, op: str, options: dict[str, Any], dtype: Any
-) -> tuple[Tensor, Tensor] | None:
+) -> Any:
     """`experts` is their number, if the code depends on it."""
     if not (are_floats(logits, bias) and logits.ndim == 2 and dtype in FLOATS):
         return None
@@ -25,11 +26,13 @@ def route(
     if not options["k"] <= count <= _MOST_EXPERTS or experts not in (None, count):
         return None
     if op == "softmax_topk":
-        weights, indices = ops.softmax_topk(logits, **options)
-    elif bias is not None and bias.shape == (count,):
-        weights, indices = ops.sigmoid_topk(logits, bias, **options)
-    else:
-        return None
+        return later(_in_dtype, dtype, ops.softmax_topk, logits, **options)
+    fits = bias is not None and bias.shape == (count,)
+    return later(_in_dtype, dtype, ops.sigmoid_topk, logits, bias, **options) if fits else None
+
+
+def _in_dtype(dtype: Any, op: Any, *operands: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    weights, indices = op(*operands, **options)
     return weights.to(dtype), indices
 
 

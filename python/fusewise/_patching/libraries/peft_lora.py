@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from ..._extension import low_rank_linear_node
 from ..._ops import functions as ops
-from ..._products.autocast import autocast
+from ..._products.autocast import autocast, autocast_dtype, with_autocast
 from ..._products.plain_autograd import runs_separately
 from ..fusions.mlp import require_matrices
 from ..match import Found, fusion
@@ -22,6 +22,7 @@ from ..probe import WIDTH, Samples, compare, isolated
 from ..read.facts import Obstacle
 from ..read.reader import Reader, Variables
 from ..read.terms import UNKNOWN, Term, is_number, present
+from ..sites import later
 from .known_code import is_defined_in, require_known
 
 _KNOWN = {
@@ -117,12 +118,10 @@ def add_update(base: Any, hidden: Any, b: Any, scaling: Any) -> Tensor | None:
 def lora_linear(x: Any, weight: Any, bias: Any, dropped: Any, a: Any, b: Any, scaling: Any) -> Any:
     if not _takes(scaling, x, weight, bias, dropped, a, b):
         return None
-    x, weight, bias, a, b = autocast(x, weight, bias, a, b)
     # The node takes one dtype, and would keep the input, which a frozen `a` is meant to avoid.
-    if x.dtype is not a.dtype or (b.requires_grad and not a.requires_grad):
+    if autocast_dtype(x) is not autocast_dtype(a) or (b.requires_grad and not a.requires_grad):
         return None
-    dropped = None if dropped is None else autocast(dropped)[0]
-    return low_rank_linear_node(x, weight, bias, dropped, a, b, scaling)
+    return later(with_autocast(low_rank_linear_node, x), x, weight, bias, dropped, a, b, scaling)
 
 
 @fusion("cast(BASE + F.linear(HIDDEN, UP) * SCALING, BASE.dtype)", through_casts=False)

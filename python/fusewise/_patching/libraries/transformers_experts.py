@@ -114,7 +114,8 @@ def _is_decoding(implementation: str, x: Tensor) -> bool:
 
 
 @fusion(
-    "_call(FORWARD, EXPERTS, X, INDICES, WEIGHTS, PARAMETERS, LAYOUT, gate(PACKED, None, OPTIONS, DTYPE))",
+    "_call(FORWARD, EXPERTS, X, INDICES, WEIGHTS, PARAMETERS, LAYOUT,"
+    " gate(PACKED, None, OPTIONS, DTYPE))",
     _call,
     gate,
     through_casts=False,

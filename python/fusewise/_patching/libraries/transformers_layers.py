@@ -1,4 +1,4 @@
-"""The wrappers that transformers puts around a layer's code, and when each only passes a call on."""
+"""transformers' wrappers around a layer's code, and when each only passes a call on."""
 
 from types import FunctionType
 from typing import Any

@@ -45,7 +45,7 @@ def without(value: Any, is_absent: Absent) -> Any:
 
 
 def _is_foreseen(value: Any) -> bool:
-    return is_dtype_of_tensor(value) or has_op(value, promoted, _widened, _narrowed)
+    return is_dtype_of_tensor(value) or has_op(value, *RULES)
 
 
 def dtype_of(value: Term, is_absent: Absent) -> Any:
@@ -125,3 +125,6 @@ def _narrowed(data: Any, *sources: Any) -> Any:
     dtype = promoted(*sources)
     casts = isinstance(data, Tensor) and dtype is not torch.float64 and autocasts(data)
     return torch.get_autocast_dtype(data.device.type) if casts else dtype
+
+
+RULES = (promoted, _widened, _narrowed)

@@ -436,9 +436,9 @@ class Reader:
             return term(slice, *args)
         if function in _PURE_FUNCTIONS and not keywords:
             return self._call_pure(function, args)
-        if re.fullmatch(r"is_\w+_available", getattr(function, "__name__", "")) and not args:
-            if function.__module__.partition(".")[0] in ("transformers", "diffusers"):
-                return function()
+        name = f"{getattr(function, '__module__', '')}:{getattr(function, '__name__', '')}"
+        if re.fullmatch(r"(transformers|diffusers)\..*:is_\w+_available", name) and not args:
+            return function()
         return self._inline(function, args, keywords)
 
     def _call_pure(self, function: Any, args: list[Any]) -> Any:

@@ -1,0 +1,59 @@
+"""The place of one fused op in a plan. It checks its operands once for each kind that comes.
+
+A helper that gives `later(op, x, weight)` is not asked again for operands of the same dtypes, sizes
+and strides under the same modes: the op is called at once. Neither is one that gives None.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from .._extension import signature
+
+_MOST_SIGNATURES = 64
+
+# A function, what picks its arguments from the operands and the constants, and those constants.
+Route = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]
+
+
+def later(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Tensors may be passed only by position, and not inside anything else."""
+    return function(*args, **keywords) if is_compiling() else partial(function, *args, **keywords)
+
+
+def site(helper: Callable[..., Any]) -> Callable[..., Any]:
+    routes: dict[bytes | None, Any] = {}
+
+    def run(*operands: Any) -> Any:
+        if is_dynamo_compiling():
+            return helper(*operands)
+        if (known := routes.get(key := signature(operands), False)) is not False:
+            return known and known[0](*known[1](operands + known[2]))
+        outcome = helper(*operands)
+        if key is not None and not is_compiling():
+            if len(routes) >= _MOST_SIGNATURES:
+                routes.clear()
+            if outcome is None:
+                routes[key] = None
+            elif type(outcome) is partial and (route := _route(outcome, operands)):
+                routes[key] = route
+        return outcome() if type(outcome) is partial else outcome
+
+    run.__name__ = helper.__name__
+    return run
+
+
+def _route(call: "partial[Any]", operands: tuple[Any, ...]) -> Route | None:
+    """None if it takes a tensor that the helper made, or if two operands cannot be told apart."""
+    places = {id(x): place for place, x in enumerate(operands) if isinstance(x, Tensor)}
+    is_foreign = (isinstance(x, Tensor) and id(x) not in places for x in call.args)
+    if any(is_foreign) or len(places) < sum(isinstance(x, Tensor) for x in operands):
+        return None
+    order = [places.get(id(x), len(operands) + i) for i, x in enumerate(call.args)]
+    pick = operator.itemgetter(*order if order[1:] else [slice(order[0], order[0] + 1)])
+    constants = tuple(None if isinstance(x, Tensor) else x for x in call.args)
+    return partial(call.func, **call.keywords), pick, constants
