@@ -156,14 +156,24 @@ class Case:
         self.mode = torch.enable_grad if self.checkpointed else dice.choice(MODES)
         self.training, self.keep_logits = dice.chance(0.8), dice.chance(0.3)
         self.helpers_edit = True
+        # A plan remembers what it chose for earlier calls, of any module of the class.
+        others = [
+            {},
+            {},
+            {"mode": dice.choice(MODES)},
+            {"autocast": None if self.autocast else BF16},
+        ]
+        others += [{"arguments": f"{dice.choice(X)}, {dice.choice(Y)}, {dice.choice(Z)}, labels"}]
+        others += [{"input_dtypes": dice.choice(PRECISIONS)[1:3]}]
+        self.earlier = [dice.choice(others) for _ in range(dice.choice([0, 1, 2]))]
 
     def __str__(self):
         settings = (f"{k}={v}" for k, v in vars(self).items() if k != "design")
         return f"{', '.join(settings)}\n{self.design}"
 
-    def without_hidden_writes(self):
+    def but(self, **changes):
         case = copy.copy(self)
-        case.hooks_edit = case.helpers_edit = False
+        vars(case).update(changes)
         return case
 
     def module(self):
@@ -256,6 +266,9 @@ def check(case, checkpointed=False):
     original = case.module()
     twin = copy.deepcopy(original)
     fusewise.patch(twin, keep_logits=case.keep_logits)
+    for changes in case.earlier:
+        with FusedCalls():
+            Call(copy.deepcopy(twin), case.but(**changes), checkpointed=False)
     expected = Call(original, case, checkpointed)
     with FusedCalls() as ops:
         found = Call(twin, case, checkpointed)
@@ -273,7 +286,7 @@ def check(case, checkpointed=False):
         else:
             # A fused op saves its inputs, and `patch` cannot see what a hook or a helper writes.
             assert case.helpers_edit, "Only the patched module finds a saved tensor changed"
-            check(case.without_hidden_writes())
+            check(case.but(hooks_edit=False, helpers_edit=False))
     errors = f"original, error: {expected.error!r}", f"patched, error: {found.error!r}"
     assert found.events == expected.events, "\n".join(
         difflib.unified_diff(expected.events, found.events, *errors, lineterm="")

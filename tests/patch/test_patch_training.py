@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusewise
-from support.model_checks import FusedCalls
+from support.model_checks import FusedCalls, assert_close
 from support.tiny_models import FAMILIES, tiny, token_ids
 
 transformers = pytest.importorskip("transformers")
@@ -62,7 +62,7 @@ def test_training_with_lora(device, patch_first):
     assert patched.get_base_model().model.layers[0].mlp.down_proj.lora_B.default.weight.any()
 
 
-def pretrained(name):
+def pretrained(name, auto="AutoModelForCausalLM"):
     import huggingface_hub
 
     if not isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
@@ -73,14 +73,14 @@ def pretrained(name):
             )
         except Exception as error:
             pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = getattr(transformers, auto).from_pretrained(name, dtype=torch.float32)
     return model, transformers.AutoTokenizer.from_pretrained(name)
 
 
 @pytest.mark.network
 @pytest.mark.parametrize(
     ("name", "replaced"),
-    [("distilbert/distilgpt2", 38), ("HuggingFaceTB/SmolLM2-135M-Instruct", 182)],
+    [("distilbert/distilgpt2", 45), ("HuggingFaceTB/SmolLM2-135M-Instruct", 183)],
 )
 def test_a_pretrained_model_writes_the_same_text(name, replaced):
     def text():
@@ -93,3 +93,15 @@ def test_a_pretrained_model_writes_the_same_text(name, replaced):
     report = fusewise.patch(model)
     assert (len(report.replaced), report.left) == (replaced, {})
     assert text() == expected
+
+
+@pytest.mark.network
+@torch.no_grad()
+def test_a_pretrained_model_gives_the_same_embeddings():
+    model, tokenizer = pretrained("sentence-transformers/all-MiniLM-L6-v2", "AutoModel")
+    texts = tokenizer(["The ferry leaves at six.", "Snow"], padding=True, return_tensors="pt")
+    expected = model(**texts).last_hidden_state
+    fusewise.patch(model)
+    with FusedCalls() as calls:
+        assert_close(model(**texts).last_hidden_state, expected)
+    assert (calls["add_layer_norm"], calls["bias_act"]) == (12, 6)

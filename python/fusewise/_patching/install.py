@@ -36,6 +36,8 @@ class Patched(State):
         self.reference = weakref.ref(module)
         weakref.finalize(module, _forget, weakref.ref(self)).atexit = False
         self.heir: nn.Module | None = None
+        methods = [getattr(self.cls, name) for name in names]
+        self.planned = {id(method): _planned(method, settings) for method in methods}
 
     def module(self) -> Any:
         if (module := self.reference()) is not None:
@@ -127,7 +129,7 @@ def _planned(method: Any, settings: Settings) -> Callable[..., Any]:
 
 @functools.cache
 def _entry(name: str, method: Any, code: CodeType | None, settings: Settings) -> Any:
-    planned, inner = _planned(method, settings), code and innermost(method)
+    inner, key = code and innermost(method), id(method)
 
     @as_constant
     def has_same_code() -> bool:
@@ -136,8 +138,10 @@ def _entry(name: str, method: Any, code: CodeType | None, settings: Settings) ->
     def entry(owner: Any, /, *args: Any, **keywords: Any) -> Any:
         # A wrapper may have taken this function from its method, and may keep it past `unpatch`.
         module = owner.module() if type(owner) is Patched else owner
-        current = getattr(type(module), name)
-        if current is method and has_same_code():
+        current, state = getattr(type(module), name), getattr(module, STATE, None)
+        # Not from this closure, where the Dynamo of torch 2.11 could not guard it.
+        planned = state.planned.get(key) if type(state) is Patched else None
+        if planned is not None and current is method and has_same_code():
             return planned(module, *args, **keywords)
         if not is_dynamo_compiling():
             current = _planned(current, settings)
