@@ -16,6 +16,9 @@ from .declarations import DECLARATIONS
 from .overloads import functional_and_out, with_fast_call
 from .unfused import is_unfused, run_unfused, switch
 
+# What each function calls if it has no `out`, and neither Dynamo nor `unfused` is at work.
+DIRECT: dict[Function, Function] = {}
+
 
 def _general(name: str, op: Function) -> Function:
     """`op`, for the calls that the fast call declines and those that Dynamo traces."""
@@ -62,6 +65,7 @@ def _with_one_out(name: str) -> Function:
             direct_out(*args, out=out, **keywords)
         return out
 
+    DIRECT[call] = direct
     return call
 
 
@@ -90,6 +94,7 @@ def _with_two_outs(name: str) -> Function:
             direct_out(*args, out=out, **keywords)
         return out, other
 
+    DIRECT[call] = direct
     return call
 
 

@@ -6,12 +6,13 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from .match import RETURNED, Graph
 from .read.dtypes import RULES
 from .read.source import statements_at
-from .read.terms import Term, call, has_op, is_step
+from .read.terms import Term, call, has_op, is_step, term
 from .sites import site
 
 _LONGEST_NESTED = 60  # Of an expression that goes inside another, and gets no line of its own.
@@ -50,7 +51,8 @@ class Namespace:
         if modules is not None and value.key in modules:
             return modules[value.key]
         text = _spell(value, [self.expression(operand, modules) for operand in value.operands])
-        if modules is None or not (isinstance(value.value, nn.Module) and value.operands):
+        is_kept = isinstance(value.value, nn.Module) or value.args[1:] == ("__dict__",)
+        if modules is None or not (is_kept and value.operands):
             return text
         modules[value.key] = self.fresh("_module")
         return f"({modules[value.key]} := {text})"
@@ -249,6 +251,9 @@ def _make_site(step: Term) -> None:
     helper = names.function(step.op.__name__, parameters.values(), body)
     spelling = call(site(helper), *operands.values())
     step.spelt(spelling.text, *spelling.operands)
+    if hasattr(step.op, "is_for_training"):
+        conditions = term(torch.is_grad_enabled).now(True), *step.fusion.conditions
+        step.fusion = dataclasses.replace(step.fusion, conditions=conditions)
 
 
 def _holds(user: _Line, line: _Line) -> bool:

@@ -124,7 +124,8 @@ class Graph:
         new: Term,
         results: Sequence[Term],
         inner: Iterable[Term],
-        **more: Any,
+        conditions: Sequence[Term] = (),
+        dtype: Any = None,
     ) -> None:
         """Lets the call `new` compute the results, as a tuple if there are several."""
         first = min(result.position for result in results)
@@ -138,8 +139,8 @@ class Graph:
         new.fusion = Fused(
             label,
             unfused[0] if len(unfused) == 1 else term("tuple", *unfused),
-            (*more.get("conditions", ()), *(c for fused in earlier for c in fused.conditions)),
-            more.get("dtype"),
+            (*conditions, *(c for fused in earlier for c in fused.conditions)),
+            dtype,
             frozenset(step.module for step in steps).union(*(fused.modules for fused in earlier)),
         )
         new.line, new.position = results[0].line, first
@@ -277,9 +278,7 @@ def _fuse(fusion: Fusion, root: Term, graph: Graph, opaque: frozenset[Term]) -> 
             graph.facts.constant(option)
         if callable(new.op):
             dtype = _foreseen_dtype(found)
-            graph.fuse(
-                found.label, new, found.results, found.inner, conditions=conditions, dtype=dtype
-            )
+            graph.fuse(found.label, new, found.results, found.inner, conditions, dtype)
         else:
             root.become(new)  # Only another spelling.
         return found

@@ -92,7 +92,7 @@ class Plans:
         return as_in_forward(module, plan if plan.holds(module) else _NO_PLAN)
 
     def plan_for(self, module: nn.Module) -> Plan:
-        if plan := next((plan for plan in self._latest if plan.holds(module)), None):
+        if plan := next((plan for plan in self._latest if plan.fits(module)), None):
             return plan
         if self._is_planning:  # The function calls itself.
             return Plan(lambda _: False)
@@ -124,10 +124,10 @@ class Plans:
 
     @staticmethod
     def caller_of(block: nn.Module) -> Any:
-        """`call_block`, if that is a gain. A block that is one stretch is better read whole."""
+        """`call_block`, if that is a gain."""
         plans = getattr(getattr(block, STATE, None), "as_block", None)
         plan = _NO_PLAN if plans is None or is_dynamo_compiling() else plans.plan_for(block)
-        return call_block if plan.function and not plan.is_one_stretch else None
+        return call_block if plan.function else None
 
     def redirect(self, callee: Any, /, *args: Any, **keywords: Any) -> Any:
         """Calls a function, a method or an object, by a plan if it is still this function."""

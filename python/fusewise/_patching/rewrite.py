@@ -12,6 +12,7 @@ Those may do anything, so a stretch that comes after one checks its part of the 
 import ast
 import copy
 import functools
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -58,6 +59,8 @@ class Plan:
     """It holds nothing of the module for which it was made, so that all alike can share it."""
 
     holds: Guard = bool
+    fits: Guard = bool
+    """Whether it is also the plan that would be made for the module."""
     function: Any = None
     """None if nothing is fused."""
     code: str = ""
@@ -101,7 +104,8 @@ class Rewrite:
     ) -> None:
         """`position` is that of the parameter that gets the module."""
         self._function, self._module, self._settings = function, module, settings
-        self._callees, self._plan, self._facts = callees, Plan(), Facts()
+        self._callees, self._plan = callees, Plan()
+        self._facts, self._reasons = Facts(), Facts()
         code = function.__code__
         self._parameter = code.co_varnames[position] if position < code.co_argcount else "_"
         self._self = Term("input", (self._parameter,), self._parameter, (), value=module)
@@ -123,6 +127,8 @@ class Rewrite:
         except (Unsupported, RecursionError) as error:
             plan = Plan.failed(error)
         plan.holds = guard_of(self._facts, self._parameter, self._has_default_device)
+        self._facts.update(self._reasons)
+        plan.fits = guard_of(self._facts, self._parameter, self._has_default_device)
         return plan
 
     def _rewrite(self, as_block: bool) -> None:
@@ -186,6 +192,7 @@ class Rewrite:
         while start < len(statements):
             stretch = find_stretch(self._new_reader, statements[start:])
             self._facts.update(stretch.facts)
+            self._reasons.update(stretch.reasons)
             self._plan.notes += stretch.obstacles
             self._plan.has_obstacle |= bool(stretch.obstacles)
             end = start + stretch.length
@@ -319,10 +326,13 @@ class Rewrite:
     def _delegated(self, call: ast.Call) -> ast.Call:
         """For code that is handed the module: its own methods, helpers and attention processors."""
         places = [i for i, x in enumerate(call.args) if getattr(x, "id", None) == self._parameter]
-        if not places and root_of(call.func) != self._parameter:
+        if not places and root_of(call.func) not in (self._parameter, "inspect"):
             return call
         callee = self._look_up(lambda reader: reader.evaluate(call.func))
         function, position = present(callee), places[0] if places else None
+        if function is inspect.signature and not call.keywords:
+            self._facts.assume_same(callee)
+            return self._call_of(libraries.signature, call.args, call)
         if isinstance(function, MethodType) and function.__self__ is self._module:
             function, position = function.__func__, 0
         elif position is None or function is UNKNOWN or isinstance(function, nn.Module | type):
@@ -337,8 +347,11 @@ class Rewrite:
         if (plans := self._callees.delegate(function, position, self._module)) is None:
             return call
         self._plan.delegates.append(plans)
-        name = ast.Name(self._names.constant(plans.redirect), ast.Load())
-        return ast.copy_location(ast.Call(name, [call.func, *call.args], call.keywords), call)
+        return self._call_of(plans.redirect, [call.func, *call.args], call)
+
+    def _call_of(self, function: Any, args: list[ast.expr], like: ast.Call) -> ast.Call:
+        name = ast.Name(self._names.constant(function), ast.Load())
+        return ast.copy_location(ast.Call(name, args, like.keywords), like)
 
     def _caller_for(self, container: ast.expr) -> Any:
         found = self._look_up(lambda reader: reader.evaluate(container))

@@ -7,15 +7,18 @@ and strides under the same modes: the op is called at once. Neither is one that 
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._extension import signature
+from .._ops.functions import DIRECT
+from .._ops.unfused import is_unfused
 
 _MOST_SIGNATURES = 64
 
+Helper = TypeVar("Helper", bound=Callable[..., Any])
 # A function, what picks its arguments from the operands and the constants, and those constants.
 Route = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]
 
@@ -23,6 +26,12 @@ Route = tuple[Callable[..., Any], Callable[..., Any], tuple[Any, ...]]
 def later(function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """Tensors may be passed only by position, and not inside anything else."""
     return function(*args, **keywords) if is_compiling() else partial(function, *args, **keywords)
+
+
+def for_training(helper: Helper) -> Helper:
+    """Marks one that is of use only where gradients are recorded. It is asked nowhere else."""
+    vars(helper)["is_for_training"] = True
+    return helper
 
 
 def site(helper: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,4 +65,5 @@ def _route(call: "partial[Any]", operands: tuple[Any, ...]) -> Route | None:
     order = [places.get(id(x), len(operands) + i) for i, x in enumerate(call.args)]
     pick = operator.itemgetter(*order if order[1:] else [slice(order[0], order[0] + 1)])
     constants = tuple(None if isinstance(x, Tensor) else x for x in call.args)
-    return partial(call.func, **call.keywords), pick, constants
+    function = call.func if is_unfused() else DIRECT.get(call.func, call.func)
+    return partial(function, **call.keywords), pick, constants

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 from collections.abc import Iterable
 from types import FunctionType
@@ -33,7 +34,10 @@ class Walk:
         self.as_blocks: dict[nn.Module, list[Plan]] = {}
         self._keep_logits, self._excluded = keep_logits, excluded
         self._probed: set[Any] = set()
-        with WithoutDefaultDevice():
+        with WithoutDefaultDevice(), contextlib.ExitStack() as restore:
+            # Syntax trees set the collector off again and again, for a third of the time.
+            restore.callback(gc.enable if gc.isenabled() else gc.disable)
+            gc.disable()
             for root in roots:
                 self._visit(root, inputs_may_change=False)
 

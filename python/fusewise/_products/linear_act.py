@@ -1,6 +1,5 @@
 """A linear layer and its activation."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -46,7 +45,15 @@ def route_of(x: Tensor, weight: Tensor, bias: Tensor, act: Act) -> Callable[...,
     steps = _in_place if infers else _in_steps
     if not may_run_in_epilogue(x, weight, bias):
         return steps
-    return functools.partial(_in_epilogue_or, steps)
+    is_refused = False
+
+    def route(*arguments: Any) -> Tensor:
+        nonlocal is_refused
+        y = None if is_refused else in_epilogue(*arguments)
+        is_refused = y is None and infers  # As it will be for any others of these sizes.
+        return steps(*arguments) if y is None else y
+
+    return route
 
 
 def _in_steps(x: Tensor, weight: Tensor, bias: Tensor, act: Act, beta: float) -> Tensor:
@@ -62,11 +69,6 @@ def _in_cublas(x: Tensor, weight: Tensor, bias: Tensor, *_: object) -> Tensor:
     assert addmm_tanh_gelu is not None
     rows = x.reshape(-1, x.shape[-1])
     return addmm_tanh_gelu(bias, rows, weight.T).view(*x.shape[:-1], len(weight))
-
-
-def _in_epilogue_or(steps: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    y = in_epilogue(*arguments)
-    return steps(*arguments) if y is None else y
 
 
 def may_run_in_epilogue(x: Tensor, *others: Tensor | None) -> bool:

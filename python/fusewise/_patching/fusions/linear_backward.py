@@ -7,7 +7,6 @@ gets its gradient from our column sum.
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch.compiler import is_compiling
 
 from ..._products.linears import linears as linear_nodes
@@ -15,15 +14,16 @@ from ..._products.plain_autograd import runs_separately
 from ..match import Graph
 from ..operands import are_floats
 from ..read.terms import Term, call, is_step
-from ..sites import later
+from ..sites import for_training, later
 from .mlp import is_matrix
 
 LABEL = "faster backward of linear layers"
 
 
+@for_training
 def linears(x: Any, *parameters: Any) -> Any:
     """`parameters` are each layer's weight and bias in turn."""
-    if not torch.is_grad_enabled() or is_compiling() or not are_floats(x, *parameters):
+    if is_compiling() or not are_floats(x, *parameters):
         return None
     weights, biases = parameters[::2], parameters[1::2]
     gains = x.requires_grad and len(weights) > 1

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -17,7 +16,7 @@ from ..._stock_linear import is_stock_weight
 from ..match import Found, fusion
 from ..operands import are_floats, converts
 from ..read.terms import Term, present
-from ..sites import later
+from ..sites import for_training, later
 from .activations import ONLY_IN_GATES, activated, activation
 from .gates import gate, takes
 
@@ -58,13 +57,12 @@ def _gated_mlp(found: Found) -> Term:
     return found.call(f"gated_mlp({options['act']})", gated_mlp, *operands, options)
 
 
+@for_training
 def gated_linear(
     x: Any, up: Any, weight: Any, bias: Any, options: dict[str, Any], dtype: Any
 ) -> Any:
     """It only saves memory for backward."""
-    if not (
-        torch.is_grad_enabled() and takes(x, up, options, dtype) and are_floats(x, weight, bias)
-    ):
+    if not (takes(x, up, options, dtype) and are_floats(x, weight, bias)):
         return None
     return later(unchecked_gated_linear, x, up, weight, bias, {**options, "out_dtype": dtype})
 
@@ -101,9 +99,10 @@ def _linear_act(found: Found) -> Term:
     return found.call(f"linear_act({found['ACT']})", linear_act, *operands)
 
 
+@for_training
 def mlp(x: Any, weight: Any, bias: Any, act: Act, beta: float, down: Any, down_bias: Any) -> Any:
     """Where the second layer's backward can run the activation's, its input is not kept."""
-    if not (torch.is_grad_enabled() and are_floats(x, down, down_bias) and x.is_cuda):
+    if not (are_floats(x, down, down_bias) and x.is_cuda):
         return None
     if (layer := _layer(x, weight, bias)) and may_run_in_epilogue(*layer, down, down_bias):
         return later(in_epilogue, *layer, act, beta, down, down_bias)

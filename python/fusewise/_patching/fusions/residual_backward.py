@@ -6,20 +6,19 @@ of the norm, whose backward adds them.
 
 from typing import Any
 
-import torch
-
 from ..._products.forked_norm import fork_norm
 from ..match import RETURNED, Graph
 from ..operands import is_row_major
 from ..read.terms import Term, call, has_op, substituted, subterms, term
-from ..sites import later
+from ..sites import for_training, later
 from .addcmul import addcmul
 from .norms import call_of, norm
 
 
+@for_training
 def forked_norm(x: Any, *arguments: Any) -> Any:
     """The norm of x, and x."""
-    if not torch.is_grad_enabled() or (found := call_of(x, *arguments)) is None:
+    if (found := call_of(x, *arguments)) is None:
         return None
     kind, parameters, options = found
     return later(fork_norm, kind.op, x, *parameters, **options) if is_row_major(x) else None

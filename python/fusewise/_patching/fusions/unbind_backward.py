@@ -11,11 +11,12 @@ from torch.compiler import is_compiling
 from ..match import Found, fusion
 from ..operands import are_floats
 from ..read.terms import Term, has_op
-from ..sites import later
+from ..sites import for_training, later
 
 LABEL = "faster backward of unbind"
 
 
+@for_training
 def unbind(packed: Any) -> Any:
     if not (getattr(packed, "requires_grad", False) and are_floats(packed)) or is_compiling():
         return None

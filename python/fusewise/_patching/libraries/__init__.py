@@ -8,6 +8,7 @@ from types import FunctionType
 from typing import Any
 
 from . import peft_lora, projections, transformers_experts, transformers_layers, transformers_loss
+from .signatures import signature as signature
 from .transformers_layers import see_through_call as see_through_call
 
 READERS = (

@@ -132,10 +132,10 @@ class Facts:
         if name in own and not is_ours:
             return attribute(owner, name, own[name])
         if is_ours:
-            bound_to = attribute(attribute(owner, name), "__self__")
-            self.assume(term("is", bound_to, attribute(owner, STATE)))
+            method, state = (term("getitem", _attributes(owner), n) for n in (name, STATE))
+            self.assume(term("is", attribute(method, "__self__"), state))
         else:
-            self.assume(term("not in", name, attribute(owner, "__dict__")))
+            self.assume(term("not in", name, _attributes(owner)))
         current = self.of_class(type(owner.value), name)
         value = MethodType(current, owner.value) if function is current else current
         return Term("method", (owner, name), f"{{0}}.{name}", (owner,), value=value)
@@ -166,10 +166,13 @@ class Facts:
         """That a call of the module runs nothing but its class's methods."""
         self.assume_type(module)
         own, name = vars(module.value), ".".join(path_of(module)) or type(module.value).__name__
-        for owner, names in ((every_module, GLOBAL_HOOKS), (module, (*HOOKS, COMPILED_CALL))):
-            any_of = " or ".join(f"{{0}}.{name}" for name in names)
-            has_any = any(getattr(present(owner), name) for name in names)
-            if self.decide(Term("hooks", (owner,), any_of, (owner,), value=has_any)):
+        of_all = [attribute(every_module, n, getattr(every_module, n)) for n in GLOBAL_HOOKS]
+        of_own = [term("getitem", _attributes(module), n).now(own[n]) for n in HOOKS]
+        compiled = term("get", _attributes(module), COMPILED_CALL).now(own.get(COMPILED_CALL))
+        for hooks in (of_all, [*of_own, compiled]):
+            any_of = " or ".join(f"{{{index}}}" for index in range(len(hooks)))
+            has_any = any(table.value for table in hooks)
+            if self.decide(Term("hooks", (*hooks,), any_of, (*hooks,), value=has_any)):
                 raise Obstacle(f"its {name} has hooks, so it is called as it is")
         state = own.get(STATE)
         is_left = term(isinstance, term(getattr, module, STATE, None), str)
@@ -177,11 +180,11 @@ class Facts:
             self.assume(is_left)
             raise Obstacle(f"its {name} runs its own code")
         if state is None:
-            self.assume(term("not in", STATE, attribute(module, "__dict__")))
+            self.assume(term("not in", STATE, _attributes(module)))
         if "forward" in own and not has_op(self.attribute(module, "forward"), "method"):
             replaced = term(getattr, attribute(module, "forward"), "__self__", module)
             self.assume(term("is not", replaced, term(getattr, module, STATE, None)))
-            self.assume(term("in", "forward", attribute(module, "__dict__")))
+            self.assume(term("in", "forward", _attributes(module)))
             raise Obstacle(f"its {name} has a forward of its own, so it is called as it is")
 
     def calls_forward(self, cls: type) -> bool:
@@ -206,6 +209,11 @@ def path_of(module: Any) -> tuple[str, ...]:
     if has_op(module, "attr") and _is_in_module(module):
         return (*path_of(module.args[0]), module.args[1])
     return ()
+
+
+def _attributes(owner: Term) -> Term:
+    """A guard reads these several times as fast as it gets a module's attributes."""
+    return attribute(owner, "__dict__", getattr(owner.value, "__dict__", {}))
 
 
 def _is_in_module(option: Any) -> bool:

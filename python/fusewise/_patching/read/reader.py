@@ -41,6 +41,8 @@ from .terms import (
 
 _PURE_FUNCTIONS = (float, int, len, isinstance, min, max, math.sqrt)
 _MOST_NESTED_CALLS = 12
+# In steps. The blocks of a longer loop share one plan, which is sooner made and stays in the cache.
+_LONGEST_UNROLLED = 64
 
 Variables = dict[str, Any]
 # Takes the reader, the callee and its arguments. It gives UNKNOWN for a callee that is not its own.
@@ -89,7 +91,10 @@ class Reader:
             case ast.Assert() | ast.Raise():
                 raise Raises
             case ast.For(target, container, body, []):
+                start = len(self.steps.all)
                 for item in self._items(self.evaluate(container)):
+                    if len(self.steps.all) - start > _LONGEST_UNROLLED:
+                        raise Unsupported("its loop is long")
                     self._assign(target, item)
                     if returned := self.run(body):
                         return returned
@@ -474,6 +479,8 @@ class Reader:
                 return x
             if self.is_true(in_place):
                 raise Unsupported("it works in place")
+            return self.steps.add_effect(step)
+        if step.op == "opaque":  # Attention may draw random numbers.
             return self.steps.add_effect(step)
         if name in ("relu", "silu"):
             pure = term(name, x, False, is_data=True).spelt("{0}({1})", function, x)

@@ -46,7 +46,7 @@ def _has_private_names(definition: ast.FunctionDef) -> bool:
     return any(name and name.startswith("__") and not name.endswith("__") for name in names)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=32)
 def _parsed(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings():

@@ -45,6 +45,8 @@ class Stretch:
     """The first statement that is unknown code on some other way."""
     facts: Facts = field(default_factory=Facts)
     """Also those that made it end where it does."""
+    reasons: Facts = field(default_factory=Facts)
+    """More of those, which are not worth a check in each call."""
     obstacles: list[tuple[tuple[str, ...], str]] = field(default_factory=list)
     """With the submodule whose code met each."""
 
@@ -65,7 +67,8 @@ def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stret
     else:
         stretch = Stretch(max(1, min(way.length for way in attempts)))
     for way in attempts:
-        stretch.facts.update(way.reader.facts)
+        # An obstacle may go, but unknown code will hardly become known.
+        (stretch.reasons if way.error is Unsupported else stretch.facts).update(way.reader.facts)
         if way.error is Obstacle:
             stretch.obstacles.append((way.reader.steps.module, way.message))
     return stretch
