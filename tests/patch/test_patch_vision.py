@@ -93,7 +93,7 @@ def test_a_vision_transformer(device, timm, mlp, op):
         timm.models.VisionTransformer(**sizes, mlp_layer=getattr(timm.layers, mlp))
     ).to(device)
     calls = assert_same_function(model, randn(2, 3, 16, 16, device=device))
-    assert calls == {op: 2, "layer_norm": 2, "add_layer_norm": 3}
+    assert calls == {op: 2, "layer_norm": 1, "add_layer_norm": 4}
 
 
 @pytest.mark.parametrize(

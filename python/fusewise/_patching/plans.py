@@ -89,6 +89,8 @@ class Plans:
         if len(known) >= _MOST_PLANS or (is_intercepted and not is_exporting()):
             return as_in_forward(module, _NO_PLAN)
         known.insert(0, plan := self.plan_for(module))
+        # One that fuses less may go on holding when what spoilt it has gone.
+        known.sort(key=lambda each: len(each.sites), reverse=True)
         return as_in_forward(module, plan if plan.holds(module) else _NO_PLAN)
 
     def plan_for(self, module: nn.Module) -> Plan:

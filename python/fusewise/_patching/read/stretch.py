@@ -67,8 +67,9 @@ def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stret
     else:
         stretch = Stretch(max(1, min(way.length for way in attempts)))
     for way in attempts:
-        # An obstacle may go, but unknown code will hardly become known.
+        # A hook or a replaced function may go, but an unknown submodule will hardly become known.
         (stretch.reasons if way.error is Unsupported else stretch.facts).update(way.reader.facts)
+        stretch.facts.of_code |= way.reader.facts.of_code
         if way.error is Obstacle:
             stretch.obstacles.append((way.reader.steps.module, way.message))
     return stretch
