@@ -1,6 +1,7 @@
 """Fixtures for the devices and instruction sets present, and the rules of the markers."""
 
 import contextlib
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -38,10 +39,35 @@ def backend(request):
 
 @pytest.fixture
 def set_threads():
-    """`torch.set_num_threads`, undone after the test."""
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
+    return torch.set_num_threads
+
+
+def _attribute(owner, name):
+    return functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+
+
+_MATMUL = torch.backends.cuda.matmul
+_SETTINGS = [
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    *(_attribute(torch.backends.cudnn, name) for name in ("allow_tf32", "benchmark")),
+    _attribute(_MATMUL, "allow_fp16_accumulation"),
+    _attribute(_MATMUL, "allow_fp16_reduced_precision_reduction"),
+    _attribute(_MATMUL, "allow_bf16_reduced_precision_reduction"),
+]
+
+
+@pytest.fixture(autouse=True)
+def global_settings():
+    """Libraries change these for the whole process: torchao's `quantize_` turns TF32 on."""
+    before = [get() for get, _ in _SETTINGS]
+    yield
+    for (get, put), value in zip(_SETTINGS, before, strict=True):
+        if get() != value:
+            put(value)
 
 
 def pytest_report_header():

@@ -185,7 +185,9 @@ def test_gates_are_fused_around_quantised_projections(patch_first):
     if patch_first:
         fusewise.patch(model)
     for each in (original, model):
-        quantization.quantize_(each, quantization.Int8WeightOnlyConfig(version=2))
+        quantization.quantize_(
+            each, quantization.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
+        )
     if not patch_first:
         fusewise.patch(model)
     assert_close(logits(model), logits(original))

@@ -19,7 +19,9 @@ def test_torchao_weights(device, family, patch_first, keep_logits):
     if patch_first:
         fusewise.patch(model, keep_logits=keep_logits)
     for each in (original, model):
-        quantization.quantize_(each, quantization.Int8WeightOnlyConfig(version=2))
+        # Otherwise it turns TF32 on.
+        config = quantization.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
+        quantization.quantize_(each, config)
         assert type(each.lm_head.weight) is not torch.nn.Parameter
     if not patch_first:
         fusewise.patch(model, keep_logits=keep_logits)

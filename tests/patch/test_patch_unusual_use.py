@@ -71,7 +71,7 @@ def test_experts_with_quantised_weights():
     twin = patched_copy(model)
     for experts in (layer.mlp.experts for m in (model, twin) for layer in m.model.layers):
         for name in ("gate_up_proj", "down_proj"):
-            config = quantization.Int8WeightOnlyConfig(version=2)
+            config = quantization.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
             quantization.quantize_(
                 experts, quantization.FqnToConfig({name: config}), filter_fn=None
             )

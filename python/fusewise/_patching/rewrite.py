@@ -1,9 +1,9 @@
 """Makes a plan: a function's code for one module as it is now, and the guard for that.
 
 Each stretch of known code becomes straight fused code, and all other statements stay as they are.
-Those may do anything, so a stretch that comes after one checks its part of the guard again:
+Those may do anything, so once one has run, each stretch checks its part of the guard again:
 
-    if holds(self) and <conditions on its inputs>:
+    if (is_sure or holds(self)) and <conditions on its inputs>:
         <fused code>
     else:
         <the statements as they were>
@@ -29,7 +29,7 @@ from .guard import Guard, guard_of
 from .match import RETURNED, Graph, Surroundings
 from .read.facts import CONTAINERS, Facts, path_of
 from .read.flatten import flattened
-from .read.flow import Later, Overwrites, names_read, names_set, root_of
+from .read.flow import Later, Overwrites, is_quiet, names_read, names_set, root_of
 from .read.reader import Frame, Reader, Variables
 from .read.source import Unsupported, definition_of, rebuilt, statements_at, with_body
 from .read.steps import memory_of
@@ -153,7 +153,12 @@ class Rewrite:
         self._locals |= {*names_set(definition), *(a.arg for a in definition.args.args)}
         self._branches = _results_of_submodules(definition, self._parameter)
         later = Later((), captured, captured, captured)
-        definition.body = self._block(definition.body, later, is_start=True)
+        self._keywords, self._is_sure = (
+            getattr(original.args.kwarg, "arg", None),
+            names.fresh("_sure"),
+        )
+        body = self._block(definition.body, later, is_start=True)
+        definition.body = [*statements_at(definition.lineno, f"{self._is_sure} = True"), *body]
         if self._returns_addends if as_block else (plan.sites or plan.joined or plan.delegates):
             plan.function = rebuilt(self._function, definition, names.values)
             plan.code = ast.unparse(definition)
@@ -199,19 +204,28 @@ class Rewrite:
             fused = self._stretch(
                 stretch, statements[start:end], after[end - 1], is_start and not start
             )
-            code += fused or map(self._unknown, statements[start:end], after[start:end])
+            for statement, rest in zip(statements[start:end], after[start:end], strict=True):
+                code += [] if fused else self._unknown(statement, rest, stretch.is_known)
+            code += fused or []
             self._plan.is_one_stretch = (
                 is_start and bool(fused) and stretch.length == len(statements)
             )
             start = end
-        return code
+        doubts = [
+            each for each in code if type(each) is ast.Assign and self._is_sure in names_set(each)
+        ]
+        return [each for each in code if each not in doubts[1:]]
 
-    def _unknown(self, original: ast.stmt, later: Later) -> ast.stmt:
+    def _doubt(self, statement: ast.stmt) -> list[ast.stmt]:
+        return statements_at(statement.lineno, f"{self._is_sure} = False")
+
+    def _unknown(self, original: ast.stmt, later: Later, is_known: bool = False) -> list[ast.stmt]:
         statement: Any = copy.copy(original)
         inside = later.inside(statement)
         match statement:
             case ast.If(test):
                 taken = self._look_up(lambda reader: reader.decide(test))
+                is_known |= taken is not None or is_quiet(test, self._parameter, self._keywords)
                 for block in (
                     ("body", "orelse") if taken is None else ("body" if taken else "orelse",)
                 ):
@@ -225,7 +239,10 @@ class Rewrite:
                     statement.body = self._block(body, inside)
             case ast.Assign(value=ast.Call()) | ast.Return(ast.Call()) | ast.Expr(ast.Call()):
                 statement.value = self._delegated(statement.value)
-        return statement
+        is_known |= type(original) is ast.Assign and is_quiet(
+            original, self._parameter, self._keywords
+        )
+        return [statement] if is_known else [*self._doubt(statement), statement]
 
     def _stretch(
         self, stretch: Stretch, statements: list[ast.stmt], later: Later, is_start: bool
@@ -255,12 +272,11 @@ class Rewrite:
             check = (
                 f"{names.constant(as_in_forward)}({self._parameter}, {guard}({self._parameter}))"
             )
-            code += statements_at(line, f"{holds[0]} = {check}")
-        otherwise = (
-            statements
-            if stretch.unknown is None
-            else self._split(statements, stretch.unknown, later)
-        )
+            code += statements_at(line, f"{holds[0]} = {self._is_sure} or {check}")
+        if stretch.unknown is None:
+            otherwise = [*self._doubt(statements[0]), *statements]
+        else:
+            otherwise = self._split(statements, stretch.unknown, later)
         for way, emitter in reversed(list(zip(stretch.ways, emitters, strict=True))):
             body = emitter.statements(way.reader.steps.line)
             if self._has_default_device:
@@ -281,7 +297,7 @@ class Rewrite:
         before, (statement, *after) = statements[:unknown], statements[unknown:]
         middle = functools.reduce(Later.before, reversed(after), later)
         code = self._block(before, middle.before(statement))
-        code += [self._unknown(statement, middle), *self._block(after, later)]
+        code += [*self._unknown(statement, middle), *self._block(after, later)]
         self._plan = plan
         return code
 

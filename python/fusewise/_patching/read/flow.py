@@ -41,6 +41,21 @@ def root_of(node: Any) -> str | None:
     return None
 
 
+def is_quiet(node: ast.AST, module: str, keywords: str | None) -> bool:
+    """Whether it only looks at other variables than the module. `keywords` is the `**` one."""
+    for part in ast.walk(node):
+        match part:
+            case ast.Call(ast.Name("len" | "isinstance")):
+                pass
+            case ast.Call(ast.Attribute(ast.Name(name), "get")) if name == keywords:
+                pass
+            case ast.Call() | ast.comprehension():
+                return False
+            case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()):
+                return False
+    return module not in names_read(node)
+
+
 def live_before(statements: Sequence[ast.stmt], live: Names) -> Names:
     """The variables that may be read before they are set, if `live` are those at the end."""
     for statement in reversed(statements):

@@ -43,6 +43,8 @@ class Stretch:
     """None of them if the statements are best left as they are."""
     unknown: int | None = None
     """The first statement that is unknown code on some other way."""
+    is_known: bool = False
+    """Whether it has no unknown code on any way."""
     facts: Facts = field(default_factory=Facts)
     """Also those that made it end where it does."""
     reasons: Facts = field(default_factory=Facts)
@@ -66,6 +68,8 @@ def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stret
             stretch = Stretch(1)
     else:
         stretch = Stretch(max(1, min(way.length for way in attempts)))
+    are_read = (way.length >= stretch.length or way.error is Raises for way in attempts)
+    stretch.is_known = len(attempts) < _MOST_TRIES and all(are_read)
     for way in attempts:
         # A hook or a replaced function may go, but an unknown submodule will hardly become known.
         (stretch.reasons if way.error is Unsupported else stretch.facts).update(way.reader.facts)
