@@ -46,7 +46,10 @@ def assert_same_function(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients(device, family):
     calls = assert_same_function(tiny(family, device))
-    assert {op: n for op, n in calls.items() if not op.startswith("_")} == FAMILIES[family][2]
+    expected = dict(FAMILIES[family][2])
+    if device == "cuda" and (act := {"bert": "gelu", "clip": "quick_gelu"}.get(family)):
+        expected[act] = expected.pop("bias_act")  # In small inference, cuBLAS adds the bias.
+    assert {op: n for op, n in calls.items() if not op.startswith("_")} == expected
 
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])

@@ -36,13 +36,22 @@ def linear_act(
     return (_in_steps if is_traced else route_of(x, weight, bias, act))(x, weight, bias, act, beta)
 
 
-def route_of(x: Tensor, weight: Tensor, bias: Tensor, act: Act) -> Callable[..., Tensor]:
-    """The function for arguments that are known to fit, and are cast as autocast would."""
+def route_of(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    act: Act,
+    for_inference: Callable[..., Tensor] | None = None,
+) -> Callable[..., Tensor]:
+    """The function for arguments that are known to fit, and are cast as autocast would.
+
+    `for_inference` replaces the usual steps there.
+    """
     infers = _is_inference(x, weight, bias)
     is_narrow = x.is_cuda and x.itemsize == 2
     if infers and act == "gelu_tanh" and is_narrow and x.numel() and addmm_tanh_gelu:
         return _in_cublas
-    steps = _in_place if infers else _in_steps
+    steps = (for_inference or _in_place) if infers else _in_steps
     if not may_run_in_epilogue(x, weight, bias):
         return steps
     is_refused = False

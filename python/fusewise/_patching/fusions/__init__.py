@@ -7,6 +7,7 @@ from . import (
     activations,
     add_norm,
     addcmul,
+    division_by_one,
     gated_norms,
     gates,
     linear_backward,
@@ -41,6 +42,7 @@ COMBINATIONS = (
     addcmul.FUSIONS,
     add_norm.FUSIONS,
     unbind_backward.FUSIONS,
+    division_by_one.FUSIONS,
 )
 
 

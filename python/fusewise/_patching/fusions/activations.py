@@ -37,11 +37,15 @@ def activated(x: str) -> str:
 def activation(x: Any, act: Act, beta: float, layout: Layout, dtype: Any) -> Any:
     if not (are_floats(x) and converts(x.dtype, dtype)) or (x := laid_out(x, layout)) is None:
         return None
+    op, options = op_of(act, beta)
+    return later(op, x, *options, out_dtype=dtype)
+
+
+def op_of(act: Act, beta: float) -> tuple[Any, tuple[Any, ...]]:
+    """With its arguments after x."""
     if act == "gelu_tanh":
-        return later(ops.gelu, x, "tanh", out_dtype=dtype)
-    if act == "swish":
-        return later(ops.swish, x, beta, out_dtype=dtype)
-    return later(getattr(ops, act), x, out_dtype=dtype)
+        return ops.gelu, ("tanh",)
+    return getattr(ops, act), (beta,) if act == "swish" else ()
 
 
 def is_positive(value: Any) -> bool:

@@ -17,8 +17,11 @@ from ..match import Found, fusion
 from ..operands import are_floats, converts
 from ..read.terms import Term, present
 from ..sites import for_training, later
-from .activations import ONLY_IN_GATES, activated, activation
+from .activations import ONLY_IN_GATES, activated, activation, op_of
 from .gates import gate, takes
+
+# Below this many multiplications the host sets the time, and cuBLAS's own bias costs it least.
+_FEW_PRODUCTS = 2**32
 
 
 def is_matrix(weight: Any) -> bool:
@@ -86,9 +89,16 @@ def linear_act(x: Any, weight: Any, bias: Any, act: Act, beta: float, dtype: Any
     if (layer := _layer(x, weight, bias)) is None or not converts(layer[0].dtype, dtype):
         return None
     if dtype is None or dtype is layer[0].dtype:
-        return later(route_of(*layer, act), *layer, act, beta)
+        is_small = x.is_cuda and not is_compiling() and x.numel() * len(weight) < _FEW_PRODUCTS
+        route = route_of(*layer, act, _bias_in_product if is_small else None)
+        return later(route, *layer, act, beta)
     # Autocast widens some activations.
     return ops.bias_act(F.linear(*layer[:2]), layer[2], act=act, beta=beta, out_dtype=dtype)
+
+
+def _bias_in_product(x: Tensor, weight: Tensor, bias: Tensor, act: Act, beta: float) -> Tensor:
+    op, options = op_of(act, beta)
+    return op(F.linear(x, weight, bias), *options)
 
 
 @fusion(activated("F.linear(X, W, B)"), activation, through_casts=False)
