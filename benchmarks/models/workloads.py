@@ -288,7 +288,7 @@ def _text(
     return _inference(model, lambda model: model(ids).last_hidden_state)
 
 
-def _one_image(dtype: torch.dtype, scale: Scale, **sizes: int) -> Built:
+def _one_image(dtype: torch.dtype, sizes: dict[str, int], scale: Scale) -> Built:
     model = _timm_model("vit_base_patch16_224", scale, **sizes).to(dtype)
     image = torch.randn(1, 3, 224, 224, dtype=dtype)
     return _inference(model, lambda model: model(image))
@@ -346,17 +346,17 @@ WORKLOADS = {
         "small",
         partial(_text, "bert", 6, MINILM, tokens=(32, 64), dtype=BF16),
     ),
-    "one_image": Workload("ViT-B, one image", "small", partial(_one_image, BF16), "timm"),
+    "one_image": Workload("ViT-B, one image", "small", partial(_one_image, BF16, {}), "timm"),
     "sd_unet": Workload("Stable Diffusion 1.5's UNet", "small", _unet, "diffusers"),
     "llama_host": _host("Llama", "llama", QWEN3_06B),
     "qwen3_host": _host("Qwen3", "qwen3", QWEN3_06B),
     "bert_host": _host("BERT", "bert", BERT_BASE),
     "gpt2_host": _host("GPT-2", "gpt2", GPT2),
-    "vit_host": Workload("tiny ViT", "host", partial(_one_image, BF16, **TINY_VIT), "timm"),
+    "vit_host": Workload("tiny ViT", "host", partial(_one_image, BF16, TINY_VIT), "timm"),
     "llama_cpu": Workload("small Llama, inference", "cpu", partial(_text, "llama", 4, SMALL_LLAMA)),
     "gpt2_cpu": Workload("GPT-2, inference", "cpu", partial(_text, "gpt2", 2, GPT2)),
     "bert_cpu": Workload("BERT, inference", "cpu", partial(_text, "bert", 12, BERT_BASE)),
-    "vit_cpu": Workload("ViT-B, inference", "cpu", partial(_one_image, torch.float32), "timm"),
+    "vit_cpu": Workload("ViT-B, inference", "cpu", partial(_one_image, torch.float32, {}), "timm"),
 }
 OPTIONAL = ("gpt_oss",)
 # The rows of the geometric mean.

@@ -127,8 +127,8 @@ def taking_addends(definition: ast.FunctionDef, addend: str) -> ast.FunctionDef 
         return None
     if not isinstance(last, ast.Return) or not last.value or not names_read(last):
         return None
-    last = copy.copy(last)
-    last.value = ast.copy_location(ast.Tuple([last.value, ast.Constant(None)], ast.Load()), last)
+    both = ast.copy_location(ast.Tuple([last.value, ast.Constant(None)], ast.Load()), last)
+    last = ast.copy_location(ast.Return(both), last)
     definition.body = [*summing(definition.lineno, parameters.args[1].arg, addend), *body, last]
     parameters.args.insert(1, ast.arg(addend))
     return definition
@@ -136,8 +136,8 @@ def taking_addends(definition: ast.FunctionDef, addend: str) -> ast.FunctionDef 
 
 def return_addends(graph: Graph) -> bool:
     """Leaves the last add of a block to its caller, and says whether there was one."""
-    result = graph.outputs.get(RETURNED)
-    total = result.args[0] if has_op(result, "tuple") else None
+    result: Any = graph.outputs.get(RETURNED)
+    total: Any = result.args[0] if has_op(result, "tuple") else None
     if not has_op(total, "add") or graph.users[total] != [result]:
         return False
     graph.outputs[RETURNED] = term("tuple", *total.args)

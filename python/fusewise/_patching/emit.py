@@ -194,7 +194,7 @@ class Emitter:
                 self._name(line.fallback)
 
     def _goes_inside(self, line: _Line, user: _Line) -> bool:
-        is_simple = not line.fallback and line.uses and line.step not in self._graph.ordered
+        is_simple = not line.fallback and line.step not in self._graph.ordered
         is_only_there = line.uses == 1 and _holds(user, line)
         return is_simple and is_only_there and _length(line) < _LONGEST_NESTED
 

@@ -169,7 +169,7 @@ def _reduce(state: Patched, _protocol: int) -> tuple[Any, ...]:
 
 def new_patched(cls: type, keep_logits: bool, inputs_may_change: bool, names: Sequence[str]) -> Any:
     """Pickles name this function, and the next."""
-    module = object.__new__(cls)
+    module: nn.Module = object.__new__(cls)
     install(module, Settings(keep_logits, inputs_may_change), names)
     return module
 

@@ -237,8 +237,8 @@ class Rewrite:
                 seen = later.live.union(*map(names_read, [*handlers, *final]))
                 if seen.isdisjoint(frozenset().union(*map(names_set, body))):
                     statement.body = self._block(body, inside)
-            case ast.Assign(value=ast.Call()) | ast.Return(ast.Call()) | ast.Expr(ast.Call()):
-                statement.value = self._delegated(statement.value)
+            case ast.Assign(_, call) | ast.Return(call) | ast.Expr(call) if type(call) is ast.Call:
+                statement.value = self._delegated(call)
         is_known |= type(original) is ast.Assign and is_quiet(
             original, self._parameter, self._keywords
         )

@@ -33,13 +33,16 @@ def linear_act(
         x, weight, bias = _checked(x, weight, bias, act, beta)
     if bias is None:
         bias = weight.new_zeros(weight.shape[0])
-    return (_in_steps if is_traced else route_of(x, weight, bias, act))(x, weight, bias, act, beta)
+    return (_in_steps if is_traced else route_of(x, weight, bias, act=act))(
+        x, weight, bias, act, beta
+    )
 
 
 def route_of(
     x: Tensor,
     weight: Tensor,
     bias: Tensor,
+    *,
     act: Act,
     for_inference: Callable[..., Tensor] | None = None,
 ) -> Callable[..., Tensor]:

@@ -90,7 +90,7 @@ def linear_act(x: Any, weight: Any, bias: Any, act: Act, beta: float, dtype: Any
         return None
     if dtype is None or dtype is layer[0].dtype:
         is_small = x.is_cuda and not is_compiling() and x.numel() * len(weight) < _FEW_PRODUCTS
-        route = route_of(*layer, act, _bias_in_product if is_small else None)
+        route = route_of(*layer, act=act, for_inference=_bias_in_product if is_small else None)
         return later(route, *layer, act, beta)
     # Autocast widens some activations.
     return ops.bias_act(F.linear(*layer[:2]), layer[2], act=act, beta=beta, out_dtype=dtype)

@@ -4,6 +4,7 @@ Autograd would add the two gradients of that input in a pass of its own. Here th
 of the norm, whose backward adds them.
 """
 
+from functools import partial
 from typing import Any
 
 from ..._products.forked_norm import fork_norm
@@ -54,6 +55,11 @@ def only_rejoins(graph: Graph, x: Term, y: Term, inner: set[Term]) -> bool:
     )
 
 
+def _is_new_or(add: Term, live: set[Term], step: Term) -> bool:
+    """The steps of a fallback are copies, and not among those of the graph."""
+    return step is add or step not in live
+
+
 def fuse(graph: Graph) -> None:
     for y in [step for step in graph.steps if step.op is norm]:
         x, rest, branch = y.args[0], graph.around.later, _branch(graph, y)
@@ -68,6 +74,5 @@ def fuse(graph: Graph) -> None:
         graph.fuse(y.fusion.label, call(forked_norm, *y.args), [y, carried], [y])
         graph.outputs.update(dict.fromkeys(names, carried))
         for add in adds:
-            others = live - {add}
-            add.become(substituted(add, {x: carried}, lambda s, others=others: s not in others))
+            add.become(substituted(add, {x: carried}, partial(_is_new_or, add, live)))
         graph.survey()

@@ -61,7 +61,7 @@ def _replace(op: str, normalize: bool, found: Found) -> Term:
 def _require_few_experts(found: Found) -> None:
     """The helper checks it anyway. This is for the report."""
     logits = memory_of(found["LOGITS"])
-    weight = memory_of(logits.args[1]) if has_op(logits, "linear") else None
+    weight: Any = memory_of(logits.args[1]) if has_op(logits, "linear") else None
     if isinstance(present(weight), Tensor):
         is_few = term("<=", term(len, weight), _MOST_EXPERTS).now(
             len(weight.value) <= _MOST_EXPERTS

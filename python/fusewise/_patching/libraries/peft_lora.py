@@ -69,7 +69,7 @@ def read(reader: Reader, callee: Any, args: list[Any], keywords: Variables) -> A
         return UNKNOWN
     if not is_plain_lora(reader, args[0]):
         raise Obstacle("its adapter is a variant such as DoRA")
-    cls = type(present(args[0]))
+    cls: Any = type(present(args[0]))
     _check(cls, callee, reader.facts.of_class(cls, "_cast_input_dtype"))
     reader.facts.assume_code(callee)
     return reader.call(_formula, args, {})

@@ -60,7 +60,7 @@ def read_hub_function(reader: Reader, callee: Any, args: list[Any], keywords: Va
     """Where the package `kernels` is installed, some functions are wrapped in modules."""
     if not isinstance(layer := present(callee), nn.Module):
         return UNKNOWN
-    forward = type(layer).forward
+    forward: Any = type(layer).forward
     function = forward.__module__.startswith("kernels.") and enclosed(forward, "func")
     if not function:
         return UNKNOWN
@@ -78,4 +78,4 @@ def _has_hub_kernel(layer: nn.Module) -> bool:
     forward = type(layer).forward
     active = forward.__globals__.get("_ACTIVE_KERNEL_FUNCS")
     chosen = active and (active.get() or {}).get(id(layer))
-    return bool(chosen) and chosen[1] is not forward
+    return bool(chosen and chosen[1] is not forward)

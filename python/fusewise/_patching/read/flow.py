@@ -170,7 +170,7 @@ class Overwrites:
     """Where a function changes a variable's tensor in place, or that of a view of it."""
 
     def __init__(self, body: Sequence[ast.stmt]) -> None:
-        self._nodes = [node for statement in body for node in ast.walk(statement)]
+        self._nodes: list[Any] = [node for statement in body for node in ast.walk(statement)]
         self._loops = [node for node in self._nodes if isinstance(node, _LOOPS)]
         self._writes = [(name, node) for node in self._nodes for name in _written_by(node) if name]
         self._aliases = [
@@ -211,11 +211,12 @@ def _written_by(node: Any) -> list[str | None]:
     match node:
         case ast.AugAssign(_, _, ast.Tuple() | ast.List() | ast.JoinedStr()):
             return []
+        case ast.AugAssign(ast.Subscript(_, ast.Constant(str()))) | ast.Subscript(
+            _, ast.Constant(str())
+        ):
+            return []
         case ast.AugAssign(target) | (ast.Subscript(ctx=ast.Store()) as target):
-            is_key = isinstance(getattr(target, "slice", None), ast.Constant) and isinstance(
-                target.slice.value, str
-            )
-            return [] if is_key or root_of(target) == "self" else [root_of(target)]
+            return [] if root_of(target) == "self" else [root_of(target)]
         case ast.Call(ast.Attribute(owner, name), args) if name[-1] == "_" and name[0] != "_":
             return [
                 root_of(owner),

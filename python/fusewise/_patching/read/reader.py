@@ -156,7 +156,7 @@ class Reader:
         raise Unsupported("it loops over what is not known beforehand")
 
     def _inner_function(self, node: ast.FunctionDef) -> FunctionType:
-        outer = self._frames[-1].function
+        outer: Any = self._frames[-1].function
         for code in outer.__code__.co_consts:
             is_it = isinstance(code, CodeType) and code.co_firstlineno == node.lineno
             if is_it and not (code.co_freevars or node.args.defaults or node.args.kwonlyargs):
@@ -223,7 +223,9 @@ class Reader:
                     receiver, name, self._arguments(args), self._keywords(keywords)
                 )
             case ast.Call(callee, args, keywords):
-                return self.call(*each(callee), self._arguments(args), self._keywords(keywords))
+                return self.call(
+                    self.evaluate(callee), self._arguments(args), self._keywords(keywords)
+                )
         raise Unsupported(f"it has an expression of type {type(node).__name__}")
 
     def _variable(self, name: str) -> Any:
