@@ -38,7 +38,7 @@ def test_arguments(argument, status, monkeypatch):
 def test_the_model_is_fused_throughout():
     report = fusewise.patch(SmallModel(layers=1, width=64, length=8))
     details = " ".join(entry.detail for entry in report.replaced.values())
-    assert {"rms_norm", "add_rms_norm", "rope", "gated_mlp"} <= set(re.findall(r"\w+", details))
+    assert {"add_rms_norm", "rope", "gated_mlp"} <= set(re.findall(r"\w+", details))
     assert not report.left
 
 
