@@ -17,10 +17,13 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from .emit import Namespace
 from .match import RETURNED, Graph
 from .read.flow import Names, names_read
 from .read.source import statements_at
+from .read.steps import Steps
 from .read.terms import has_op, term
 
 
@@ -106,10 +109,12 @@ def _whole(blocks: ast.expr) -> ast.expr:
 
 
 def _are_quiet(nodes: Sequence[ast.AST], stream: str) -> bool:
-    """Whether they call nothing, stay in the loop, and have no need of the sum."""
+    """Whether they call and change nothing, stay in the loop, and have no need of the sum."""
+    kinds = (ast.Call, ast.Return, ast.Raise, ast.With, ast.AugAssign)
     for part in (part for node in nodes for part in ast.walk(node)):
         is_stream = isinstance(part, ast.Name) and part.id == stream
-        if is_stream or isinstance(part, ast.Call | ast.Return | ast.Raise | ast.With):
+        stores = isinstance(part, ast.Attribute | ast.Subscript) and type(part.ctx) is not ast.Load
+        if is_stream or stores or isinstance(part, kinds):
             return False
     return True
 
@@ -134,11 +139,12 @@ def taking_addends(definition: ast.FunctionDef, addend: str) -> ast.FunctionDef 
     return definition
 
 
-def return_addends(graph: Graph) -> bool:
+def return_addends(graph: Graph, steps: Steps) -> bool:
     """Leaves the last add of a block to its caller, and says whether there was one."""
     result: Any = graph.outputs.get(RETURNED)
     total: Any = result.args[0] if has_op(result, "tuple") else None
     if not has_op(total, "add") or graph.users[total] != [result]:
         return False
+    steps.require_type(total.args[1], Tensor)  # The caller would take None for no addend.
     graph.outputs[RETURNED] = term("tuple", *total.args)
     return True

@@ -44,18 +44,18 @@ class Namespace:
             self.values[name] = value
         return self._names[id(value)]
 
-    def expression(self, value: Any, modules: dict[int, str] | None = None) -> str:
-        """With `modules`, each submodule is looked up once, and then kept in a variable."""
+    def expression(self, value: Any, held: dict[int, str] | None = None) -> str:
+        """`held` names the variables that hold terms, by key. Each submodule is added to it."""
         if not isinstance(value, Term):
             return self.constant(value)
-        if modules is not None and value.key in modules:
-            return modules[value.key]
-        text = _spell(value, [self.expression(operand, modules) for operand in value.operands])
+        if held is not None and value.key in held:
+            return held[value.key]
+        text = _spell(value, [self.expression(operand, held) for operand in value.operands])
         is_kept = isinstance(value.value, nn.Module) or value.args[1:] == ("__dict__",)
-        if modules is None or not (is_kept and value.operands):
+        if held is None or not (is_kept and value.operands):
             return text
-        modules[value.key] = self.fresh("_module")
-        return f"({modules[value.key]} := {text})"
+        held[value.key] = self.fresh("_module")
+        return f"({held[value.key]} := {text})"
 
     def function(self, name: str, parameters: Iterable[str], body: str) -> Any:
         """One whose body has the names that were made here."""
@@ -238,7 +238,8 @@ def _operands(step: Term) -> tuple[Any, ...]:
 
 def _make_site(step: Term) -> None:
     """The helper's constants, and the dtypes that follow from its operands, go inside the site."""
-    if step.fusion is None or step.operands[0] is not step.op:
+    is_site_already = step.operands[:1] != (step.op,)
+    if step.fusion is None or is_site_already:
         return
     names, operands, pending = Namespace(), dict[int, Term](), [*reversed(step.operands)]
     while pending:

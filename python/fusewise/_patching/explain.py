@@ -36,11 +36,11 @@ class _Findings:
             return root.get_submodule(".".join(path))
 
         self._inlined.update(map(at, plan.inlined))
-        for site in plan.sites:
-            self.ops[at(site.module)].append(site.label)
-            for part in site.parts:
-                for length in range(len(site.module) + 1, len(part) + 1):
-                    self.part_of.setdefault(at(part[:length]), site.label)
+        for op in plan.ops:
+            self.ops[at(op.module)].append(op.label)
+            for part in op.parts:
+                for length in range(len(op.module) + 1, len(part) + 1):
+                    self.part_of.setdefault(at(part[:length]), op.label)
         for path, note in plan.notes:
             if not path or path in plan.inlined:
                 self.notes[at(path)].append(note)

@@ -160,10 +160,15 @@ def _entry(name: str, method: Any, code: CodeType | None, settings: Settings) ->
 
 def _reduce(state: Patched, _protocol: int) -> tuple[Any, ...]:
     module = state.module()
-    stored = module.__getstate__()
-    if isinstance(stored, dict):
-        own = set(_ours(vars(module))) - {WRAPPED_FORWARD}
-        stored = {name: value for name, value in stored.items() if name not in own}
+    attributes, own = vars(module), set(_ours(vars(module))) - {WRAPPED_FORWARD}
+    # `__getstate__` may be the user's, and may give this very dict.
+    object.__setattr__(
+        module, "__dict__", {name: value for name, value in attributes.items() if name not in own}
+    )
+    try:
+        stored = module.__getstate__()
+    finally:
+        object.__setattr__(module, "__dict__", attributes)
     return new_patched, (type(module), *state.settings, state.names), stored
 
 

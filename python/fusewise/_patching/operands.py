@@ -29,9 +29,16 @@ def are_floats(x: Any, *others: Any) -> bool:
                 return False
         if t.dtype not in FLOATS or t.layout is not torch.strided or t.is_nested:
             return False
-        if t.device != device or (refuses_inference and t.is_inference()):
+        if t.device != device or (refuses_inference and t.is_inference()) or _has_two_formats(t):
             return False
     return True
+
+
+def _has_two_formats(x: Tensor) -> bool:
+    """Contiguous, with the strides of channels last. PyTorch's results for it have either."""
+    if x.ndim not in (4, 5) or x.stride(1) != 1 or not x.is_contiguous():
+        return False
+    return x.stride(-1) != 1 or x.shape[2:].numel() > 1
 
 
 def is_broadcast_operand(operand: Tensor, x: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import functools
 import itertools
+import threading
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -28,6 +29,7 @@ from .rewrite import Plan, Rewrite, Settings
 _MOST_PLANS, _MOST_SHARED = 12, 64
 _NO_PLAN = Plan()
 _numbers = itertools.count()
+_planning = threading.RLock()
 
 
 class State:
@@ -84,28 +86,29 @@ class Plans:
                 if plan.holds(module):
                     return plan
             return _NO_PLAN
-        known = state.plans.setdefault(self._number, [])
+        known = state.plans.get(self._number, [])
         is_intercepted = count_function_modes() and not only_sets_default_device()
         if len(known) >= _MOST_PLANS or (is_intercepted and not is_exporting()):
             return as_in_forward(module, _NO_PLAN)
-        known.insert(0, plan := self.plan_for(module))
+        plan = self.plan_for(module)
         # One that fuses less may go on holding when what spoilt it has gone.
-        known.sort(key=lambda each: len(each.sites), reverse=True)
+        state.plans[self._number] = sorted([plan, *known], key=lambda each: -len(each.ops))
         return as_in_forward(module, plan if plan.holds(module) else _NO_PLAN)
 
     def plan_for(self, module: nn.Module) -> Plan:
-        if plan := next((plan for plan in self._latest if plan.fits(module)), None):
+        with _planning:
+            if plan := next((plan for plan in self._latest if plan.fits(module)), None):
+                return plan
+            if self._is_planning:  # The function calls itself.
+                return _NO_PLAN
+            self._is_planning = True
+            try:
+                rewrite = Rewrite(self._function, self._position, module, self._settings, self)
+                plan = rewrite.plan(self._as_block)
+            finally:
+                self._is_planning = False
+            self._latest = (plan, *self._latest[: _MOST_SHARED - 1])
             return plan
-        if self._is_planning:  # The function calls itself.
-            return Plan(lambda _: False)
-        self._is_planning = True
-        try:
-            rewrite = Rewrite(self._function, self._position, module, self._settings, self)
-            plan = rewrite.plan(self._as_block)
-        finally:
-            self._is_planning = False
-        self._latest = (plan, *self._latest[: _MOST_SHARED - 1])
-        return plan
 
     def remember(self, module: nn.Module) -> list[Plan]:
         """Plans ahead of the first call, which may be a compiler's. The delegates' plans follow."""

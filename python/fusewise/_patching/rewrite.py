@@ -27,7 +27,7 @@ from . import blocks, fusions, libraries
 from .emit import Emitter, Namespace
 from .guard import Guard, guard_of
 from .match import RETURNED, Graph, Surroundings
-from .read.facts import CONTAINERS, Facts, path_of
+from .read.facts import Facts, holds_state, path_of
 from .read.flatten import flattened
 from .read.flow import Later, Overwrites, is_quiet, names_read, names_set, root_of
 from .read.reader import Frame, Reader, Variables
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
     """Whether a caller changes the module's inputs in place before backward."""
 
 
-class Site(NamedTuple):
+class FusedOp(NamedTuple):
     """One fused op, for the report."""
 
     label: str
@@ -59,12 +59,13 @@ class Plan:
     """It holds nothing of the module for which it was made, so that all alike can share it."""
 
     holds: Guard = bool
+    """Whether it is right for a module."""
     fits: Guard = bool
-    """Whether it is also the plan that would be made for the module."""
+    """Whether it is also the one that would be made for that module, and so the best."""
     function: Any = None
     """None if nothing is fused."""
     code: str = ""
-    sites: list[Site] = field(default_factory=list)
+    ops: list[FusedOp] = field(default_factory=list)
     notes: list[tuple[Path, str]] = field(default_factory=list)
     inlined: set[Path] = field(default_factory=set)
     joined: list[Path] = field(default_factory=list)
@@ -116,9 +117,9 @@ class Rewrite:
 
     def plan(self, as_block: bool = False) -> Plan:
         plan = self._plan
-        self._facts.assume_type(self._self)
         self._facts.assume_code(self._function)
         try:
+            self._facts.assume_type(self._self)
             if as_block:
                 plan.refused_keywords = libraries.see_through_call(
                     self._facts, self._self, self._function
@@ -149,7 +150,9 @@ class Rewrite:
             definition := blocks.taking_addends(definition, names.fresh("_addend"))
         ):
             return
-        self._is_joined, self._overwrites = as_block, Overwrites(definition.body)
+        children = self._module.named_children()
+        in_place = {name for name, child in children if vars(child).get("inplace") is True}
+        self._is_joined, self._overwrites = as_block, Overwrites(definition.body, in_place)
         self._locals |= {*names_set(definition), *(a.arg for a in definition.args.args)}
         self._branches = _results_of_submodules(definition, self._parameter)
         later = Later((), captured, captured, captured)
@@ -159,7 +162,7 @@ class Rewrite:
         )
         body = self._block(definition.body, later, is_start=True)
         definition.body = [*statements_at(definition.lineno, f"{self._is_sure} = True"), *body]
-        if self._returns_addends if as_block else (plan.sites or plan.joined or plan.delegates):
+        if self._returns_addends if as_block else (plan.ops or plan.joined or plan.delegates):
             plan.function = rebuilt(self._function, definition, names.values)
             plan.code = ast.unparse(definition)
 
@@ -211,12 +214,14 @@ class Rewrite:
                 is_start and bool(fused) and stretch.length == len(statements)
             )
             start = end
+        # The first doubt stands for the rest of the block.
         doubts = [
             each for each in code if type(each) is ast.Assign and self._is_sure in names_set(each)
         ]
         return [each for each in code if each not in doubts[1:]]
 
     def _doubt(self, statement: ast.stmt) -> list[ast.stmt]:
+        """Goes before all code that the guard does not show to leave the module alone."""
         return statements_at(statement.lineno, f"{self._is_sure} = False")
 
     def _unknown(self, original: ast.stmt, later: Later, is_known: bool = False) -> list[ast.stmt]:
@@ -326,7 +331,7 @@ class Rewrite:
         )
         fusions.fuse(graph, libraries.FUSIONS)
         self._plan.notes += graph.notes
-        self._returns_addends |= self._is_joined and blocks.return_addends(graph)
+        self._returns_addends |= self._is_joined and blocks.return_addends(graph, steps)
         return Emitter(graph, self._names, rebound)
 
     def _report(self, emitter: Emitter, way: Way) -> None:
@@ -335,7 +340,7 @@ class Rewrite:
         for fusion in (step.fusion for step in emitter.fused):
             assert fusion is not None and fusion.label is not None
             owner = tuple(os.path.commonprefix(list(fusion.modules)))  # noqa: RUF071
-            self._plan.sites.append(Site(fusion.label, owner, fusion.modules))
+            self._plan.ops.append(FusedOp(fusion.label, owner, fusion.modules))
 
     # Calls of functions that have plans of their own.
 
@@ -351,7 +356,12 @@ class Rewrite:
             return self._call_of(libraries.signature, call.args, call)
         if isinstance(function, MethodType) and function.__self__ is self._module:
             function, position = function.__func__, 0
-        elif position is None or function is UNKNOWN or isinstance(function, nn.Module | type):
+        elif (
+            position is None
+            or function is UNKNOWN
+            or isinstance(function, nn.Module | type)
+            or holds_state(callee)
+        ):
             return call
         elif isinstance(function, FunctionType):
             self._facts.assume_same(callee)
@@ -371,13 +381,13 @@ class Rewrite:
 
     def _caller_for(self, container: ast.expr) -> Any:
         found = self._look_up(lambda reader: reader.evaluate(container))
-        if not isinstance(present(found), CONTAINERS) or not len(found.value):
+        last = self._look_up(lambda reader: reader.facts.item(found, -1))
+        if (path := path_of(found)) is None or not isinstance(present(last), nn.Module):
             return None
-        self._facts.assume_type(last := self._facts.item(found, -1))
         if (caller := self._callees.caller_of(last.value)) is None:
             self._facts.assume(term("not", term(type(self._callees).caller_of, last)))
         else:
-            self._plan.joined.append(path_of(found))
+            self._plan.joined.append(path)
         return caller
 
 

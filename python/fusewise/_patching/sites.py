@@ -35,13 +35,16 @@ def for_training(helper: Helper) -> Helper:
 
 
 def site(helper: Callable[..., Any]) -> Callable[..., Any]:
-    routes: dict[bytes | None, Any] = {}
+    routes: dict[bytes | None, Route | None] = {}
 
     def run(*operands: Any) -> Any:
         if is_dynamo_compiling():
             return helper(*operands)
-        if (known := routes.get(key := signature(operands), False)) is not False:
-            return known and known[0](*known[1](operands + known[2]))
+        if (route := routes.get(key := signature(operands))) is not None:
+            function, pick, constants = route
+            return function(*pick(operands + constants))
+        if key in routes:  # It has refused such operands.
+            return None
         outcome = helper(*operands)
         if key is not None and not is_compiling():
             if len(routes) >= _MOST_SIGNATURES:

@@ -65,8 +65,9 @@ class Walk:
 
     def _patch(self, module: nn.Module, settings: Settings) -> None:
         cls: Any = type(module)
-        if (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
-            raise Unsupported("it is pickled in a way of its own")
+        reduces = (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
+        if reduces or hasattr(cls, "__copy__"):
+            raise Unsupported("it is copied or pickled in a way of its own")
         if not isinstance(inspect.getattr_static(cls, "forward"), FunctionType):
             raise Unsupported("its forward is not a Python method")
         if cls.forward is nn.Module.forward or cls.forward is nn.Linear.forward:
@@ -90,7 +91,7 @@ class Walk:
 
     def _fails_probe(self, module: nn.Module, plan: Plan) -> str | None:
         """Only a module that is one op can be probed, or a router, which has its product too."""
-        op = plan.sites[0].label if plan.sites and plan.is_one_stretch else ""
+        op = plan.ops[0].label if plan.ops and plan.is_one_stretch else ""
         is_router = op.endswith("_topk") and next(module.children(), None) is None
         if not (is_router or (op in _FORMULAS and plan.step_count == 1)):
             return None

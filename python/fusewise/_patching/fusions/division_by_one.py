@@ -12,7 +12,7 @@ def _quotient(x: Any, one: float) -> Any:
     return x if isinstance(x, Tensor) and x.is_floating_point() else x / one
 
 
-# Nothing else holds the result of these two, and autograd has not saved it.
+# A projection or a sum is a new tensor that autograd has not saved, and so as good as a clone.
 @fusion("(NEW := F.linear(X, W, B) | LEFT + RIGHT) / ONE", through_casts=False)
 def _replace(found: Found) -> Term:
     new, one = found["NEW"], found["ONE"]

@@ -15,7 +15,7 @@ from .terms import ARITHMETIC, Term, attribute, has_op, may_be_tensor, substitut
 _WIDENED = {"pow", "square", "rsqrt", "exp", "sum", "softmax", "layer_norm"}
 if has_cuda_autocast_rule("rms_norm"):
     _WIDENED.add("rms_norm")
-_OF_OTHER_KINDS = ("bool", "move", "opaque", "view_as_complex", "view_as_real")
+_OF_OTHER_KINDS = ("bool", "move", "kernel", "view_as_complex", "view_as_real")
 
 Absent = Callable[[Term], bool]
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as every_module
+from torch.nn.utils.parametrize import is_parametrized
 
 from ..._compat.modules import CALL_METHODS, COMPILED_CALL, GLOBAL_HOOKS, HOOKS, TABLES
 from ..._compat.tracing import is_exporting
@@ -17,7 +18,7 @@ from .terms import UNKNOWN, Term, attribute, has_op, is_plain, present, term
 # on purpose has the reason.
 STATE = "_fusewise"
 _MISSING: Any = object()
-CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 class Obstacle(Unsupported):
@@ -59,6 +60,10 @@ class Facts:
         return value
 
     def assume_type(self, option: Term) -> None:
+        if isinstance(option.value, nn.Module) and is_parametrized(option.value):
+            # Its class is its own and refers to it, so a plan would keep it alive.
+            self.assume(term("in", "parametrizations", attribute(option, "_modules")))
+            raise Unsupported("it has a parametrization")
         self.assume(term("is", term(type, option), type(option.value)))
 
     def assume_same(self, option: Any) -> None:
@@ -142,7 +147,7 @@ class Facts:
 
     def item(self, container: Term, index: Any) -> Any:
         holder, index = container.value, self.constant(index)
-        if isinstance(holder, CONTAINERS):
+        if isinstance(holder, _CONTAINERS):
             names = self.names_in(container)
             return self._entry(container, "_modules", index if index in names else names[index])
         if not isinstance(holder, tuple | list | dict):
@@ -152,7 +157,7 @@ class Facts:
     def names_in(self, container: Term) -> list[str]:
         """Those of the modules in an `nn.Sequential` or the like."""
         cls = type(container.value)
-        stock = next((base for base in CONTAINERS if issubclass(cls, base)), None)
+        stock = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
         if not stock or (cls.__iter__, cls.__getitem__) != (stock.__iter__, stock.__getitem__):
             raise Unsupported("it loops over what is no list of modules")
         self.assume_type(container)
@@ -165,7 +170,10 @@ class Facts:
     def assume_unwatched(self, module: Term) -> None:
         """That a call of the module runs nothing but its class's methods."""
         self.assume_type(module)
-        own, name = vars(module.value), ".".join(path_of(module)) or type(module.value).__name__
+        own, name = (
+            vars(module.value),
+            ".".join(path_of(module) or ()) or type(module.value).__name__,
+        )
         of_all = [attribute(every_module, n, getattr(every_module, n)) for n in GLOBAL_HOOKS]
         of_own = [term("getitem", _attributes(module), n).now(own[n]) for n in HOOKS]
         compiled = term("get", _attributes(module), COMPILED_CALL).now(own.get(COMPILED_CALL))
@@ -204,11 +212,21 @@ class Facts:
         return True
 
 
-def path_of(module: Any) -> tuple[str, ...]:
-    """The names that lead to a submodule."""
-    if has_op(module, "attr") and _is_in_module(module):
-        return (*path_of(module.args[0]), module.args[1])
-    return ()
+def path_of(module: Any) -> tuple[str, ...] | None:
+    """The names that lead to a submodule. None if it is held in another way, as in a list."""
+    if not has_op(module, "attr") or not module.text.startswith("{0}._modules["):
+        return () if has_op(module, "input") else None
+    outer = path_of(module.args[0])
+    return None if outer is None else (*outer, module.args[1])
+
+
+def holds_state(function: Any) -> bool:
+    """Whether the module keeps a closure or a bound method there, which a plan would keep alive."""
+    value = present(function)
+    is_bound = inspect.isbuiltin(value) and not isinstance(value.__self__, ModuleType | None)
+    return _is_in_module(function) and (
+        is_bound or (type(value) is FunctionType and bool(value.__closure__))
+    )
 
 
 def _attributes(owner: Term) -> Term:

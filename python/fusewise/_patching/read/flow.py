@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from .terms import METADATA
@@ -169,10 +169,13 @@ def _only_adds(node: ast.AST, residuals: set[str], branch: set[str]) -> bool:
 class Overwrites:
     """Where a function changes a variable's tensor in place, or that of a view of it."""
 
-    def __init__(self, body: Sequence[ast.stmt]) -> None:
+    def __init__(self, body: Sequence[ast.stmt], in_place: Collection[str] = ()) -> None:
+        """`in_place` has the names of the submodules that work so."""
         self._nodes: list[Any] = [node for statement in body for node in ast.walk(statement)]
         self._loops = [node for node in self._nodes if isinstance(node, _LOOPS)]
-        self._writes = [(name, node) for node in self._nodes for name in _written_by(node) if name]
+        self._writes = [
+            (name, node) for node in self._nodes for name in _written_by(node, in_place) if name
+        ]
         self._aliases = [
             (source, names_set(target))
             for node in self._nodes
@@ -207,7 +210,7 @@ class Overwrites:
         return False
 
 
-def _written_by(node: Any) -> list[str | None]:
+def _written_by(node: Any, in_place: Collection[str]) -> list[str | None]:
     match node:
         case ast.AugAssign(_, _, ast.Tuple() | ast.List() | ast.JoinedStr()):
             return []
@@ -222,6 +225,10 @@ def _written_by(node: Any) -> list[str | None]:
                 root_of(owner),
                 *map(root_of, args[:1] if root_of(owner) in ("torch", "F") else ()),
             ]
+        case ast.Call(ast.Attribute(_, name), [x]) if name in in_place:
+            return [root_of(x)]
+        case ast.Call(ast.Attribute(_, name), [x, *_, ast.Constant(True)]) if name.endswith("lu"):
+            return [root_of(x)]
         case ast.Call(_, args, keywords):
             written = [k.value for k in keywords if k.arg == "out"]
             written += args[:1] if any(k.arg == "inplace" for k in keywords) else []

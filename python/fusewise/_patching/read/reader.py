@@ -22,9 +22,9 @@ from torch import Tensor, nn
 
 from ..._compat.tracing import is_exporting
 from . import vocabulary
-from .facts import Facts, path_of
+from .facts import Facts, holds_state, path_of
 from .source import Unsupported, definition_of, enclosed
-from .steps import Steps
+from .steps import Steps, may_index_tuple
 from .terms import (
     METADATA,
     OPERATORS,
@@ -281,7 +281,8 @@ class Reader:
             if isinstance(holder, nn.Module):
                 raise Unsupported("it slices a list of modules")
             if may_be_tensor(container):
-                self.steps.require_type(container, (tuple, list, Tensor))
+                kinds = (tuple, list, Tensor) if may_index_tuple(index) else Tensor
+                self.steps.require_type(container, kinds)
             return self.steps.add(term("getitem", container, index))
         if isinstance(container, Term):
             return self.facts.item(container, index)
@@ -412,8 +413,8 @@ class Reader:
             self.facts.assume(term("==", term(tuple, given), tuple(function.keywords)))
             keywords = {name: self.facts.item(given, name) for name in function.keywords} | keywords
             return self.call(attribute(callee, "func", function.func), args, keywords)
-        elif getattr(function, "__closure__", None) and path_of(callee):
-            raise Unsupported("it calls a closure")  # A plan would keep all that it holds alive.
+        elif holds_state(callee):
+            raise Unsupported("it calls a closure")
         elif inspect.isroutine(function) or isinstance(function, type):
             self.facts.assume_same(callee)
         else:
@@ -482,7 +483,7 @@ class Reader:
             if self.is_true(in_place):
                 raise Unsupported("it works in place")
             return self.steps.add_effect(step)
-        if step.op == "opaque":  # Attention may draw random numbers.
+        if step.op == "kernel":  # Attention may draw random numbers.
             return self.steps.add_effect(step)
         if name in ("relu", "silu"):
             pure = term(name, x, False, is_data=True).spelt("{0}({1})", function, x)

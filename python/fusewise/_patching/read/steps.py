@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._products.checks import FLOAT_DTYPES
 from .dtypes import dtype_of, is_dtype_of_tensor, without
 from .source import Unsupported
-from .terms import Term, attribute, has_op, is_step, may_be_tensor, subterms, term
+from .terms import Term, attribute, has_op, is_step, may_be_tensor, present, subterms, term
 from .vocabulary import ALIASES, VIEWS
 
 _MOST_BRANCHES = 8
@@ -139,9 +139,15 @@ def _checked_tuple(value: Any, count: int) -> Any:
 
 def _is_given(value: Any) -> bool:
     """Whether it is an input, or an item of one."""
-    while has_op(value, "getitem") and type(value.args[1]) is int:
+    while has_op(value, "getitem") and may_index_tuple(value.args[1]):
         value = value.args[0]
     return has_op(value, "input") and value.is_data
+
+
+def may_index_tuple(index: Any) -> bool:
+    """As far as is known before the stretch begins."""
+    parts = index.args if has_op(index, slice) else [index]
+    return index is not None and all(type(present(part)) in (int, type(None)) for part in parts)
 
 
 def memory_of(value: Any, views: bool = False) -> Any:

@@ -44,7 +44,7 @@ class Stretch:
     unknown: int | None = None
     """The first statement that is unknown code on some other way."""
     is_known: bool = False
-    """Whether it has no unknown code on any way."""
+    """Whether it has no unknown code on any way, for as long as `facts` hold."""
     facts: Facts = field(default_factory=Facts)
     """Also those that made it end where it does."""
     reasons: Facts = field(default_factory=Facts)
@@ -55,7 +55,7 @@ class Stretch:
 
 def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stretch:
     """The longest one that begins with the first statement."""
-    attempts = _explore(new_reader, statements)
+    attempts = ways = _explore(new_reader, statements)
     if length := max(way.useful for way in attempts):
         ways = _explore(new_reader, statements[:length])
         whole = [way for way in ways if way.error is None]
@@ -68,8 +68,11 @@ def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stret
             stretch = Stretch(1)
     else:
         stretch = Stretch(max(1, min(way.length for way in attempts)))
-    are_read = (way.length >= stretch.length or way.error is Raises for way in attempts)
-    stretch.is_known = len(attempts) < _MOST_TRIES and all(are_read)
+    ways = ways if length == stretch.length else _explore(new_reader, statements[: stretch.length])
+    if len(ways) < _MOST_TRIES and all(way.error in (None, Raises) for way in ways):
+        stretch.is_known = True
+        for way in ways:
+            stretch.facts.update(way.reader.facts)
     for way in attempts:
         # A hook or a replaced function may go, but an unknown submodule will hardly become known.
         (stretch.reasons if way.error is Unsupported else stretch.facts).update(way.reader.facts)

@@ -52,7 +52,7 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     "layer_norm": {"normalized_shape": NEEDED, "weight": None, "bias": None, "eps": 1e-5},
 }
 # No pattern looks inside these, so their arguments may be any.
-OPAQUE = ("conv1d", "conv2d", "conv3d", "group_norm", "scaled_dot_product_attention")
+KERNELS = ("conv1d", "conv2d", "conv3d", "group_norm", "scaled_dot_product_attention")
 _SYNONYMS = {"clip": "clamp", "concat": "cat", "view": "reshape", "type": "to"}
 _CASTS = {name: getattr(torch, name) for name in ("float", "half", "bfloat16", "double", "long")}
 _OF_SIZES = ("reshape", "expand", "permute")
@@ -83,7 +83,7 @@ def name_of(function: Any) -> str | None:
         return None
     is_torchs = home in ("torch", "torch._C._nn", "torch.functional", "torch.nn.functional")
     return (
-        name if is_torchs and name in (*METHODS, *OPAQUE, "promote_types", "result_type") else None
+        name if is_torchs and name in (*METHODS, *KERNELS, "promote_types", "result_type") else None
     )
 
 
@@ -101,8 +101,8 @@ def torch_call(name: str, args: list[Any], keywords: dict[str, Any]) -> Term:
             return term("move", x, *where)
         case "promote_types" | "result_type", [a, b], []:
             return term(getattr(torch, name), a, b)
-        case _, operands, _ if name in OPAQUE and args:
-            return term("opaque", *operands, name, *keywords, is_data=True)
+        case _, operands, _ if name in KERNELS and args:
+            return term("kernel", *operands, name, *keywords, is_data=True)
         case "size", [x], []:
             return attribute(x, "shape")
         case "size", [x, dim], _:
