@@ -166,3 +166,14 @@ def test_threads_that_all_need_a_new_plan():
         results = list(threads.map(lambda twin: twin(*data()), twins * 30))
     assert_close(results, [original.eval()(*data())] * len(results))
     assert all(fused_calls(twin, *data()) == {"bias_act": 1} for twin in twins)
+
+
+def test_a_module_that_is_left_does_not_spoil_others_of_its_class():
+    source = """
+    class Norm(nn.Module):
+        def forward(self, x):
+            return F.layer_norm(x, self.shape)
+    """
+    norm = load(source).Norm
+    wide, narrow = (filled(norm(), shape=shape) for shape in [(6, WIDTH), (WIDTH,)])
+    assert fusewise.patch(wide).left and fusewise.patch(narrow).replaced

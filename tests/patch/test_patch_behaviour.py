@@ -458,9 +458,8 @@ def test_a_parametrization_before_or_after(model, x):
     assert_close(logits(model), expected)
     parametrize.register_parametrization(after, "weight", nn.Tanh())
     y = after(x)
-    assert fused_calls(after, x) == {"rms_norm": 1}
-    fusewise.unpatch(model)
     assert not fused_calls(after, x)
+    fusewise.unpatch(model)
     assert_close(after(x), y)
     assert type(parametrize.remove_parametrizations(after, "weight")) is llama.LlamaRMSNorm
 

@@ -259,14 +259,14 @@ class Rewrite:
                 n for n, v in values.items() if v is not None and not may_be_tensor(v)
             }
         emitters = [self._fused(way, statements[0].lineno, later) for way in stretch.ways]
-        calls_modules = any(way.reader.modules_called for way in stretch.ways)
-        splits_sum = self._returns_addends and any(way.returned for way in stretch.ways)
-        if not (calls_modules or splits_sum or any(emitter.fused for emitter in emitters)):
-            return None
         facts = Facts()
         for way in stretch.ways:
             facts.update(way.reader.facts)
         self._facts.update(facts)
+        calls_modules = any(way.reader.modules_called for way in stretch.ways)
+        splits_sum = self._returns_addends and any(way.returned for way in stretch.ways)
+        if not (calls_modules or splits_sum or any(emitter.fused for emitter in emitters)):
+            return None
         self._report(*max(zip(emitters, stretch.ways, strict=True), key=_gain))
 
         line, names, code = statements[0].lineno, self._names, list[ast.stmt]()
