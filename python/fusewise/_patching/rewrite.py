@@ -161,7 +161,11 @@ class Rewrite:
             names.fresh("_sure"),
         )
         body = self._block(definition.body, later, is_start=True)
-        definition.body = [*statements_at(definition.lineno, f"{self._is_sure} = True"), *body]
+        # A variable that is read but no longer set must not become a global one.
+        unset = sorted(names_set(original).difference(*map(names_set, body)))
+        start = [f"{name}: object" for name in unset if any(name in names_read(s) for s in body)]
+        start.append(f"{self._is_sure} = True")
+        definition.body = [*statements_at(definition.lineno, "; ".join(start)), *body]
         if self._returns_addends if as_block else (plan.ops or plan.joined or plan.delegates):
             plan.function = rebuilt(self._function, definition, names.values)
             plan.code = ast.unparse(definition)
