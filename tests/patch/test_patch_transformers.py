@@ -47,7 +47,8 @@ def assert_same_function(model):
 def test_logits_and_gradients(device, family):
     calls = assert_same_function(tiny(family, device))
     expected = dict(FAMILIES[family][2])
-    if device == "cuda" and (act := {"bert": "gelu", "clip": "quick_gelu"}.get(family)):
+    if device == "cuda" and "bias_act" in expected:
+        act = "quick_gelu" if family == "clip" else "gelu"
         expected[act] = expected.pop("bias_act")  # In small inference, cuBLAS adds the bias.
     assert {op: n for op, n in calls.items() if not op.startswith("_")} == expected
 

@@ -138,9 +138,10 @@ def _entry(name: str, method: Any, code: CodeType | None, settings: Settings) ->
     def entry(owner: Any, /, *args: Any, **keywords: Any) -> Any:
         # A wrapper may have taken this function from its method, and may keep it past `unpatch`.
         module = owner.module() if type(owner) is Patched else owner
-        current, state = getattr(type(module), name), getattr(module, STATE, None)
+        state = getattr(module, STATE, None) if module is owner else owner
         # Not from this closure, where the Dynamo of torch 2.11 could not guard it.
         planned = state.planned.get(key) if type(state) is Patched else None
+        current = getattr(type(module), name)
         if planned is not None and current is method and has_same_code():
             return planned(module, *args, **keywords)
         if not is_dynamo_compiling():

@@ -34,8 +34,14 @@ def norm(x: Any, *arguments: Any) -> Tensor | None:
     if (call := call_of(x, *arguments)) is None:
         return None
     kind, parameters, options = call
-    x = laid_out(x, kind.layout)
-    return None if x is None else later(getattr(ops, kind.op), x, *parameters, **options)
+    op = getattr(ops, kind.op)
+    if kind.layout == "contiguous" and not is_row_major(x):
+        return later(_of_copy, op, x, *parameters, **options)
+    return None if laid_out(x, kind.layout) is None else later(op, x, *parameters, **options)
+
+
+def _of_copy(op: Any, x: Tensor, *parameters: Any, **options: Any) -> Tensor:
+    return op(x.contiguous(), *parameters, **options)
 
 
 def call_of(

@@ -32,6 +32,7 @@ class Facts:
         self.of_module: dict[int, Term] = {}
         self.of_code: dict[int, Term] = {}
         """About classes and functions."""
+        self._typed: set[int] = set()
 
     def update(self, other: "Facts") -> None:
         self.of_module |= other.of_module
@@ -64,7 +65,9 @@ class Facts:
             # Its class is its own and refers to it, so a plan would keep it alive.
             self.assume(term("in", "parametrizations", attribute(option, "_modules")))
             raise Unsupported("it has a parametrization")
-        self.assume(term("is", term(type, option), type(option.value)))
+        if option.key not in self._typed:
+            self._typed.add(option.key)
+            self.assume(term("is", term(type, option), type(option.value)))
 
     def assume_same(self, option: Any) -> None:
         """That a name will stand for the same function."""

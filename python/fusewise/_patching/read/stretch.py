@@ -75,7 +75,7 @@ def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stret
             stretch.facts.update(way.reader.facts)
     for way in attempts:
         # A hook or a replaced function may go, but an unknown submodule will hardly become known.
-        (stretch.reasons if way.error is Unsupported else stretch.facts).update(way.reader.facts)
+        (stretch.facts if way.error is Obstacle else stretch.reasons).update(way.reader.facts)
         stretch.facts.of_code |= way.reader.facts.of_code
         if way.error is Obstacle:
             stretch.obstacles.append((way.reader.steps.module, way.message))

@@ -53,6 +53,7 @@ _TESTS = ("is", "is not", "in", "not in", "==", "!=", "<", "<=", ">", ">=", "not
 _SYNTAX = {operator.op: operator.text for operator in OPERATORS.values()}
 _SYNTAX |= {"in": "{0} in {1}", "not in": "{0} not in {1}", "not": "not {0}"}
 _SYNTAX |= {"star": "*{0}", "getitem": "{0}[{1}]"}
+_PLAIN = (bool, int, float, str, torch.dtype, enum.Enum)
 _positions = itertools.count()
 
 
@@ -147,6 +148,8 @@ def attribute(owner: Any, name: str, value: Any = UNKNOWN) -> Term:
 def key_of(value: Any) -> Any:
     if isinstance(value, Term):
         return value.key
+    if type(value) is str:
+        return (value,)
     return repr(value) if is_plain(value) else id(value)
 
 
@@ -171,8 +174,7 @@ def is_plain(value: Any) -> bool:
     """Whether operators on it are known to run no code of the user's."""
     if type(value) in (tuple, torch.Size):
         return all(map(is_plain, value))
-    kinds = (bool, int, float, str, torch.dtype, enum.Enum)
-    return value is None or value is ... or isinstance(value, kinds)
+    return value is None or value is ... or isinstance(value, _PLAIN)
 
 
 def is_number(value: Any) -> bool:
