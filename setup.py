@@ -188,7 +188,7 @@ def extension(cuda: bool) -> Extension:
 
 def build_arguments() -> dict[str, Any]:
     import torch
-    from torch.utils.cpp_extension import BuildExtension
+    from torch.utils.cpp_extension import BuildExtension, _get_cuda_arch_flags
 
     class Build(BuildExtension):
         def finalize_options(self) -> None:
@@ -203,6 +203,11 @@ def build_arguments() -> dict[str, Any]:
             if gemms := [s for s in ext.sources if s.startswith(GEMM_FOLDER)]:
                 ext.sources = [s for s in ext.sources if s not in gemms]
                 ext.extra_objects = self.compile_gemms(ext, gemms)
+            if any(source.endswith(".cu") for source in ext.sources):
+                # torch adds no targets itself if a flag has "arch" in it, as a folder's name may.
+                flags: Any = ext.extra_compile_args
+                nvcc = [*flags["nvcc"], *_get_cuda_arch_flags()]
+                ext.extra_compile_args = flags | {"nvcc": nvcc}
             if os.environ.get("FUSEWISE_UNITY") != "0":
                 ext.sources = unified(ext.sources, ROOT / "build" / "unity")
             super().build_extension(ext)

@@ -26,8 +26,10 @@ struct ForkedNorm : torch::autograd::Function<ForkedNorm> {
   static variable_list forward(AutogradContext* ctx, at::TensorList tensors, const Call& call) {
     ctx->set_materialize_grads(false);
     ctx->save_for_backward(tensors.vec());
-    ctx->saved_data["call"] =
-        as_list({call.norm, call.places, call.parameters, as_list(call.options)});
+    // Compiled autograd takes no list of lists.
+    ctx->saved_data["call"] = as_list({call.norm, call.parameters});
+    ctx->saved_data["places"] = call.places;
+    ctx->saved_data["options"] = as_list(call.options);
     Stack stack = norm_arguments(tensors, call.places, call.parameters, call.options);
     op_named(call.norm).callBoxed(stack);
     // As no view, which autograd would refuse to use once x has changed in place.
@@ -42,13 +44,14 @@ struct ForkedNorm : torch::autograd::Function<ForkedNorm> {
       return found;
     }
     const c10::ArrayRef<c10::IValue> call = ctx->saved_data["call"].toListRef();
-    const std::vector<int64_t> places = call[1].toIntVector();
+    const std::vector<int64_t> places = ctx->saved_data["places"].toIntVector();
     const auto place_of = [&](size_t i) { return i == 0 ? 0 : 1 + places[i - 1]; };
     int64_t wanted = 0;
     for (size_t i = 0; i < tensors.size(); ++i) {
       wanted |= int64_t{ctx->needs_input_grad(i)} << place_of(i);
     }
-    Stack stack = norm_arguments(tensors, places, call[2].toInt(), call[3].toListRef());
+    Stack stack =
+        norm_arguments(tensors, places, call[1].toInt(), ctx->saved_data["options"].toListRef());
     stack.insert(stack.begin(), {grads[0], or_none(grads[1])});
     stack.back() = wanted;  // In place of out_dtype.
     op_named("_" + call[0].toStringRef() + "_backward").callBoxed(stack);

@@ -54,12 +54,9 @@ class Gate {
                                                const Tensor& second, bool wants_x,
                                                bool wants_second) const {
     Stack stack = arguments(x, second);
-    // The last option, round_steps, has a backward op of its own.
-    const bool rounds = stack.back().toBool();
-    if (!rounds) stack.pop_back();
     stack.insert(stack.begin(), grad);
     stack.emplace_back(int64_t{wants_x} | int64_t{wants_second} << 1);
-    (rounds ? handles().rounding_backward : handles().backward).callBoxed(stack);
+    handles().backward.callBoxed(stack);
     return {wants_x ? stack[0].toTensor() : Tensor(),
             wants_second ? stack[1].toTensor() : Tensor()};
   }
@@ -68,11 +65,10 @@ class Gate {
   struct Handles {
     explicit Handles(const std::string& name)
         : forward(dynamic_cast<const ops::MapOp&>(ops::registered_op(name))),
-          backward(op_named("_" + name + "_backward")),
-          rounding_backward(op_named("_" + name + "_round_steps_backward")) {}
+          backward(op_named("_" + name + "_backward")) {}
 
     const ops::MapOp& forward;
-    c10::OperatorHandle backward, rounding_backward;
+    c10::OperatorHandle backward;
   };
 
   [[nodiscard]] const Handles& handles() const {

@@ -44,3 +44,5 @@ else:
 _other_devices.register()
 _vmap.register()
 _after_import("torch.distributed.tensor", run="fusewise._integrations.dtensor")
+_after_import("torch.utils.flop_counter", run="fusewise._integrations.flops")
+_after_import("torch._inductor.config", run="fusewise._integrations.compile_cache")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _REBUILD = (
+    "pip install --no-deps nvidia-cutlass==4.2.0.0 && "
     "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation SOURCE "
     "(SOURCE is fusewise's folder, sdist or git URL)"
 )

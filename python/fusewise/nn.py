@@ -290,7 +290,7 @@ class RMSNorm(_WithOptions):
         """The norm of x; or, with `residual`, `fusewise.add_rms_norm`'s pair of norm and sum."""
         operands = (x, residual, self.weight, self.size, self._options())
         if isinstance(x, torch.fx.Proxy):
-            looks_at_x = self.eps is None or isinstance(self.size, Sequence)
+            looks_at_x = self.eps is None or self.weight is None or isinstance(self.size, Sequence)
             if looks_at_x or _may_be_none(residual):
                 return _norm_as_leaf(*operands)
         return _norm(*operands)
@@ -310,6 +310,9 @@ def _norm(
         dtype = torch.promote_types(promoted(x, residual), torch.float32)
         options = {**options, "eps": torch.finfo(dtype).eps}
     if not isinstance(size, Sequence):
+        if weight is None:  # Otherwise the op finds a misfit.
+            like_sum = x if residual is None else torch.broadcast_tensors(x, residual)[0]
+            _first_normalised("RMSNorm", like_sum, [size])
         if residual is None:
             return ops.rms_norm(x, weight, **options)
         return ops.add_rms_norm(x, residual, weight, **options)

@@ -123,6 +123,19 @@ def test_onnx_export(family, tmp_path):
     assert_close(torch.from_numpy(found), model(ids).detach())
 
 
+def test_onnx_export_keeps_the_nodes_for_norms_and_activations():
+    pytest.importorskip("onnxscript")
+    model = nn.Sequential(nn.LayerNorm(HIDDEN), nn.Linear(HIDDEN, HIDDEN), nn.GELU()).eval()
+    found, expected = (
+        [
+            node.op_type
+            for node in torch.onnx.export(m, (randn(2, HIDDEN),), verbose=False).model.graph
+        ]
+        for m in (patched_copy(model), model)
+    )
+    assert found == expected and "LayerNormalization" in found
+
+
 def test_an_input_that_the_op_refuses_goes_to_the_original():
     x = torch.complex(randn(4), randn(4, seed=1))
     assert torch.equal(patched_copy(nn.Sequential(nn.SiLU()))(x), F.silu(x))

@@ -56,43 +56,15 @@ def test_the_import_hook_is_gone_once_it_has_fired():
     import torch.distributed.tensor
     print(hooks())
     """
-    assert in_new_process(code) == ["1", "0"]
+    assert in_new_process(code) == ["3", "2"]
 
 
-def test_a_torch_without_our_private_names_costs_only_the_features_that_need_them():
+def test_the_compile_cache_knows_the_release():
     code = """
-    import pytest, torch, torch.nn.functional as F
-    from torch.nn.modules import module as every_module
-
-    del torch._C._dispatch_key_parse, torch._C._functorch.current_level
-    # torch itself needs these, so they are gone only while fusewise is imported.
-    hidden = [
-        (owner, name, getattr(owner, name))
-        for owner, name in [
-            (torch._C, "_are_functorch_transforms_active"),
-            (torch._C, "DispatchKeySet"),
-            (every_module, "_global_forward_hooks"),
-            ]
-    ]
-    for owner, name, _ in hidden:
-        delattr(owner, name)
-    import fusewise
-    for owner, name, value in hidden:
-        setattr(owner, name, value)
-
-    mlp, x = fusewise.nn.GatedMLP(4, 8), torch.randn(3, 4)
-    expected = mlp.down_proj(F.silu(mlp.gate_proj(x)) * mlp.up_proj(x))
-    torch.testing.assert_close(mlp(x), expected)
-    weight = mlp.up_proj.weight
-    gradients = [torch.autograd.grad(y.sum(), weight) for y in (mlp(x), expected)]
-    torch.testing.assert_close(*gradients)
-    with pytest.raises(NotImplementedError, match="cannot support vmap"):
-        torch.vmap(fusewise.silu)(x)
-    with pytest.raises(NotImplementedError, match="cannot support unfused"), fusewise.unfused():
-        pass
-    print(fusewise.silu(x.requires_grad_()).grad_fn.name())
+    import fusewise, torch._inductor.config
+    print(torch._inductor.config.save_config_portable()["unsafe_marked_cacheable_functions"])
     """
-    assert in_new_process(code) == ["fusewise::silu_backward"]
+    assert in_new_process(code) == ["{'fusewise':", f"'{fusewise.__version__}'}}"]
 
 
 def test_version():

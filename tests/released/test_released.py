@@ -46,8 +46,8 @@ def test_there_is_a_release():
 def test_interface(release, kind):
     current = by_name(kind())
     for name, line in by_name((release / f"{kind.__name__}.txt").read_text().splitlines()).items():
-        assert name in current
-        assert without_additions(current[name], line) == line
+        if not name.startswith("fusewise::_"):
+            assert without_additions(current[name], line) == line
 
 
 @each_release

@@ -73,21 +73,16 @@ class GradientPasses {
   const Tensors& gradients_;
 };
 
-Declaration map_backward_declaration(const Declaration& forward, bool with_round_steps) {
+Declaration map_backward_declaration(const Declaration& forward) {
   std::vector<OperandInfo> inputs = forward.inputs;
   for (int r = 0; r < int(forward.results.size()); ++r) inputs.push_back(gradient_of(r));
-  const std::string& options = forward.options;
-  const size_t end = with_round_steps ? options.size() : options.find(kRoundSteps);
-  Declaration backward =
-      backward_declaration(forward, std::move(inputs), options.substr(0, end), forward.inputs);
-  if (with_round_steps) backward.name = "_" + forward.name + "_round_steps_backward";
-  return backward;
+  return backward_declaration(forward, std::move(inputs), forward.options, forward.inputs);
 }
 
 class MapBackward final : public Op {
  public:
-  MapBackward(const MapOp& forward, bool with_round_steps)
-      : Op(map_backward_declaration(forward.declaration(), with_round_steps)), forward_(forward) {}
+  explicit MapBackward(const MapOp& forward)
+      : Op(map_backward_declaration(forward.declaration())), forward_(forward) {}
 
   [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const override {
     const Call original = forward_call(call);
@@ -126,8 +121,8 @@ class MapBackward final : public Op {
 
 }  // namespace
 
-std::unique_ptr<Op> make_map_backward(const MapOp& forward, bool with_round_steps) {
-  return std::make_unique<MapBackward>(forward, with_round_steps);
+std::unique_ptr<Op> make_map_backward(const MapOp& forward) {
+  return std::make_unique<MapBackward>(forward);
 }
 
 }  // namespace fusewise::ops

@@ -36,14 +36,9 @@ MapOp::MapOp(Declaration declaration, Family family, Settings preset, std::strin
       family_(family),
       parser_(*this, preset, parameter),
       out_dtype_(position_of("out_dtype")),
-      round_steps_(position_of("round_steps")),
-      backward_(make_map_backward(*this, false)),
-      round_steps_backward_(round_steps_ < 0 ? nullptr : make_map_backward(*this, true)) {}
+      backward_(make_map_backward(*this)) {}
 
-std::vector<Op*> MapOp::backward_ops() {
-  if (!round_steps_backward_) return {backward_.get()};
-  return {backward_.get(), round_steps_backward_.get()};
-}
+std::vector<Op*> MapOp::backward_ops() { return {backward_.get()}; }
 
 ScalarType MapOp::usual_dtype(const Call& call) const { return promoted_dtype(call); }
 
@@ -92,10 +87,7 @@ Tensors MapOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
   }
   if (output_mask == 0) return found;
 
-  const bool rounds = call.option(round_steps_, false);
-  const Args others = rounds || round_steps_ < 0 ? call.args : call.args.slice(0, round_steps_);
-  Tensors computed = (rounds ? round_steps_backward_ : backward_)
-                         ->dispatch(backward_arguments(grads, others, output_mask));
+  Tensors computed = backward_->dispatch(backward_arguments(grads, call.args, output_mask));
   for (int i = 0; i < inputs(); ++i) {
     if (has_bit(output_mask, i)) found[i] = std::move(computed[i]);
   }

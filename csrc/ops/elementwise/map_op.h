@@ -40,16 +40,11 @@ class MapOp : public PublicOp {
   Family family_;
   MapParser parser_;
   int out_dtype_;
-  int round_steps_;  // The last option, if the op has it.
   std::unique_ptr<Op> backward_;
-  std::unique_ptr<Op> round_steps_backward_;
 };
 
 // `_NAME_backward(incoming gradients, NAME's arguments, wanted)`, a gradient for each input.
-// Its schema is released and lacks `round_steps`; `_NAME_round_steps_backward` has that too.
-std::unique_ptr<Op> make_map_backward(const MapOp& forward, bool with_round_steps);
-
-constexpr std::string_view kRoundSteps = ", bool round_steps=False";
+std::unique_ptr<Op> make_map_backward(const MapOp& forward);
 
 // From ATen ops; the gradients that are not wanted are undefined. `backward` calls the backward op.
 Tensors decompose_gradients(const MapCall& map, const Call& backward);

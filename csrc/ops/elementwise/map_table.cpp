@@ -30,7 +30,7 @@ void add_map_op(Ops& ops, Family family, const MapOpEntry& entry) {
                           .has_out = true,
                           .has_gate = family == Family::Gated,
                           .overload = entry.overload};
-  if (entry.has_round_steps) declaration.options += kRoundSteps;
+  if (entry.has_round_steps) declaration.options += ", bool round_steps=False";
   ops.push_back(
       std::make_unique<MapOp>(std::move(declaration), family, entry.preset, entry.parameter));
 }

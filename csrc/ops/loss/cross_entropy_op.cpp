@@ -99,15 +99,14 @@ class TensorLoss {
         z_(math::capped<TensorMath>(TensorValue(logits_), loss.options).tensor({})),
         is_target_(column_indices(z_).eq(loss.target.unsqueeze(-1))),
         per_class_(z_.new_full({}, z_.sym_size(-1)).reciprocal()),
-        log_sum_(z_.logsumexp(-1, /*keepdim=*/true)) {}
+        top_(z_.detach().logsumexp(-1, /*keepdim=*/true)),
+        log_sum_(z_.sub(top_).logsumexp(-1, /*keepdim=*/true)) {}
 
   [[nodiscard]] Tensors forward() const {
     const TensorValue of_target(at::where(is_target_, z_, 0).sum(-1, /*keepdim=*/true));
     const TensorValue total(z_.sum(-1, /*keepdim=*/true));
     const Tensor losses = masked(softmax().loss(of_target, total, per_class_, loss_.options));
-    const Tensor log_sum = log_sum_.detach().squeeze(-1);
-    return {losses.squeeze(-1),
-            at::stack({log_sum, log_sum.new_zeros_symint(log_sum.sym_sizes())}, -1)};
+    return {losses.squeeze(-1), at::stack({top_.squeeze(-1), log_sum_.detach().squeeze(-1)}, -1)};
   }
 
   [[nodiscard]] Tensor backward(const Tensor& grad) const {
@@ -120,7 +119,7 @@ class TensorLoss {
 
  private:
   [[nodiscard]] math::Softmax<TensorValue> softmax() const {
-    return {TensorValue(0.0), TensorValue(log_sum_)};
+    return {TensorValue(top_), TensorValue(log_sum_)};
   }
 
   [[nodiscard]] Tensor masked(const TensorValue& rows) const {
@@ -134,6 +133,7 @@ class TensorLoss {
   Tensor z_;
   Tensor is_target_;
   TensorValue per_class_;
+  Tensor top_;  // Near enough to the largest z for log_sum_ to keep its digits.
   Tensor log_sum_;
 };
 

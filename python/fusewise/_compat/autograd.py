@@ -5,14 +5,12 @@ from typing import Any
 
 import torch
 
-from .lookup import find
-
-top_saved_tensors_hooks = find("_C._autograd._top_saved_tensors_default_hooks")
+top_saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def may_hook_saved_tensors() -> bool:
-    """False only if it is known that no hook, such as a checkpoint's, sees what is saved now."""
-    return top_saved_tensors_hooks is None or top_saved_tensors_hooks(False) is not None
+    """Whether a hook, such as a checkpoint's, sees what is saved now."""
+    return top_saved_tensors_hooks(False) is not None
 
 
 def checkpoint_of(pack_hook: Any) -> tuple[Any, bool] | None:
@@ -27,6 +25,6 @@ def checkpoint_of(pack_hook: Any) -> tuple[Any, bool] | None:
 
 
 def release_saved_tensors(ctx: Any) -> None:
-    """Now, and not when this backward returns, unless the graph is retained or torch cannot."""
-    if not torch.compiler.is_compiling() and hasattr(ctx, "maybe_clear_saved_tensors"):
+    """Now, and not when this backward returns, unless the graph is retained."""
+    if not torch.compiler.is_compiling():
         ctx.maybe_clear_saved_tensors()

@@ -15,13 +15,12 @@ REPLICATE = "_replicate_for_data_parallel"
 # What runs between a call of a module and its forward.
 CALL_METHODS = {"__call__": nn.Module._wrapped_call_impl, "_call_impl": nn.Module._call_impl}
 
-_SEES_HOOKS = all(hasattr(every_module, hooks) for hooks in GLOBAL_HOOKS)
 _NOTHING: dict[str, Any] = {}
 
 
 def may_have_hooks(module: nn.Module) -> bool:
-    """False only if the module is known to have none, of its own or global."""
-    return not _SEES_HOOKS or bool(
+    """Of its own or global."""
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

@@ -1,13 +1,10 @@
 """Schemas, the dispatcher and autocast."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-
-from .lookup import find, need
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload as OpOverload
@@ -28,14 +25,13 @@ def keyword_schema(op: OpOverload) -> str:
 
 
 def wrap_packet(name: str, wrap: Callable[[Function], Function]) -> None:
-    """Puts `wrap(f)` in place of the function f that `torch.ops.fusewise.NAME` calls, if it can."""
+    """Puts `wrap(f)` in place of the function f that `torch.ops.fusewise.NAME` calls."""
     packet = getattr(torch.ops.fusewise, name)
-    with contextlib.suppress(AttributeError):
-        function = wrap(packet._op)
-        function.__module__ = packet._op.__module__
-        # TorchScript knows an op by the identity of this function.
-        torch.jit._builtins._register_builtin(function, f"fusewise::{name}")
-        packet._op = function
+    function = wrap(packet._op)
+    function.__module__ = packet._op.__module__
+    # TorchScript knows an op by the identity of this function.
+    torch.jit._builtins._register_builtin(function, f"fusewise::{name}")
+    packet._op = function
 
 
 # A mark that a thread passes on to the threads that run its backward. Those get only torch's own
@@ -44,25 +40,23 @@ def wrap_packet(name: str, wrap: Callable[[Function], Function]) -> None:
 
 @functools.cache
 def _mark() -> Any:
-    return need("_C._dispatch_key_parse", "unfused()")("TESTING_ONLY_GenericWrapper")
+    return torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
 
 
 def is_thread_marked() -> bool:
-    return need("_C._dispatch_tls_is_dispatch_key_excluded", "unfused()")(_mark())
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(_mark())
 
 
 def mark_thread(on: bool) -> None:
-    need("_C._dispatch_tls_set_dispatch_key_excluded", "unfused()")(_mark(), on)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(_mark(), on)
 
 
 # `(bias, a, b)`, through cuBLASLt's epilogue. On the CPU, its GELU would be the exact one.
-_addmm_activation = find("_addmm_activation")
-addmm_tanh_gelu = _addmm_activation and functools.partial(_addmm_activation, use_gelu=True)
+addmm_tanh_gelu = functools.partial(torch._addmm_activation, use_gelu=True)
 
 # False only if autocast is off for every device. Asking for one device takes several times as long.
-may_autocast = find("_C._is_any_autocast_enabled") or (lambda: True)
+may_autocast = torch._C._is_any_autocast_enabled
 
 
 def has_cuda_autocast_rule(op: str) -> bool:
-    ask = need("_C._dispatch_has_kernel_for_dispatch_key", "patch")
-    return ask(f"aten::{op}", "AutocastCUDA")
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{op}", "AutocastCUDA")

@@ -1,6 +1,7 @@
 """Transforms, compilers and function modes."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,20 +10,18 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from .lookup import find, need
-
-_SEES_TRANSFORMS = find("_C._are_functorch_transforms_active") is not None and hasattr(
-    forward_ad, "_current_level"
-)
-
 
 def may_be_transformed() -> bool:
-    """False only if neither `torch.func` nor forward-mode AD is known to be at work."""
-    return (
-        not _SEES_TRANSFORMS
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    """Whether `torch.func` or forward-mode AD is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """By `vmap` at any level, or by `is_grads_batched`."""
+    functorch = torch._C._functorch
+    while functorch.is_gradtrackingtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return functorch.is_batchedtensor(tensor) or functorch.is_legacy_batchedtensor(tensor)
 
 
 def without_compile(function: Any) -> Any:
@@ -33,6 +32,16 @@ def without_compile(function: Any) -> Any:
 def is_exporting() -> bool:
     # In torch 2.11, is_exporting() is true under torch.compile too; the flag behind it is right.
     return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def exports_to_onnx() -> bool:
+    is_loaded = not torch.compiler.is_dynamo_compiling() and "torch.onnx" in sys.modules
+    return is_loaded and torch.onnx.is_in_onnx_export()
+
+
+def exports_our_ops() -> bool:
+    """ONNX has nodes for PyTorch's norms and activations, and would get only our formulas."""
+    return is_exporting() and not exports_to_onnx()
 
 
 def as_constant(function: Callable[[], bool]) -> Callable[[], bool]:
@@ -64,16 +73,16 @@ class VmapLevel:
     """The level of `torch.vmap` for which a batching rule is running."""
 
     def __init__(self) -> None:
-        self._level = need("_C._functorch.current_level", "vmap")()
+        self._level = torch._C._functorch.current_level()
 
     def unwrap(self, tensor: Tensor) -> tuple[Tensor, int | None]:
         """The whole batch and its dimension, or None if this level does not map over the tensor."""
-        return need("_C._functorch._unwrap_batched", "vmap")(tensor, self._level)
+        return torch._C._functorch._unwrap_batched(tensor, self._level)
 
     def wrap(self, batch: Tensor) -> Tensor:
         """One sample of a batch along the first dimension."""
-        return need("_C._functorch._add_batch_dim", "vmap")(batch, 0, self._level)
+        return torch._C._functorch._add_batch_dim(batch, 0, self._level)
 
     def suspended(self) -> contextlib.AbstractContextManager[None]:
-        key = need("_C.DispatchKey.FuncTorchBatched", "vmap")
-        return need("_C._ExcludeDispatchKeyGuard", "vmap")(need("_C.DispatchKeySet", "vmap")(key))
+        key = torch._C.DispatchKey.FuncTorchBatched
+        return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))

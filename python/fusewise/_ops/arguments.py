@@ -20,6 +20,11 @@ def check_constant(function: str, key: str, value: Any) -> None:
         )
 
 
+def as_number(option: Any) -> Any:
+    """The value of a tensor or a NumPy scalar, which may have changed by the time of backward."""
+    return option.item() if hasattr(option, "item") else option
+
+
 def check_kinds(op: str, operands: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
     """That the `operands` are dense tensors, and that no other argument needs a gradient."""
     for key, value in arguments.items():

@@ -1,7 +1,6 @@
 """The Python functions, one for each reference formula."""
 
 import functools
-import sys
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import reference
 from .._compat.ops import Function, wrap_packet
+from .._compat.tracing import exports_to_onnx
 from ..reference._common import promoted
 from .arguments import check_kinds, without_numpy
 from .declarations import DECLARATIONS
@@ -28,7 +28,7 @@ def _general(name: str, op: Function) -> Function:
     takes_numbers = "Scalar" in getattr(torch.ops.fusewise, name).overloads()
 
     def call(*args: Any, **keywords: Any) -> Any:
-        if not is_dynamo_compiling() and _exports_to_onnx():
+        if exports_to_onnx():
             return formula(*args, **keywords)
         check_kinds(name, operands, dict(zip(parameters, args, strict=False)) | keywords)
         if takes_numbers:
@@ -38,10 +38,6 @@ def _general(name: str, op: Function) -> Function:
 
     call.__doc__ = op.__doc__
     return call
-
-
-def _exports_to_onnx() -> bool:
-    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
 
 
 def _routes(name: str) -> tuple[Function, Function, Function, Function]:

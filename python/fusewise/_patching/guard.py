@@ -11,7 +11,7 @@ from torch import nn
 from .._compat.tracing import (
     as_constant,
     count_function_modes,
-    is_exporting,
+    exports_our_ops,
     only_sets_default_device,
 )
 from .emit import Namespace
@@ -31,7 +31,7 @@ def guard_of(facts: Facts, parameter: str, has_default_device: bool) -> Guard:
         modes = term(only_sets_default_device)
     else:
         # The modes of export only record.
-        parts = term(count_function_modes), term(is_exporting)
+        parts = term(count_function_modes), term(exports_our_ops)
         modes = Term("modes", parts, "not {0} or {1}", parts)
     # Dynamo could not trace these, and takes it that code stays as it is.
     code_is_same = as_constant(_conjunction(facts.of_code.values(), ""))

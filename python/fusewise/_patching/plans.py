@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from .._compat.tracing import count_function_modes, is_exporting, only_sets_default_device
+from .._compat.tracing import count_function_modes, exports_our_ops, only_sets_default_device
 from .._recomputation import as_in_forward
 from . import libraries
 from .read.facts import STATE
@@ -88,7 +88,7 @@ class Plans:
             return _NO_PLAN
         known = state.plans.get(self._number, [])
         is_intercepted = count_function_modes() and not only_sets_default_device()
-        if len(known) >= _MOST_PLANS or (is_intercepted and not is_exporting()):
+        if len(known) >= _MOST_PLANS or (is_intercepted and not exports_our_ops()):
             return as_in_forward(module, _NO_PLAN)
         plan = self.plan_for(module)
         # One that fuses less may go on holding when what spoilt it has gone.

@@ -10,6 +10,7 @@ from .._extension import build_info, gate_in_backward, gate_in_forward
 from .._ops import functions as ops
 from .._ops.registry import define_private
 from .gate import SCHEMA_OF_OPTIONS, gate_backward
+from .plain_autograd import distinct
 
 _HAS_KERNELS = build_info()["cutlass"] is not None
 
@@ -69,7 +70,7 @@ def compiled_gated_mlp(
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     weights = [gate_weight] if up_weight is None else [gate_weight, up_weight]
     if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *weights)):
-        y = _GatedMlp.apply(rows, gate_weight, up_weight, down, options)
+        y = _GatedMlp.apply(*distinct(rows, gate_weight, up_weight, down), options)
     else:
         y = F.linear(gated_projections(rows, weights, False, **options)[0], down)
     return y.view(*x.shape[:-1], y.shape[-1])

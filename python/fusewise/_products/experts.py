@@ -9,14 +9,15 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from .._compat.autograd import release_saved_tensors
+from .._compat.tracing import is_batched
 from .._ops import functions as ops
 from .._options import GateOptions
 from ..reference._common import wide
 from .autocast import autocast
 from .checks import Checks
-from .gate import check_gate_options, gate_backward
+from .gate import checked_gate_options, gate_backward
 from .grouped import grouped_product
-from .plain_autograd import differentiable_gradients, runs_separately
+from .plain_autograd import differentiable_gradients, distinct, needs_formula, runs_separately
 
 _sort_by_expert = torch.ops.fusewise._sort_by_expert.default
 _gather_add = torch.ops.fusewise._gather_add.default
@@ -40,7 +41,7 @@ def gated_experts(
     The biases are [E, 2I] and [E, H]. An index outside [0, E) adds nothing. Autocast acts as on
     `F.linear`.
     """
-    check_gate_options("gated_experts", gate_options, without=("dim", "out_dtype"))
+    gate_options = checked_gate_options("gated_experts", gate_options, without=("dim", "out_dtype"))
     check = Checks("gated_experts")
     check.tensors(
         {"x": x, "indices": indices, "weights": weights, "gate_up": gate_up, "down": down},
@@ -61,13 +62,13 @@ def gated_experts(
 
     tensors = (x, indices, weights, gate_up, down, gate_up_bias, down_bias)
     if runs_separately(*tensors) or indices.shape[1] > MOST_CHOSEN:
-        return _every_expert(*tensors, options=gate_options)
+        return _in_steps(*tensors, options=gate_options)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        return GatedExperts.apply(*tensors, gate_options)
+        return GatedExperts.apply(*distinct(*tensors), gate_options)
     return _forward(*tensors, gate_options)[0]
 
 
-def _every_expert(
+def _in_steps(
     x: Tensor,
     indices: Tensor,
     weights: Tensor,
@@ -78,17 +79,37 @@ def _every_expert(
     *,
     options: GateOptions,
 ) -> Tensor:
-    """Runs every expert on every token, and masks. No shape depends on the routing."""
-    total = torch.zeros_like(wide(x))
-    for e in range(down.shape[0]):
+    """Of differentiable ops. If no shape may depend on the routing, each expert gets all rows."""
+    count, total = down.shape[0], torch.zeros_like(wide(x))
+    # Indexing would make a whole gradient for each expert.
+    parts = (gate_up, gate_up_bias, down, down_bias)
+    experts = zip(*([None] * count if t is None else t.unbind() for t in parts), strict=True)
+
+    def run(rows: Tensor, expert: Any) -> Tensor:
+        return F.linear(ops.gated_act(F.linear(rows, *expert[:2]), **options), *expert[2:])
+
+    if count > 0 and _can_be_read(indices):
+        pairs = ((indices >= 0) & (indices < count)).flatten().nonzero().squeeze(1)
+        chosen, order = indices.flatten()[pairs].sort(stable=True)
+        pairs = pairs[order]
+        tokens = pairs // indices.shape[1]
+        runs = x[tokens].split(chosen.bincount(minlength=count).tolist())
+        terms = wide(torch.cat(list(map(run, runs, experts))))
+        terms = terms * weights.flatten()[pairs, None].to(total.dtype)
+        return total.index_put((tokens,), terms, accumulate=True).to(x.dtype)
+    for e, expert in enumerate(experts):
         hits = indices == e
         chosen = hits.any(-1, keepdim=True)
-        biases = [None if bias is None else bias[e] for bias in (gate_up_bias, down_bias)]
-        packed = F.linear(torch.where(chosen, x, 0), gate_up[e], biases[0])
-        y = F.linear(ops.gated_act(packed, **options), down[e], biases[1])
         share = torch.where(hits, weights, 0).to(total.dtype).sum(-1, keepdim=True)
-        total = total + torch.where(chosen, y, 0) * share
+        total = total + torch.where(chosen, run(torch.where(chosen, x, 0), expert), 0) * share
     return total.to(x.dtype)
+
+
+def _can_be_read(indices: Tensor) -> bool:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(indices) is not Tensor:
+        return False
+    is_captured = indices.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not (is_captured or indices.is_meta or is_batched(indices))
 
 
 def _forward(
@@ -105,7 +126,8 @@ def _forward(
     ends, places, pairs, tokens = _sort_by_expert(indices, down.shape[0])
     packed = grouped_product(x.index_select(0, tokens), gate_up.mT, ends)
     if gate_up_bias is not None:
-        packed += _gather_add(gate_up_bias, indices.flatten()[pairs, None])
+        # Not in place: a selective checkpoint may have kept the product.
+        packed = packed + _gather_add(gate_up_bias, indices.flatten()[pairs, None])
     rows = grouped_product(ops.gated_act(packed, **options), down.mT, ends)
     y = _gather_add(rows, places, weights)
     if down_bias is not None:
@@ -139,8 +161,8 @@ class GatedExperts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, packed, ends, places, pairs, tokens = ctx.saved_tensors
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            formula = functools.partial(_every_expert, options=ctx.options)
+        if needs_formula(grad):
+            formula = functools.partial(_in_steps, options=ctx.options)
             return tuple(differentiable_gradients(formula, inputs, ctx.needs_input_grad, grad))
         release_saved_tensors(ctx)
         x, indices, weights, gate_up, down, _, down_bias = inputs

@@ -12,7 +12,7 @@ from .._extension import gated_linear_node
 from .._ops import functions as ops
 from .._options import GateOptions
 from .autocast import autocasts
-from .gate import check_gate_options
+from .gate import checked_gate_options
 from .plain_autograd import needs_plain_autograd
 
 
@@ -28,7 +28,7 @@ def gated_linear(
     Backward recomputes the gate's result from x and up instead of saving it. With `up=None`, x is
     packed. `bias` is the linear layer's, and autocast acts as on `F.linear`.
     """
-    check_gate_options("gated_linear", gate_options)
+    gate_options = checked_gate_options("gated_linear", gate_options)
     if isinstance(x, torch.fx.Proxy):
         return F.linear(ops.gated_act(x, up, **gate_options), weight, bias)
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
@@ -41,8 +41,7 @@ def gated_linear(
     if torch.compiler.is_compiling():
         # The compiler would merge a Function's recomputation with the first one, and save that.
         return checkpoint(_composed, x, up, weight, bias, gate_options, use_reentrant=False)
-    options = {name: _as_number(option) for name, option in gate_options.items()}
-    return _through_node(x, up, weight, bias, options)
+    return _through_node(x, up, weight, bias, gate_options)
 
 
 def unchecked_gated_linear(
@@ -64,11 +63,6 @@ def _through_node(
         _explain_misfit(ops.gated_act(x, up, **options), weight, bias)
         raise
     return _composed(x, up, weight, bias, options) if y is None else y
-
-
-def _as_number(option: Any) -> Any:
-    """NumPy's scalars and tensors of one element may stand for numbers."""
-    return option.item() if hasattr(option, "item") else option
 
 
 def _recomputes(x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None) -> bool:

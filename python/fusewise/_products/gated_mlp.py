@@ -12,7 +12,7 @@ from .._options import GateOptions
 from .autocast import autocast, autocasts
 from .checks import Checks
 from .epilogue import compiled_gated_mlp, may_have_epilogue
-from .gate import check_gate_options
+from .gate import checked_gate_options
 from .gated_linear import gated_linear
 from .plain_autograd import runs_separately
 
@@ -29,7 +29,7 @@ def gated_mlp(
     With `up_weight=None`, `gate_weight` is packed. Backward keeps the gate's inputs and not its
     result. Autocast acts as on `F.linear`.
     """
-    check_gate_options("gated_mlp", gate_options, without=("dim",))
+    gate_options = checked_gate_options("gated_mlp", gate_options, without=("dim",))
     if isinstance(x, torch.fx.Proxy):
         return _composed(x, gate_weight, up_weight, down_weight, gate_options)
     _check(x, gate_weight, up_weight, down_weight, gate_options.get("out_dtype"))

@@ -52,7 +52,7 @@ def route_of(
     """
     infers = _is_inference(x, weight, bias)
     is_narrow = x.is_cuda and x.itemsize == 2
-    if infers and act == "gelu_tanh" and is_narrow and x.numel() and addmm_tanh_gelu:
+    if infers and act == "gelu_tanh" and is_narrow and x.numel():
         return _in_cublas
     steps = (for_inference or _in_place) if infers else _in_steps
     if not may_run_in_epilogue(x, weight, bias):
@@ -78,7 +78,6 @@ def _in_place(x: Tensor, weight: Tensor, bias: Tensor, act: Act, beta: float) ->
 
 
 def _in_cublas(x: Tensor, weight: Tensor, bias: Tensor, *_: object) -> Tensor:
-    assert addmm_tanh_gelu is not None
     rows = x.reshape(-1, x.shape[-1])
     return addmm_tanh_gelu(bias, rows, weight.T).view(*x.shape[:-1], len(weight))
 

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._compat.autograd import may_hook_saved_tensors
 from .._ops import functions as ops
-from .._ops.arguments import check_constant
+from .._ops.arguments import as_number, check_constant
 from .._ops.registry import define_private
 from .._options import Reduction
 from .autocast import autocast
 from .checks import Checks
-from .plain_autograd import differentiable_gradients, runs_separately
+from .plain_autograd import differentiable_gradients, distinct, needs_formula, runs_separately
 
 _row_losses = torch.ops.fusewise.cross_entropy.rows
 _write_gradient = torch.ops.fusewise._cross_entropy_backward.out
@@ -44,6 +45,7 @@ def linear_cross_entropy(
     options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "softcap": softcap}
     for name, option in options.items():
         check_constant("linear_cross_entropy", name, option)
+    options = {name: as_number(option) for name, option in options.items()}
     check = Checks("linear_cross_entropy")
     check.tensors({"x": x, "weight": weight, "target": target}, {"bias": bias})
     x, weight, bias = autocast(x, weight, bias)
@@ -63,7 +65,9 @@ def linear_cross_entropy(
     # A loss scale must be known before float16 rounds, and a gradient for each row before the
     # rows are added up. Backward then computes the logits again.
     early = torch.is_grad_enabled() and reduction != "none" and x.dtype != torch.float16
-    loss = LinearCrossEntropy.apply(*inputs, reduction, options, early)
+    # A checkpoint would hold early gradients from its forward pass on.
+    early = early and (torch.compiler.is_compiling() or not may_hook_saved_tensors())
+    loss = LinearCrossEntropy.apply(*distinct(*inputs), reduction, options, early)
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -87,10 +91,17 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def _widens_results(a: Tensor) -> bool:
+    """Whether cuBLAS gives a float32 product of such factors."""
+    if a.dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(a.device) >= (8, 0)
+
+
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total` may be float32 beside 16-bit factors. With `first` it is not read."""
     beta = int(not first)
-    if total.dtype != a.dtype and total.is_cuda:
+    if total.dtype != a.dtype and total.is_cuda and _widens_results(a):
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
@@ -161,6 +172,11 @@ def _mask(wanted: tuple[bool, ...]) -> int:
     return int(wanted[0]) | int(wanted[1]) << 1 | int(wanted[2]) << 2
 
 
+def _unless_idle(grad: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
+    """With no label the gradients are 0, also if the caller has divided by the number of labels."""
+    return torch.where((target != options["ignore_index"]).any(), grad, 0)
+
+
 class LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -192,18 +208,21 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, count = ctx.saved_tensors
         wanted, compiling = ctx.needs_input_grad, torch.compiler.is_compiling()
-        if torch.is_grad_enabled() and not compiling:
+        if needs_formula(grad):
             formula = functools.partial(_separately, reduction=ctx.reduction, **ctx.options)
             return tuple(differentiable_gradients(formula, inputs, wanted, grad))
         if ctx.gradients is None:
             gradients = _chunked(*inputs, grad / count, *ctx.options.values(), _mask(wanted))[1:]
         elif compiling:
-            gradients = [gradient * grad for gradient in ctx.gradients]
+            gradients = [
+                gradient * _unless_idle(grad, inputs[3], ctx.options) for gradient in ctx.gradients
+            ]
         else:
             # In place, since the weight's is most of the memory. A second backward starts afresh.
             gradients, ctx.gradients = ctx.gradients, None
+            scale = _unless_idle(grad, inputs[3], ctx.options)
             for gradient in gradients:
-                ops.mul(gradient, grad, out=gradient)
+                ops.mul(gradient, scale, out=gradient)
         found = [
             gradient if wants else None for gradient, wants in zip(gradients, wanted, strict=False)
         ]
