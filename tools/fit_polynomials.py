@@ -1,4 +1,4 @@
-"""Fit the polynomials of csrc/math/approximate.h and write csrc/math/polynomials.h.
+"""Fit the polynomials of csrc/math/common/approximate.h and write csrc/math/common/polynomials.h.
 
 Run `python tools/fit_polynomials.py` (needs numpy, scipy and clang-format).
 """
@@ -15,7 +15,7 @@ from scipy import special
 Array = NDArray[np.float64]
 Curve = Callable[[Array], Array]
 
-HEADER = Path(__file__).resolve().parent.parent / "csrc" / "math" / "polynomials.h"
+HEADER = Path(__file__).resolve().parent.parent / "csrc" / "math" / "common" / "polynomials.h"
 MILLS_SCALE = 0.375
 
 
@@ -137,7 +137,7 @@ def definition(fit: Fit, precision: str, degree: int) -> str:
 def main() -> None:
     parts = [
         "// Written by tools/fit_polynomials.py. Coefficients run from the constant term up.\n"
-        '#pragma once\n\n#include "math/common.h"\n\nnamespace fusewise::math {\n',
+        '#pragma once\n\n#include "math/common/common.h"\n\nnamespace fusewise::math {\n',
         f"constexpr double kMillsScale = {MILLS_SCALE};\n",
         *(definition(fit, *tier) for fit in FITS for tier in fit.degrees.items()),
         "}  // namespace fusewise::math\n",

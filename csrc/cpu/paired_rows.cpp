@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "math/row_info.h"
+#include "math/rowwise/row_info.h"
 
 namespace fusewise::cpu {
 namespace {

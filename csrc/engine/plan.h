@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "math/options.h"
+#include "math/common/options.h"
 
 namespace fusewise {
 

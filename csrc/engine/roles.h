@@ -36,7 +36,7 @@ enum class Dtypes : uint8_t { Float, FloatOrInt32, Float32, Int64, Any };
 enum class Reads : uint8_t {
   Own,
   Partner,   // Its element in the column that rotary embedding pairs with this one.
-  PairSign,  // No input: which of its pair this column is (math/rotary.h).
+  PairSign,  // No input: which of its pair this column is (math/rowwise/rotary.h).
   Nothing,   // Only its shape and dtype count, which its gradient needs.
 };
 

@@ -16,7 +16,7 @@ struct RotaryPairs {
 
 constexpr int64_t kMostRowGroups = 65535;  // A grid's limit.
 
-// A formula of math/rows.h. Its inputs have the first slots, and its outputs follow them.
+// A formula of math/rowwise/rows.h. Its inputs have the first slots, and its outputs follow them.
 struct RowPlan : Plan {
   RowFormula row_formula = {};
   RowOptions<double> row_options;

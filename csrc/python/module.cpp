@@ -7,9 +7,9 @@
 
 #include "cpu/simd/isa.h"
 #include "dispatch/declaration.h"
-#include "math/table.h"
-#include "nodes/epilogue.h"
-#include "nodes/nodes.h"
+#include "math/elementwise/table.h"
+#include "products/epilogue.h"
+#include "products/products.h"
 #include "python/fast_call.h"
 #include "python/signature.h"
 
@@ -80,55 +80,56 @@ py::dict declarations() {
   return all;
 }
 
-namespace nodes = fusewise::nodes;
+namespace products = fusewise::products;
 
 // These give None for options that are not of the schema's very types.
 
-std::optional<nodes::Gate> parse_gate(nodes::Gate::Kind kind, const py::dict& given) {
-  const char* const op = kind == nodes::Gate::Kind::Biased ? "bias_act" : "gated_act";
+std::optional<products::Gate> parse_gate(products::Gate::Kind kind, const py::dict& given) {
+  const char* const op = kind == products::Gate::Kind::Biased ? "bias_act" : "gated_act";
   auto options = fusewise::python::parse_options(op, given);
   if (!options) return {};
-  return nodes::Gate(kind, *std::move(options));
+  return products::Gate(kind, *std::move(options));
 }
 
-nodes::OptionalTensor gated_linear(const at::Tensor& x, const nodes::OptionalTensor& up,
-                                   const at::Tensor& weight, const nodes::OptionalTensor& bias,
-                                   const py::dict& given) {
-  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+products::OptionalTensor gated_linear(const at::Tensor& x, const products::OptionalTensor& up,
+                                      const at::Tensor& weight,
+                                      const products::OptionalTensor& bias, const py::dict& given) {
+  const auto gate = parse_gate(products::Gate::Kind::Gated, given);
   if (!gate) return {};
   const py::gil_scoped_release others_may_run;
-  return nodes::gated_linear(x, up, weight, bias, *gate);
+  return products::gated_linear(x, up, weight, bias, *gate);
 }
 
-nodes::OptionalTensor gated_mlp(const at::Tensor& x, const std::vector<at::Tensor>& weights,
-                                const at::Tensor& down, const py::dict& given) {
-  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+products::OptionalTensor gated_mlp(const at::Tensor& x, const std::vector<at::Tensor>& weights,
+                                   const at::Tensor& down, const py::dict& given) {
+  const auto gate = parse_gate(products::Gate::Kind::Gated, given);
   if (!gate) return {};
   const py::gil_scoped_release others_may_run;
-  return nodes::gated_mlp(x, weights, down, *gate);
+  return products::gated_mlp(x, weights, down, *gate);
 }
 
-nodes::OptionalTensor linear_act(const at::Tensor& x, const at::Tensor& weight,
-                                 const at::Tensor& bias, const nodes::OptionalTensor& down,
-                                 const nodes::OptionalTensor& down_bias, const py::dict& given) {
-  const auto gate = parse_gate(nodes::Gate::Kind::Biased, given);
+products::OptionalTensor linear_act(const at::Tensor& x, const at::Tensor& weight,
+                                    const at::Tensor& bias, const products::OptionalTensor& down,
+                                    const products::OptionalTensor& down_bias,
+                                    const py::dict& given) {
+  const auto gate = parse_gate(products::Gate::Kind::Biased, given);
   if (!gate) return {};
   const py::gil_scoped_release others_may_run;
-  return nodes::linear_act(x, weight, bias, *gate, down, down_bias);
+  return products::linear_act(x, weight, bias, *gate, down, down_bias);
 }
 
 std::optional<std::vector<at::Tensor>> forked_norm(
     const std::string& norm, const at::Tensor& x,
-    const std::vector<nodes::OptionalTensor>& parameters, const py::dict& given) {
+    const std::vector<products::OptionalTensor>& parameters, const py::dict& given) {
   const auto options = fusewise::python::parse_options(norm, given);
   if (!options) return {};
   const py::gil_scoped_release others_may_run;
-  return nodes::forked_norm(norm, x, parameters, *options);
+  return products::forked_norm(norm, x, parameters, *options);
 }
 
 // These give the arguments and then the product, or nothing if the epilogue is not used.
 
-std::vector<at::Tensor> flattened(const std::optional<nodes::GateResults>& made) {
+std::vector<at::Tensor> flattened(const std::optional<products::GateResults>& made) {
   if (!made) return {};
   std::vector<at::Tensor> tensors = made->arguments;
   if (made->product.defined()) tensors.push_back(made->product);
@@ -137,18 +138,18 @@ std::vector<at::Tensor> flattened(const std::optional<nodes::GateResults>& made)
 
 std::vector<at::Tensor> gate_in_forward(const at::Tensor& x, const std::vector<at::Tensor>& weights,
                                         bool keeps_arguments, const py::dict& given) {
-  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+  const auto gate = parse_gate(products::Gate::Kind::Gated, given);
   if (!gate) return {};
-  return flattened(nodes::gate_in_forward(x, weights, {}, *gate, keeps_arguments));
+  return flattened(products::gate_in_forward(x, weights, {}, *gate, keeps_arguments));
 }
 
 std::vector<at::Tensor> gate_in_backward(const at::Tensor& grad, const at::Tensor& down,
-                                         const at::Tensor& x, const nodes::OptionalTensor& up,
+                                         const at::Tensor& x, const products::OptionalTensor& up,
                                          bool wants_product, const py::dict& given) {
-  const auto gate = parse_gate(nodes::Gate::Kind::Gated, given);
+  const auto gate = parse_gate(products::Gate::Kind::Gated, given);
   if (!gate) return {};
   return flattened(
-      nodes::gate_in_backward(grad, down, x, up.value_or(at::Tensor()), *gate, wants_product));
+      products::gate_in_backward(grad, down, x, up.value_or(at::Tensor()), *gate, wants_product));
 }
 
 }  // namespace
@@ -159,14 +160,14 @@ PYBIND11_MODULE(_C, module) {
   module.def("activations", &activations);
   module.def("fast_call", &fusewise::python::fast_call);
   module.def("signature", &fusewise::python::signature);
-  module.def("linears", torch::wrap_pybind_function_no_gil(nodes::separate_linears));
-  module.def("low_rank_linear", torch::wrap_pybind_function_no_gil(nodes::low_rank_linear));
+  module.def("linears", torch::wrap_pybind_function_no_gil(products::separate_linears));
+  module.def("low_rank_linear", torch::wrap_pybind_function_no_gil(products::low_rank_linear));
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
   module.def("gated_mlp", torch::wrap_pybind_function(gated_mlp));
   module.def("linear_act", torch::wrap_pybind_function(linear_act));
   module.def("gate_in_forward", torch::wrap_pybind_function(gate_in_forward));
   module.def("gate_in_backward", torch::wrap_pybind_function(gate_in_backward));
-  module.def("force_epilogue", &nodes::force_epilogue);
+  module.def("force_epilogue", &products::force_epilogue);
   module.def("forked_norm", torch::wrap_pybind_function(forked_norm));
   module.def("allow_pdl", []([[maybe_unused]] bool allowed) {
 #ifdef FUSEWISE_WITH_CUDA

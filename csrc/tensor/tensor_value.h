@@ -7,8 +7,8 @@
 
 #include <variant>
 
-#include "math/exact.h"
-#include "math/scalar.h"
+#include "math/common/exact.h"
+#include "math/common/scalar.h"
 #include "tensor/plan_builder.h"
 
 namespace fusewise::ops {

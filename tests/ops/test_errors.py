@@ -551,3 +551,10 @@ def test_argument_given_twice(case, module):
     for name in names:
         with pytest.raises(RuntimeError, match=f"{name} is given both by position and by keyword"):
             getattr(module, case.name)(*[X] * len(names), **{name: X})
+
+
+def test_a_named_overload_refuses_an_option_that_needs_a_gradient():
+    x, beta = torch.ones(3), torch.tensor(2.0, requires_grad=True)
+    for call in (lambda op: op(x, beta), lambda op: op(x, beta=beta)):
+        with pytest.raises(RuntimeError, match="swish: beta is a tensor that needs a gradient"):
+            call(torch.ops.fusewise.swish.default)

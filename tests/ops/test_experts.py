@@ -194,3 +194,12 @@ def test_only_chosen_logits_get_a_gradient(module, backend):
     assert not indices.requires_grad
     assert logits.grad.sign().tolist() == [-1, 0, 1, 0]
     assert logits.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("module", [fusewise, fusewise.reference], ids=["op", "reference"])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_nan_spreads_over_its_own_row_of_a_softmax(module, normalize, backend):
+    logits = torch.tensor([[0, 1, 2, 3], [INF, 1, NAN, 3], [0, 1, 2, -NAN]], device=backend)
+    weights, indices = module.softmax_topk(logits, k=2, normalize=normalize)
+    assert weights.isnan().tolist() == [[False] * 2, [True] * 2, [True] * 2]
+    assert indices.tolist() == [[3, 2], [2, 0], [3, 2]]

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/simd/lanes.h"
-#include "math/cross_entropy.h"
+#include "math/loss/cross_entropy.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 

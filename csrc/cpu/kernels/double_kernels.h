@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/kernels.h"
-#include "math/exact.h"
+#include "math/common/exact.h"
 
 namespace fusewise::cpu::baseline {
 

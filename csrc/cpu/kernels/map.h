@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/simd/dense.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/simd/lanes.h"
-#include "math/quantise.h"
+#include "math/quantise/quantise.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 

@@ -5,9 +5,9 @@
 
 #include "cpu/blocks.h"
 #include "cpu/simd/isa.h"
-#include "math/ranking.h"
-#include "math/row_table.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
+#include "math/moe/ranking.h"
+#include "math/rowwise/row_table.h"
 
 namespace fusewise::cpu {
 namespace {
@@ -26,7 +26,8 @@ class Router {
   void forward() const {
     std::vector<S> p;
     std::vector<S> scores;
-    if (plan_.scoring == Scoring::Sigmoid) {
+    const bool is_sigmoid = plan_.scoring == Scoring::Sigmoid;
+    if (is_sigmoid) {
       p.resize(block_.rows * experts_);
       scores.resize(p.size());
       Block sigmoid = block_;
@@ -39,7 +40,10 @@ class Router {
     std::vector<Key> keys(experts_ + plan_.sizes.groups);
     std::vector<int> best(experts_);
     for (int64_t row = 0; row < block_.rows; ++row) {
-      for (int e = 0; e < experts_; ++e) keys[e] = Ranking::key_of(scores[row * experts_ + e]);
+      for (int e = 0; e < experts_; ++e) {
+        const S score = scores[row * experts_ + e];
+        keys[e] = is_sigmoid ? Ranking::key_of(score) : Ranking::key_of_logit(score);
+      }
       choose(keys.data(), best.data());
       for (int j = 0; j < k_; ++j) index(row, j) = best[j];
     }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/simd/columns.h"
-#include "math/row_table.h"
+#include "math/rowwise/row_table.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 

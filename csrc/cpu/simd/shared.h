@@ -25,7 +25,7 @@
 #endif
 
 #include "cpu/block.h"
-#include "math/scalar.h"
+#include "math/common/scalar.h"
 
 #define FUSEWISE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__

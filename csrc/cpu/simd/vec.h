@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/simd/shared.h"
-#include "math/approximate.h"
+#include "math/common/approximate.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 

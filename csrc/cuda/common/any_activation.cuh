@@ -4,7 +4,7 @@
 
 #include "cuda/common/primitives.cuh"
 
-#include "math/table.h"
+#include "math/elementwise/table.h"
 
 namespace fusewise::cuda {
 

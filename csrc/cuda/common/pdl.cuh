@@ -5,7 +5,7 @@
 #include <cstddef>
 
 #include "cuda/common/arguments.h"
-#include "math/inline.h"
+#include "math/common/inline.h"
 
 namespace fusewise::cuda {
 

@@ -4,9 +4,9 @@
 #include "cuda/common/primitives.cuh"
 
 #include "cuda/common/tile.cuh"
-#include "math/approximate.h"
-#include "math/eager_forms.h"
-#include "math/exact.h"
+#include "math/common/approximate.h"
+#include "math/common/exact.h"
+#include "math/elementwise/eager_forms.h"
 
 namespace fusewise::math {
 

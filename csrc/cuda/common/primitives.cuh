@@ -1,4 +1,4 @@
-// float as the value type of math/approximate.h. Include it before any formula.
+// float as the value type of math/common/approximate.h. Include it before any formula.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -6,10 +6,10 @@
 
 #include <cstdint>
 
-#include "math/scalar.h"
+#include "math/common/scalar.h"
 
-#include "math/common.h"
-#include "math/dtype.h"
+#include "math/common/common.h"
+#include "math/common/dtype.h"
 
 namespace fusewise::math {
 

@@ -14,7 +14,7 @@
 
 #include "cuda/common/arguments.h"
 #include "cuda/common/variant.h"
-#include "math/inline.h"
+#include "math/common/inline.h"
 
 namespace fusewise::cuda {
 

@@ -7,7 +7,7 @@
 #include "cuda/common/pdl.cuh"
 #include "cuda/common/reduce.cuh"
 #include "cuda/elementwise/map_kernels.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 
 namespace fusewise::cuda {
 

@@ -6,7 +6,7 @@
 #include "cuda/common/operand_binder.h"
 #include "cuda/elementwise/map_kernels.h"
 #include "cuda/engine.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 
 namespace fusewise::cuda {
 namespace {

@@ -10,7 +10,7 @@
 #include <cstdint>
 
 #include "engine/engine.h"
-#include "math/options.h"
+#include "math/common/options.h"
 
 namespace fusewise::cuda {
 

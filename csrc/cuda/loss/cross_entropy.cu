@@ -7,7 +7,7 @@
 #include "cuda/common/operand_binder.h"
 #include "cuda/common/row_fragment.cuh"
 #include "cuda/engine.h"
-#include "math/cross_entropy.h"
+#include "math/loss/cross_entropy.h"
 
 namespace fusewise::cuda {
 namespace {

@@ -7,9 +7,9 @@
 #include "cuda/common/row_fragment.cuh"
 #include "cuda/common/split.h"
 #include "cuda/engine.h"
-#include "math/formulas.h"
-#include "math/ranking.h"
-#include "math/routing.h"
+#include "math/elementwise/formulas.h"
+#include "math/moe/ranking.h"
+#include "math/moe/routing.h"
 
 namespace fusewise::cuda {
 namespace {
@@ -189,7 +189,8 @@ class Token {
           // A softmax keeps the order of the logits. Adding 0 lets -0 tie with 0.
           S y[2] = {x[0], x[0] + 0};
           if constexpr (!kSoftmax) math::BiasedSigmoid::forward<M>(x, Options<S>{}, y);
-          own_p.at[i] = y[0], own_keys.at[i] = Ranking::key_of(y[1]);
+          own_p.at[i] = y[0];
+          own_keys.at[i] = kSoftmax ? Ranking::key_of_logit(y[1]) : Ranking::key_of(y[1]);
         }
         const uint32_t place = uint32_t(fragment.first() + fragment.column(u)) / kWidth;
         if (fragment.inside(u)) p[place] = own_p, keys[place] = own_keys;

@@ -7,7 +7,7 @@
 
 #include "cuda/common/any_activation.cuh"
 #include "cuda/common/row_fragment.cuh"
-#include "math/quantise.h"
+#include "math/quantise/quantise.h"
 
 namespace fusewise::cuda {
 

@@ -4,7 +4,7 @@
 #include "cuda/common/arguments.h"
 #include "cuda/common/launch.h"
 #include "cuda/tuning.h"
-#include "math/rows.h"
+#include "math/rowwise/rows.h"
 
 namespace fusewise::cuda {
 

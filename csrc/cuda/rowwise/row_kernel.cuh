@@ -1,4 +1,4 @@
-// The kernel that runs a formula of math/rows.h.
+// The kernel that runs a formula of math/rowwise/rows.h.
 #pragma once
 
 #include "cuda/common/precision.cuh"
@@ -8,7 +8,7 @@
 #include "cuda/common/row_fragment.cuh"
 #include "cuda/rowwise/partners.cuh"
 #include "cuda/rowwise/row_config.h"
-#include "math/rows.h"
+#include "math/rowwise/rows.h"
 
 namespace fusewise::cuda {
 

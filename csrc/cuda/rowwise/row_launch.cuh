@@ -4,7 +4,7 @@
 #include "cuda/rowwise/row_kernel.cuh"
 
 #include "cuda/common/operand_binder.h"
-#include "math/row_table.h"
+#include "math/rowwise/row_table.h"
 
 namespace fusewise::cuda {
 

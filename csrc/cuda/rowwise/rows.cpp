@@ -5,7 +5,7 @@
 #include "cuda/common/split.h"
 #include "cuda/engine.h"
 #include "cuda/rowwise/row_config.h"
-#include "math/row_table.h"
+#include "math/rowwise/row_table.h"
 
 namespace fusewise::cuda {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "dispatch/checks.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 #include "tensor/plan_builder.h"
 
 namespace fusewise::ops {

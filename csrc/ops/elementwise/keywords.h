@@ -2,7 +2,7 @@
 #pragma once
 
 #include "dispatch/op.h"
-#include "math/options.h"
+#include "math/common/options.h"
 
 namespace fusewise::ops {
 

@@ -5,7 +5,7 @@
 #include <ATen/ops/stack.h>
 
 #include "dispatch/backward_op.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 #include "ops/elementwise/map_op.h"
 
 namespace fusewise::ops {

@@ -2,7 +2,7 @@
 
 #include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 
 namespace fusewise::ops {
 namespace {

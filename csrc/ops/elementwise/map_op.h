@@ -5,7 +5,7 @@
 
 namespace fusewise::ops {
 
-// What the ops need to know of a formula; see math/formulas.h.
+// What the ops need to know of a formula; see math/elementwise/formulas.h.
 struct FormulaFacts {
   int arity;
   const unsigned* reads;  // kReads

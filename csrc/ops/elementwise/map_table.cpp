@@ -1,6 +1,6 @@
 // The declarations of the elementwise ops.
 #include "dispatch/checks.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 #include "ops/elementwise/map_op.h"
 
 namespace fusewise::ops {

@@ -6,7 +6,7 @@
 
 #include "dispatch/backward_op.h"
 #include "dispatch/checks.h"
-#include "math/cross_entropy.h"
+#include "math/loss/cross_entropy.h"
 #include "tensor/column_indices.h"
 #include "tensor/device_context.h"
 

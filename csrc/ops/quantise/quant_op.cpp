@@ -3,7 +3,7 @@
 #include <map>
 
 #include "dispatch/checks.h"
-#include "math/table.h"
+#include "math/elementwise/table.h"
 #include "tensor/staged_outputs.h"
 
 namespace fusewise::ops {

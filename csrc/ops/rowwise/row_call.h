@@ -1,7 +1,7 @@
-// Runs a formula of math/rows.h on tensors: as a kernel, or as differentiable ATen ops.
+// Runs a formula of math/rowwise/rows.h on tensors: as a kernel, or as differentiable ATen ops.
 #pragma once
 
-#include "math/row_info.h"
+#include "math/rowwise/row_info.h"
 #include "tensor/device_context.h"
 
 namespace fusewise::ops {

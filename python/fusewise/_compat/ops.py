@@ -34,6 +34,11 @@ def wrap_packet(name: str, wrap: Callable[[Function], Function]) -> None:
     packet._op = function
 
 
+def wrap_overload(op: OpOverload, wrap: Callable[[Function], Function]) -> None:
+    """The same for `torch.ops.fusewise.NAME.OVERLOAD`."""
+    op._op = wrap(op._op)
+
+
 # A mark that a thread passes on to the threads that run its backward. Those get only torch's own
 # thread state, so the mark is the exclusion of a dispatch key that no tensor has.
 

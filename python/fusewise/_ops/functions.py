@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import reference
-from .._compat.ops import Function, wrap_packet
+from .._compat.ops import Function, OpOverload, arguments_of, wrap_overload, wrap_packet
 from .._compat.tracing import exports_to_onnx
 from ..reference._common import promoted
-from .arguments import check_kinds, without_numpy
+from .arguments import check_constant, check_kinds, without_numpy
 from .declarations import DECLARATIONS
 from .overloads import functional_and_out, with_fast_call
 from .unfused import is_unfused, run_unfused, switch
@@ -38,6 +38,24 @@ def _general(name: str, op: Function) -> Function:
 
     call.__doc__ = op.__doc__
     return call
+
+
+def _checking(name: str, overload: str, op: Function) -> Function:
+    """For a named overload, which gets all else that it needs from torch's parser."""
+    parameters = [argument.name for argument in arguments_of(_overload(name, overload))]
+    operands = DECLARATIONS[name].operands
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        for key, value in (*zip(parameters, args, strict=False), *keywords.items()):
+            if key not in operands:
+                check_constant(name, key, value)
+        return op(*args, **keywords)
+
+    return call
+
+
+def _overload(name: str, overload: str) -> OpOverload:
+    return getattr(getattr(torch.ops.fusewise, name), overload)
 
 
 def _routes(name: str) -> tuple[Function, Function, Function, Function]:
@@ -105,7 +123,9 @@ def _trace_write(
 
 
 def _function(name: str) -> Function:
-    # This changes the hash of torch.ops.fusewise.NAME, which must not be in a dict or a set yet.
+    # This changes the hashes of the op and its overloads, which must not be in a dict or a set yet.
+    for overload in getattr(torch.ops.fusewise, name).overloads():
+        wrap_overload(_overload(name, overload), functools.partial(_checking, name, overload))
     wrap_packet(name, lambda op: with_fast_call(name, _general(name, op)))
     call = (_with_two_outs if len(DECLARATIONS[name].outs) == 2 else _with_one_out)(name)
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.

@@ -99,10 +99,13 @@ def softmax_topk(
     """The router of Mixtral and Qwen3-MoE, for up to 1,024 experts: (weights, indices).
 
     `weights` are the k largest of softmax(logits), divided by their sum if `normalize`, times
-    `scale`. Dtypes, order, ties and NaN are as in `sigmoid_topk`.
+    `scale`. Dtypes, order and ties are as in `sigmoid_topk`. A NaN ranks first, and makes its row's
+    weights NaN.
     """
     wide_logits = wide(logits)
-    indices = _best(wide_logits.detach(), k).contiguous()
+    # A NaN must come before an infinity too, so this sorts twice.
+    order = _best(wide_logits.detach(), logits.shape[-1])
+    indices = order.gather(-1, _best(logits.isnan().gather(-1, order).float(), k))
     if normalize:
         return wide_logits.gather(-1, indices).softmax(-1) * scale, indices
     return wide_logits.softmax(-1).gather(-1, indices) * scale, indices

@@ -1,0 +1,90 @@
+// What the nodes share.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "products/products.h"
+
+namespace fusewise::products {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+inline c10::OperatorHandle op_named(const std::string& name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("fusewise::" + name).c_str(), "");
+}
+
+// For a `Tensor?` argument.
+inline c10::IValue or_none(const Tensor& tensor) {
+  return tensor.defined() ? c10::IValue(tensor) : c10::IValue();
+}
+
+// A node sees only the tensors that are there. This tells them apart again in backward.
+class Present {
+ public:
+  explicit Present(const std::vector<OptionalTensor>& given) {
+    for (size_t i = 0; i < given.size(); ++i) {
+      if (const OptionalTensor& tensor = given[i]) {
+        tensors_.push_back(*tensor);
+        places_.push_back(int64_t(i));
+      }
+    }
+  }
+
+  [[nodiscard]] at::TensorList tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<int64_t>& places() const { return places_; }
+
+ private:
+  std::vector<Tensor> tensors_;
+  std::vector<int64_t> places_;
+};
+
+// Function::apply would count each element of a bare vector as an argument.
+template <class T>
+struct Constants {
+  const std::vector<T>& values;
+};
+
+inline c10::IValue as_list(const Stack& values) {
+  c10::impl::GenericList list(c10::AnyType::get());
+  for (const c10::IValue& value : values) list.push_back(value);
+  return list;
+}
+
+// All dimensions but the last as one.
+inline Tensor as_rows(const Tensor& tensor) {
+  if (tensor.dim() == 2) return tensor;
+  const c10::SymIntArrayRef sizes = tensor.sym_sizes();
+  return tensor.reshape_symint(
+      {c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()});
+}
+
+// The reverse, with the leading dimensions of `like`. The result counts as no view.
+inline Tensor from_rows(const Tensor& rows, const Tensor& like) {
+  if (like.dim() == 2) return rows;
+  c10::SymDimVector sizes(like.sym_sizes());
+  sizes.back() = rows.sym_size(1);
+  return at::_unsafe_view_symint(rows, sizes);
+}
+
+// As in ATen's linear, what is saved of a strided batch is a copy.
+inline Tensor as_saved(const Tensor& x) { return x.dim() > 2 ? x.contiguous() : x; }
+
+inline bool is_row_major(const Tensor& weight) { return weight.sym_stride(1) == 1; }
+
+// In the weight's layout, or autograd would copy it.
+inline Tensor weight_gradient(const Tensor& grad, const Tensor& rows, bool row_major) {
+  return row_major ? grad.t().mm(rows) : rows.t().mm(grad).t();
+}
+
+// The backward of our `add` sums columns at the speed of memory, which ATen's sum does not.
+inline Tensor bias_gradient(const Tensor& grad) {
+  if (grad.sym_size(0) == 0 || grad.key_set().has(c10::DispatchKey::Python)) return grad.sum(0);
+  static const c10::OperatorHandle kAddBackward = op_named("_add_backward");
+  Stack stack{grad, grad, grad[0], c10::IValue(), /*wanted=*/int64_t{0b10}};
+  kAddBackward.callBoxed(stack);
+  return stack[1].toTensor();
+}
+
+}  // namespace fusewise::products

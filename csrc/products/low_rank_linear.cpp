@@ -1,0 +1,122 @@
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "products/common.h"
+
+namespace fusewise::products {
+namespace {
+
+// `mm` has no alpha.
+Tensor scaled_product(const Tensor& left, const Tensor& right, double scaling) {
+  return left.new_empty({}).addmm(left, right, /*beta=*/0, scaling);
+}
+
+// Records the layer, whose products its caller computes. `source` is the input of a: x or
+// `dropped`. `hidden` is the input of b.
+struct LowRankLinear : torch::autograd::Function<LowRankLinear> {
+  static constexpr bool is_traceable = true;  // By compiled autograd.
+
+  enum Input : uint8_t { kX, kWeight, kA, kB, kDropped, kBias, kCall, kInputs };
+
+  struct Call {
+    double scaling;
+    const Tensor& hidden;
+    const Tensor& result;
+  };
+
+  static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& weight,
+                        const Tensor& a, const Tensor& b, const OptionalTensor& dropped,
+                        const OptionalTensor& bias, const Call& call) {
+    const Tensor& source = dropped ? *dropped : x;
+    const auto only_if = [](bool needed, const Tensor& t) { return needed ? t : Tensor(); };
+    ctx->save_for_backward({only_if(weight.requires_grad(), x), only_if(x.requires_grad(), weight),
+                            only_if(source.requires_grad() || b.requires_grad(), a),
+                            only_if(source.requires_grad() || a.requires_grad(), b),
+                            only_if(a.requires_grad() || b.requires_grad(), source),
+                            only_if(b.requires_grad(), call.hidden)});
+    ctx->saved_data["call"] =
+        as_list({call.scaling, dropped.has_value(), bias.has_value(), is_row_major(weight)});
+    return call.result;
+  }
+
+  static variable_list backward(AutogradContext* ctx, variable_list grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    const Tensor &x = saved[0], &weight = saved[1], &a = saved[2], &b = saved[3];
+    const Tensor &source = saved[4], grad = as_rows(grads[0]);
+    const c10::ArrayRef<c10::IValue> call = ctx->saved_data["call"].toListRef();
+    const double scaling = call[0].toDouble();
+    const bool drops = call[1].toBool(), has_bias = call[2].toBool(), row_major = call[3].toBool();
+    // An absent tensor has no number among the inputs.
+    const auto wants = [&](Input input) {
+      return ctx->needs_input_grad(input == kBias && !drops ? kDropped : input);
+    };
+    const Input source_input = drops ? kDropped : kX;
+    variable_list found(kInputs);
+
+    if (wants(kB)) {
+      // The saved one has no history, which a double backward needs.
+      const Tensor hidden = at::GradMode::is_enabled() ? as_rows(source).mm(a.t()) : saved[5];
+      found[kB] = scaled_product(grad.t(), hidden, scaling);
+    }
+    if (wants(kA) || wants(source_input)) {
+      const Tensor of_hidden = scaled_product(grad, b, scaling);
+      if (wants(kA)) found[kA] = of_hidden.t().mm(as_rows(source));
+      if (wants(source_input)) found[source_input] = of_hidden.mm(a);
+    }
+    if (wants(kWeight)) found[kWeight] = weight_gradient(grad, as_rows(x), row_major);
+    if (has_bias && wants(kBias)) found[kBias] = bias_gradient(grad);
+    if (wants(kX)) {
+      // Backward may run under an autocast that forward did not.
+      found[kX] = drops ? grad.mm(weight) : found[kX].to(grad.scalar_type()).addmm_(grad, weight);
+    }
+    for (const Input input : {kX, kDropped}) {
+      if (found[input].defined()) found[input] = from_rows(found[input], grads[0]);
+    }
+    return found;
+  }
+};
+
+// Such as selective checkpointing, which may replay any op's result but not a write into it.
+bool are_ops_watched() {
+  return c10::impl::dispatch_mode_enabled() ||
+         c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::PreDispatch);
+}
+
+}  // namespace
+
+Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                       const OptionalTensor& dropped_input, const Tensor& a, const Tensor& b,
+                       double scaling) {
+  const Tensor x = as_saved(input);
+  const OptionalTensor dropped = dropped_input ? as_saved(*dropped_input) : OptionalTensor();
+  const bool fills_later = !are_ops_watched();
+  Tensor rows, hidden, result_rows, result;
+  {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    rows = as_rows(x);
+    hidden = (dropped ? as_rows(*dropped) : rows).mm(a.t());
+    if (fills_later) {
+      result_rows = rows.new_empty_symint({rows.sym_size(0), weight.sym_size(0)});
+      result = from_rows(result_rows, x);
+    } else {
+      // A copy, since the caller may change it in place, and a product may have been kept.
+      const Tensor base = at::linear(rows, weight, bias);
+      result = from_rows(base.addmm(hidden, b.t(), /*beta=*/1, scaling), x).clone();
+    }
+  }
+  result = LowRankLinear::apply(x, weight, a, b, dropped, bias,
+                                LowRankLinear::Call{scaling, hidden, result});
+  if (!fills_later) return result;
+
+  // Only now, since a checkpoint stops recomputing once its last node has saved its tensors.
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  if (bias) {
+    // The large product may cancel most of the bias, which must not be rounded before that.
+    at::addmm_out(result_rows, *bias, rows, weight.t()).addmm_(hidden, b.t(), /*beta=*/1, scaling);
+  } else {
+    // The large product comes last, since it reads its addend while it computes.
+    result_rows.addmm_(hidden, b.t(), /*beta=*/0, scaling).addmm_(rows, weight.t());
+  }
+  return result;
+}
+
+}  // namespace fusewise::products
