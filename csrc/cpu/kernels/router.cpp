@@ -199,8 +199,11 @@ class Router {
       }
     }
     if (!sorts) return;
-    std::sort(best, best + found,
-              [&](int a, int b) { return keys[a] != keys[b] ? keys[a] > keys[b] : a < b; });
+    const auto is_better = [&](int a, int b) {
+      return keys[a] != keys[b] ? keys[a] > keys[b] : a < b;
+    };
+    std::nth_element(best, best + k - 1, best + found, is_better);
+    std::sort(best, best + k, is_better);
   }
 
   const RouterPlan& plan_;

@@ -77,6 +77,30 @@ FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes) {
   std::memcpy(to, from, bytes);
 }
 
+FUSEWISE_INLINE __m256i first_lanes(int64_t count) {
+  return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int(count));
+}
+
+FUSEWISE_INLINE Vec load_floats(const char* from, int64_t count) {
+  const auto* floats = reinterpret_cast<const float*>(from);
+  return {_mm256_maskload_ps(floats, first_lanes(count)),
+          _mm256_maskload_ps(floats + kLanes, first_lanes(count - kLanes))};
+}
+
+FUSEWISE_INLINE void store_floats(char* to, int64_t count, Vec x) {
+  auto* floats = reinterpret_cast<float*>(to);
+  _mm256_maskstore_ps(floats, first_lanes(count), x.low);
+  _mm256_maskstore_ps(floats + kLanes, first_lanes(count - kLanes), x.high);
+}
+
+// It stores whole registers, since a load would have to wait for a part of one to reach the cache.
+FUSEWISE_INLINE void pad_few(char* to, const char* from, int64_t bytes) {
+  const Vec words = load_floats(from, bytes / 4);
+  _mm256_store_ps(reinterpret_cast<float*>(to), words.low);
+  _mm256_store_ps(reinterpret_cast<float*>(to) + kLanes, words.high);
+  if (bytes % 4 != 0) std::memcpy(to + bytes - 2, from + bytes - 2, 2);
+}
+
 }  // namespace fusewise::cpu::avx2
 
 #include "cpu/kernels/kernels.h"

@@ -106,6 +106,31 @@ FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes) {
   }
 }
 
+// It stores whole registers, since a load would have to wait for a part of one to reach the cache.
+FUSEWISE_INLINE void pad_few(char* to, const char* from, int64_t bytes) {
+  for (int64_t at = 0; at < int64_t{sizeof(Vec)}; at += 64) {
+    const __mmask64 mask = _bzhi_u64(~uint64_t{0}, unsigned(std::max<int64_t>(bytes - at, 0)));
+    _mm512_store_si512(to + at, _mm512_maskz_loadu_epi8(mask, from + std::min(at, bytes)));
+  }
+}
+
+FUSEWISE_INLINE __mmask16 first_lanes(int64_t count) {
+  return __mmask16(_bzhi_u32(kAll, unsigned(count)));
+}
+
+// A mask is used only where it must be, since some processors are slow with one.
+FUSEWISE_INLINE Vec load_floats(const char* from, int64_t count) {
+  if (count < kLanes) return {_mm512_maskz_loadu_ps(first_lanes(count), from), Floats{}};
+  if (count == kLanes) return {_mm512_loadu_ps(from), Floats{}};
+  return {_mm512_loadu_ps(from), _mm512_maskz_loadu_ps(first_lanes(count - kLanes), from + 64)};
+}
+
+FUSEWISE_INLINE void store_floats(char* to, int64_t count, Vec x) {
+  if (count < kLanes) return _mm512_mask_storeu_ps(to, first_lanes(count), x.low);
+  _mm512_storeu_ps(to, x.low);
+  if (count > kLanes) _mm512_mask_storeu_ps(to + 64, first_lanes(count - kLanes), x.high);
+}
+
 }  // namespace fusewise::cpu::avx512
 
 #include "cpu/kernels/kernels.h"

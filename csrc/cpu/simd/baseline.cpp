@@ -92,6 +92,24 @@ FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits) {
   std::memcpy(to, bytes, sizeof(bytes));
 }
 
+FUSEWISE_INLINE Vec load_floats(const char* from, int64_t count) {
+  float floats[kWidth] = {};
+  std::memcpy(floats, from, 4 * count);
+  Vec x;
+  std::memcpy(&x.low, floats, sizeof(Floats));
+  std::memcpy(&x.high, floats + kLanes, sizeof(Floats));
+  return x;
+}
+
+FUSEWISE_INLINE void store_floats(char* to, int64_t count, Vec x) {
+  std::memcpy(to, &x, 4 * count);
+}
+
+FUSEWISE_INLINE void pad_few(char* to, const char* from, int64_t bytes) {
+  std::memset(to, 0, sizeof(Vec));
+  std::memcpy(to, from, bytes);
+}
+
 FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes) {
   std::memcpy(to, from, bytes);
 }

@@ -42,8 +42,13 @@ struct FloatLanes {
 
   // Up to kCount elements with any stride. The other lanes are zero.
   static FUSEWISE_OUTLINE Vec gather(const char* from, DType dtype, int64_t stride, int64_t count) {
-    alignas(Vec) char dense[sizeof(Vec)] = {};
-    copy(dense, size_of(dtype), from, stride, size_of(dtype), count);
+    alignas(Vec) char dense[sizeof(Vec)];
+    if (stride == size_of(dtype) || count == 1) {
+      pad_few(dense, from, count * size_of(dtype));
+    } else {
+      std::memset(dense, 0, sizeof(Vec));
+      copy(dense, size_of(dtype), from, stride, size_of(dtype), count);
+    }
     return load(dense, dtype, 0);
   }
 
@@ -153,6 +158,9 @@ class Cursor {
     if constexpr (kWhole) {
       return Lanes::load(data_, dtype_, first);
     } else {
+      if constexpr (Lanes::kCount > 1) {
+        if (is_dense(DType::Float32)) return load_floats(data_ + 4 * first, count);
+      }
       return Lanes::gather(data_ + first * stride_, dtype_, stride_, count);
     }
   }
@@ -162,6 +170,9 @@ class Cursor {
     if constexpr (kWhole) {
       Lanes::store(data_, dtype_, first, x);
     } else {
+      if constexpr (Lanes::kCount > 1) {
+        if (is_dense(DType::Float32)) return store_floats(data_ + 4 * first, count, x);
+      }
       Lanes::scatter(data_ + first * stride_, dtype_, stride_, count, x);
     }
   }

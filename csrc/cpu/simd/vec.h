@@ -90,6 +90,11 @@ FUSEWISE_INLINE void store_float16(char* to, Vec x);
 FUSEWISE_INLINE void store_low_bytes(char* to, Bits bits);
 // Copies fewer than sizeof(Vec) bytes, to or from a buffer of that size.
 FUSEWISE_INLINE void copy_few(char* to, const char* from, int64_t bytes);
+// The same into such a buffer, whose other bytes become 0.
+FUSEWISE_INLINE void pad_few(char* to, const char* from, int64_t bytes);
+// The first `count` lanes. The others are loaded as 0, and not stored.
+FUSEWISE_INLINE Vec load_floats(const char* from, int64_t count);
+FUSEWISE_INLINE void store_floats(char* to, int64_t count, Vec x);
 
 FUSEWISE_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return {native_fma(a.low, b.low, c.low), native_fma(a.high, b.high, c.high)};
