@@ -28,7 +28,7 @@ DEFAULT_ARCHITECTURES = ("7.5", "8.0", "8.9", "9.0+PTX", "10.0", "12.0")
 
 # Each of these is compiled as one file, since its sources take less time than their headers do.
 UNITY_BUILDS = {
-    "op_layer.cpp": ("dispatch", "tensor", "ops", "products", "python"),
+    "op_layer.cpp": ("call", "tensor", "dispatch", "ops", "products", "python"),
     "small_kernels.cu": ("cuda/common", "cuda/moe", "cuda/loss"),
 }
 
@@ -40,13 +40,17 @@ GEMM_FLAGS = ["-gencode=arch=compute_90a,code=sm_90a", "-DNDEBUG"]
 def installers_path() -> list[str]:
     """The module path of the Python that runs pip.
 
-    pip hides it from an isolated build, by replacing PYTHONPATH and turning the user's site off. So
-    this starts that Python again, with the environment of pip's own process.
+    pip hides it from an isolated build, by replacing PYTHONPATH and turning the user's site off, or
+    with a virtual environment. So this starts that Python again, as pip's own process was started.
     """
-    entries = os.fsdecode(Path(f"/proc/{os.getppid()}/environ").read_bytes()).split("\0")
+    parent = Path(f"/proc/{os.getppid()}")
+    entries, arguments = (
+        os.fsdecode((parent / name).read_bytes()).split("\0") for name in ("environ", "cmdline")
+    )
+    python = arguments[0] if (parent / "exe").samefile(sys.executable) else sys.executable
     environment = {name: value for name, _, value in (e.partition("=") for e in entries) if name}
-    command = [sys.executable, "-c", "import json, sys; print(json.dumps(sys.path[1:]))"]
-    printed = subprocess.check_output(command, env=environment, cwd=f"/proc/{os.getppid()}/cwd")
+    command = [python, "-c", "import json, sys; print(json.dumps(sys.path[1:]))"]
+    printed = subprocess.check_output(command, env=environment, cwd=parent / "cwd")
     return json.loads(printed.splitlines()[-1])
 
 

@@ -21,7 +21,6 @@ from typing import Any
 import torch
 
 from fusewise import _C
-from fusewise._products.epilogue import gated_linear_backward, gated_projections
 
 from .log import figure
 from .targets import Check
@@ -49,10 +48,13 @@ def steps(tokens: int, hidden: int, inner: int, name: str) -> tuple[Step, Step]:
     """The product alone, and the pass."""
     randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     x, weights = randn(tokens, hidden), [randn(inner, hidden) * hidden**-0.5 for _ in range(2)]
+    ops = torch.ops.fusewise
     if name != "backward":
-        return lambda: x @ weights[0].T, lambda: gated_projections(x, weights, name == "forward")
+        return lambda: x @ weights[0].T, lambda: ops._gated_projections(
+            x, weights, name == "forward"
+        )
     down, (gate, up) = weights[0].T.contiguous(), randn(2, tokens, inner)
-    return lambda: x @ down, lambda: gated_linear_backward(x, down, gate, up, True)
+    return lambda: x @ down, lambda: ops._gated_linear_backward(x, down, gate, up, True)
 
 
 def _through(route: bool | None, step: Step) -> None:

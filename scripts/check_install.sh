@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Installs the last commit by each route that a user may take, and uses it from another folder.
 #
-#   scripts/check_install.sh [empty] [folder] [sdist] [wheel] [git]      (default: all)
+#   scripts/check_install.sh [empty] [folder] [venv] [sdist] [wheel] [git]      (default: all)
 #
 # Each route is a full build; FUSEWISE_CUDA=0 shortens it. `empty` starts without torch. The others
 # start with the torch that TORCH asks for (default: the newest), and must leave it in place.
 source "$(dirname "$0")/common.sh"
 
-(($#)) || set -- empty folder sdist wheel git
+(($#)) || set -- empty folder venv sdist wheel git
 for route; do
-  [[ $route =~ ^(empty|folder|sdist|wheel|git)$ ]] || { echo "No such route: $route" >&2; exit 2; }
+  [[ $route =~ ^(empty|folder|venv|sdist|wheel|git)$ ]] || { echo "No such route: $route" >&2; exit 2; }
 done
 
 project=$PWD
@@ -32,6 +32,7 @@ install_with_torch() {
   before=$(torch_version)
   case $1 in
     folder) pip install ./clone ;;
+    venv) pip install --upgrade pip; pip install --use-feature=venv-isolation ./clone ;;
     sdist) make_sdist; pip install --no-cache-dir dist/*.tar.gz ;;
     wheel) pip wheel --no-deps --wheel-dir dist ./clone; pip install dist/*.whl ;;
     git) pip install --no-cache-dir "git+file://$project" ;;

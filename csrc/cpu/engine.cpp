@@ -114,8 +114,11 @@ class CpuEngine final : public Engine {
 
   void loss(const LossPlan& plan, Stream) const override {
     const auto kernel = kernels_for(plan.precision).loss;
+    const bool transposed = has_transposed(plan) && plan.dim[0].size > tuning::kNarrowLossRow;
     Blocks(plan, Blocks::whole_rows(plan)).for_each([&](const Block& block, int64_t) {
-      kernel(block, plan);
+      if (!transposed) return kernel(block, plan);
+      // Only the logits can be transposed, and the rest is written where it lies.
+      kernel(DenseCopies(block, /*written=*/0).block(), plan);
     });
   }
 };

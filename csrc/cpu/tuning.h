@@ -42,8 +42,9 @@ constexpr int64_t kSumColumns = 4096;
 constexpr int64_t kSumRows = 64;
 // A map leaves the sums of shorter rows to ATen.
 constexpr int64_t kShortestSummedRow = 32;
-// Up to this width, the row engine gives each lane a row of its own.
+// Up to these widths, the row engine and the loss give each lane a row of its own.
 constexpr int kNarrowRow = 12;
+constexpr int kNarrowLossRow = 32;
 // A lane adds this many of a row's terms in float32. Those sums are added in float64.
 constexpr int64_t kRowRunVectors = 32;
 // multi_add sums its terms in runs of this many.

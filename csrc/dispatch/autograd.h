@@ -1,6 +1,6 @@
 #pragma once
 
-#include "dispatch/op.h"
+#include "call/op.h"
 
 namespace fusewise::ops {
 

@@ -1,6 +1,6 @@
 #include "dispatch/backward_op.h"
 
-#include "dispatch/checks.h"
+#include "call/checks.h"
 #include "tensor/device_context.h"
 
 namespace fusewise::ops {

@@ -1,7 +1,7 @@
 // The private ops that compute gradients.
 #pragma once
 
-#include "dispatch/op.h"
+#include "call/op.h"
 
 namespace fusewise::ops {
 

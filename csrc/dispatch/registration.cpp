@@ -6,9 +6,9 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
+#include "call/checks.h"
 #include "dispatch/autograd.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 #include "tensor/device_context.h"
 
 namespace fusewise::ops {

@@ -1,7 +1,7 @@
 // The operands of the engines that have a fixed set of them. A row formula declares its own.
 #pragma once
 
-#include "engine/roles.h"
+#include "math/common/roles.h"
 
 namespace fusewise::operands {
 

@@ -119,7 +119,7 @@ struct ExpertSortPlan {
   int64_t* tokens;  // and that pair's token.
 };
 
-// The further slots of the loss. Rows of logits and of their gradient are dense.
+// The further slots of the loss. Rows of the gradient are dense, and on a GPU those of the logits.
 namespace slot {
 constexpr int kTarget = kInput + 1;
 constexpr int kRowLoss = kInput + 2;     // Backward reads its gradient here.

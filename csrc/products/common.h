@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include "call/op.h"
 #include "products/products.h"
 
 namespace fusewise::products {
@@ -13,11 +14,6 @@ using torch::autograd::variable_list;
 
 inline c10::OperatorHandle op_named(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(("fusewise::" + name).c_str(), "");
-}
-
-// For a `Tensor?` argument.
-inline c10::IValue or_none(const Tensor& tensor) {
-  return tensor.defined() ? c10::IValue(tensor) : c10::IValue();
 }
 
 // A node sees only the tensors that are there. This tells them apart again in backward.
@@ -72,19 +68,5 @@ inline Tensor from_rows(const Tensor& rows, const Tensor& like) {
 inline Tensor as_saved(const Tensor& x) { return x.dim() > 2 ? x.contiguous() : x; }
 
 inline bool is_row_major(const Tensor& weight) { return weight.sym_stride(1) == 1; }
-
-// In the weight's layout, or autograd would copy it.
-inline Tensor weight_gradient(const Tensor& grad, const Tensor& rows, bool row_major) {
-  return row_major ? grad.t().mm(rows) : rows.t().mm(grad).t();
-}
-
-// The backward of our `add` sums columns at the speed of memory, which ATen's sum does not.
-inline Tensor bias_gradient(const Tensor& grad) {
-  if (grad.sym_size(0) == 0 || grad.key_set().has(c10::DispatchKey::Python)) return grad.sum(0);
-  static const c10::OperatorHandle kAddBackward = op_named("_add_backward");
-  Stack stack{grad, grad, grad[0], c10::IValue(), /*wanted=*/int64_t{0b10}};
-  kAddBackward.callBoxed(stack);
-  return stack[1].toTensor();
-}
 
 }  // namespace fusewise::products

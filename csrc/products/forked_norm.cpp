@@ -52,7 +52,7 @@ struct ForkedNorm : torch::autograd::Function<ForkedNorm> {
     }
     Stack stack =
         norm_arguments(tensors, places, call[1].toInt(), ctx->saved_data["options"].toListRef());
-    stack.insert(stack.begin(), {grads[0], or_none(grads[1])});
+    stack.insert(stack.begin(), {grads[0], ops::boxed(grads[1])});
     stack.back() = wanted;  // In place of out_dtype.
     op_named("_" + call[0].toStringRef() + "_backward").callBoxed(stack);
     for (size_t i = 0; i < tensors.size(); ++i) {

@@ -25,6 +25,7 @@ class Gate {
   [[nodiscard]] bool is_biased() const { return kind_ == Kind::Biased; }
   [[nodiscard]] const ops::MapOp& op() const { return handles().forward; }
 
+  [[nodiscard]] const Stack& options() const { return options_; }
   [[nodiscard]] const c10::IValue& option(std::string_view name) const {
     return options_[index_of(name)];
   }
@@ -39,7 +40,7 @@ class Gate {
   }
 
   [[nodiscard]] Stack arguments(const Tensor& x, const Tensor& second) const {
-    Stack stack{x, or_none(second)};
+    Stack stack{x, ops::boxed(second)};
     stack.resize(op().inputs());  // gated_act's own bias is None.
     stack.insert(stack.end(), options_.begin(), options_.end());
     return stack;

@@ -1,4 +1,4 @@
-#include "products/epilogue.h"
+#include "products/matmul.h"
 
 namespace fusewise::products {
 namespace {
@@ -8,14 +8,14 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
 
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& weight,
                         const OptionalTensor& second, const OptionalTensor& bias, const Gate& gate,
-                        Constants<Tensor> made) {
+                        const Matmul& matmul, Constants<Tensor> made) {
     const Tensor other = second.value_or(Tensor());
     ctx->save_for_backward({x, other, weight});
     gate.save(ctx);
+    matmul.save(ctx);
     ctx->saved_data["has_bias"] = bias.has_value();
     const Tensor product = made.values[0].defined() ? made.values[0] : gate.forward(x, other);
-    // linear may return a view, and a node's view cannot be changed in place.
-    return at::linear(product, weight, bias).detach();
+    return Matmul::linear(product, weight, bias);
   }
 
   // The gradient has the dtype in which forward multiplied, with or without autocast. Autograd
@@ -33,26 +33,28 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
         ctx->saved_data["has_bias"].toBool() && ctx->needs_input_grad(second.defined() ? 3 : 2);
     const bool wants_weight = ctx->needs_input_grad(1);
 
-    variable_list found(6);
-    if (wants_bias) found[3] = bias_gradient(grad);
+    variable_list found(7);
+    if (wants_bias) found[3] = Matmul::bias_gradient(grad);
     if (!at::GradMode::is_enabled() && wants_x) {
-      if (auto made = gate_in_backward(grad, weight, x, second, gate, wants_weight)) {
+      if (auto made = Matmul(ctx).gated_backward(grad, weight, x, second, gate, wants_weight)) {
         found[0] = made->arguments[0];
         if (wants_second) {
-          found[2] = gate.is_biased() ? bias_gradient(as_rows(found[0])) : made->arguments[1];
+          found[2] =
+              gate.is_biased() ? Matmul::bias_gradient(as_rows(found[0])) : made->arguments[1];
         }
-        if (wants_weight) found[1] = weight_gradient(grad, made->product, is_row_major(weight));
+        if (wants_weight)
+          found[1] = Matmul::weight_gradient(grad, made->product, is_row_major(weight));
         return found;
       }
     }
 
     // The product is freed before its gradient, of the same size, is made.
     if (wants_weight) {
-      found[1] =
-          weight_gradient(grad, as_rows(gate.forward(x, second).to(dtype)), is_row_major(weight));
+      found[1] = Matmul::weight_gradient(grad, as_rows(gate.forward(x, second).to(dtype)),
+                                         is_row_major(weight));
     }
     if (wants_x || wants_second) {
-      const Tensor of_product = from_rows(grad.mm(weight.to(dtype)), grads[0]);
+      const Tensor of_product = from_rows(Matmul::input_gradient(grad, weight.to(dtype)), grads[0]);
       const auto of_gate = gate.backward(of_product, x, second, wants_x, wants_second);
       found[0] = of_gate[0];
       found[2] = of_gate[1];
@@ -64,8 +66,9 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
 }  // namespace
 
 Tensor gated_linear(const Tensor& x, const OptionalTensor& second, const Tensor& weight,
-                    const OptionalTensor& bias, const Gate& gate, const Tensor& product) {
-  return GatedLinear::apply(x, weight, second, bias, gate, Constants<Tensor>{{product}});
+                    const OptionalTensor& bias, const Gate& gate, const Matmul& matmul,
+                    const Tensor& product) {
+  return GatedLinear::apply(x, weight, second, bias, gate, matmul, Constants<Tensor>{{product}});
 }
 
 }  // namespace fusewise::products

@@ -1,4 +1,4 @@
-#include "products/epilogue.h"
+#include "products/matmul.h"
 
 namespace fusewise::products {
 namespace {
@@ -31,18 +31,20 @@ OptionalTensor linear_act(const Tensor& x, const Tensor& weight, const Tensor& b
   if (!is_dense_weight(weight) || !may_gate_in_forward(x, weight.size(0), gate)) return {};
   const bool records = at::GradMode::is_enabled() &&
                        (x.requires_grad() || weight.requires_grad() || bias.requires_grad());
-  const GateResults made = gate_in_forward(x, weight, bias, gate, records).value_or(GateResults{});
+  const Matmul matmul;
+  const GateResults made =
+      matmul.gated_forward(x, weight, bias, gate, records).value_or(GateResults{});
   Tensor product = made.product.defined() ? from_rows(made.product, x) : Tensor();
   if (records) {
     const Tensor projected = linears(x, {weight}, {std::nullopt}, made.arguments)[0];
     if (down && is_dense_weight(*down)) {
-      return gated_linear(projected, bias, *down, down_bias, gate, product);
+      return gated_linear(projected, bias, *down, down_bias, gate, matmul, product);
     }
     product = Activation::apply(projected, bias, gate, Constants<Tensor>{{product}});
   } else if (!product.defined()) {
     return {};
   }
-  return down ? at::linear(product, *down, down_bias) : product;
+  return down ? Matmul::linear(product, *down, down_bias) : product;
 }
 
 }  // namespace fusewise::products

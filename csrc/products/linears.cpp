@@ -1,3 +1,4 @@
+#include "products/matmul.h"
 #include "products/shared_gradient.h"
 
 namespace fusewise::products {
@@ -30,8 +31,8 @@ struct Linears : torch::autograd::Function<Linears> {
     variable_list results;
     for (size_t i = 0, b = 0; i < weights.size(); ++i) {
       const bool has_bias = b < biased.size() && size_t(biased[b]) == i;
-      const Tensor matrix = weights[i].t();
-      results.push_back(from_rows(has_bias ? biases[b++].addmm(rows, matrix) : rows.mm(matrix), x));
+      const OptionalTensor bias = has_bias ? biases[b++] : OptionalTensor();
+      results.push_back(from_rows(Matmul::linear(rows, weights[i], bias), x));
     }
     return results;
   }
@@ -52,18 +53,13 @@ struct Linears : torch::autograd::Function<Linears> {
     for (size_t i = 0; i < count; ++i) {
       if (!grads[i].defined()) continue;
       const Tensor grad = as_rows(like = grads[i]);
-      if (of_rows.defined()) {
-        of_rows.addmm_(grad, saved[i]);
-      } else if (ctx->needs_input_grad(0)) {
-        // Backward may run under an autocast that forward did not.
-        of_rows = grad.mm(saved[i]).to(grad.scalar_type());
-      }
+      if (ctx->needs_input_grad(0)) of_rows = Matmul::input_gradient(grad, saved[i], of_rows);
       if (ctx->needs_input_grad(1 + i)) {
-        found[1 + i] = weight_gradient(grad, rows, row_major[i] != 0);
+        found[1 + i] = Matmul::weight_gradient(grad, rows, row_major[i] != 0);
       }
       const size_t b = std::ranges::find(biased, int64_t(i)) - biased.begin();
       if (b < biased.size() && ctx->needs_input_grad(1 + count + b)) {
-        found[1 + count + b] = bias_gradient(grad);
+        found[1 + count + b] = Matmul::bias_gradient(grad);
       }
     }
     if (of_rows.defined() && !begun.defined()) {

@@ -1,6 +1,6 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "products/common.h"
+#include "products/matmul.h"
 
 namespace fusewise::products {
 namespace {
@@ -62,12 +62,9 @@ struct LowRankLinear : torch::autograd::Function<LowRankLinear> {
       if (wants(kA)) found[kA] = of_hidden.t().mm(as_rows(source));
       if (wants(source_input)) found[source_input] = of_hidden.mm(a);
     }
-    if (wants(kWeight)) found[kWeight] = weight_gradient(grad, as_rows(x), row_major);
-    if (has_bias && wants(kBias)) found[kBias] = bias_gradient(grad);
-    if (wants(kX)) {
-      // Backward may run under an autocast that forward did not.
-      found[kX] = drops ? grad.mm(weight) : found[kX].to(grad.scalar_type()).addmm_(grad, weight);
-    }
+    if (wants(kWeight)) found[kWeight] = Matmul::weight_gradient(grad, as_rows(x), row_major);
+    if (has_bias && wants(kBias)) found[kBias] = Matmul::bias_gradient(grad);
+    if (wants(kX)) found[kX] = Matmul::input_gradient(grad, weight, found[kX]);
     for (const Input input : {kX, kDropped}) {
       if (found[input].defined()) found[input] = from_rows(found[input], grads[0]);
     }
@@ -99,7 +96,7 @@ Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const Optional
       result = from_rows(result_rows, x);
     } else {
       // A copy, since the caller may change it in place, and a product may have been kept.
-      const Tensor base = at::linear(rows, weight, bias);
+      const Tensor base = Matmul::linear(rows, weight, bias);
       result = from_rows(base.addmm(hidden, b.t(), /*beta=*/1, scaling), x).clone();
     }
   }
@@ -111,10 +108,12 @@ Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const Optional
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   if (bias) {
     // The large product may cancel most of the bias, which must not be rounded before that.
-    at::addmm_out(result_rows, *bias, rows, weight.t()).addmm_(hidden, b.t(), /*beta=*/1, scaling);
+    Matmul::linear_into(result_rows, rows, weight, bias);
+    result_rows.addmm_(hidden, b.t(), /*beta=*/1, scaling);
   } else {
     // The large product comes last, since it reads its addend while it computes.
-    result_rows.addmm_(hidden, b.t(), /*beta=*/0, scaling).addmm_(rows, weight.t());
+    result_rows.addmm_(hidden, b.t(), /*beta=*/0, scaling);
+    Matmul::linear_into(result_rows, rows, weight);
   }
   return result;
 }

@@ -1,6 +1,7 @@
 // Autograd nodes that span several ops, to save a pass over memory or a saved tensor. They are in
 // C++ because a Python Function costs more host time than a small model's kernels take. Their
-// backward passes are made of differentiable ops. torch.func and compilers cannot use them.
+// backward passes are made of differentiable ops. torch.func cannot use them, and a compiler
+// only through an op (compiled.cpp).
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,6 +18,8 @@ using OptionalTensor = std::optional<Tensor>;
 using torch::jit::Stack;
 
 class Gate;
+class Matmul;
+struct GateResults;
 
 // Linear layers of one input, whose gradient is added up inside the matrix products. All operands
 // have one dtype. A caller that has computed the results already passes them.
@@ -31,11 +34,15 @@ std::vector<Tensor> separate_linears(const Tensor& x, const std::vector<Tensor>&
 // A linear layer of gate(x, second), which backward computes again. `product` is the gate's result
 // if the caller has that already.
 Tensor gated_linear(const Tensor& x, const OptionalTensor& second, const Tensor& weight,
-                    const OptionalTensor& bias, const Gate& gate, const Tensor& product = {});
+                    const OptionalTensor& bias, const Gate& gate, const Matmul& matmul,
+                    const Tensor& product = {});
 
 // Those two in a row, without biases. There are two `weights`, or a packed one.
 Tensor gated_mlp(const Tensor& x, const std::vector<Tensor>& weights, const Tensor& down,
-                 const Gate& gate);
+                 const Gate& gate, const Matmul& matmul);
+
+// Its first half, in separate steps and without a node.
+GateResults gate_of_linears(const Tensor& x, const std::vector<Tensor>& weights, const Gate& gate);
 
 // bias_act of a linear layer, and with `down` a second linear layer of that. It gives nothing for
 // sizes at which the activation is not to run inside the matrix product.
@@ -54,5 +61,8 @@ Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const Optional
 std::vector<Tensor> forked_norm(const std::string& norm, const Tensor& x,
                                 const std::vector<OptionalTensor>& parameters,
                                 const Stack& options);
+
+// Call it once, after the public ops are registered.
+void define_compiled_ops();
 
 }  // namespace fusewise::products

@@ -5,11 +5,10 @@
 #include <torch/csrc/utils/pybind.h>
 #include <torch/version.h>
 
+#include "call/declaration.h"
 #include "cpu/simd/isa.h"
-#include "dispatch/declaration.h"
 #include "math/elementwise/table.h"
-#include "products/epilogue.h"
-#include "products/products.h"
+#include "products/matmul.h"
 #include "python/fast_call.h"
 #include "python/signature.h"
 
@@ -61,7 +60,7 @@ py::dict roles_of(const std::vector<fusewise::OperandInfo>& operands) {
   return roles;
 }
 
-// The fields of fusewise._ops.registry.Declaration, by NAME or NAME.OVERLOAD.
+// The fields of fusewise._schemas.declarations.Declaration, by NAME or NAME.OVERLOAD.
 py::dict declarations() {
   py::dict all;
   for (const fusewise::ops::Declaration* op : fusewise::ops::declarations()) {
@@ -97,7 +96,7 @@ products::OptionalTensor gated_linear(const at::Tensor& x, const products::Optio
   const auto gate = parse_gate(products::Gate::Kind::Gated, given);
   if (!gate) return {};
   const py::gil_scoped_release others_may_run;
-  return products::gated_linear(x, up, weight, bias, *gate);
+  return products::gated_linear(x, up, weight, bias, *gate, products::Matmul());
 }
 
 products::OptionalTensor gated_mlp(const at::Tensor& x, const std::vector<at::Tensor>& weights,
@@ -105,7 +104,7 @@ products::OptionalTensor gated_mlp(const at::Tensor& x, const std::vector<at::Te
   const auto gate = parse_gate(products::Gate::Kind::Gated, given);
   if (!gate) return {};
   const py::gil_scoped_release others_may_run;
-  return products::gated_mlp(x, weights, down, *gate);
+  return products::gated_mlp(x, weights, down, *gate, products::Matmul());
 }
 
 products::OptionalTensor linear_act(const at::Tensor& x, const at::Tensor& weight,
@@ -127,34 +126,10 @@ std::optional<std::vector<at::Tensor>> forked_norm(
   return products::forked_norm(norm, x, parameters, *options);
 }
 
-// These give the arguments and then the product, or nothing if the epilogue is not used.
-
-std::vector<at::Tensor> flattened(const std::optional<products::GateResults>& made) {
-  if (!made) return {};
-  std::vector<at::Tensor> tensors = made->arguments;
-  if (made->product.defined()) tensors.push_back(made->product);
-  return tensors;
-}
-
-std::vector<at::Tensor> gate_in_forward(const at::Tensor& x, const std::vector<at::Tensor>& weights,
-                                        bool keeps_arguments, const py::dict& given) {
-  const auto gate = parse_gate(products::Gate::Kind::Gated, given);
-  if (!gate) return {};
-  return flattened(products::gate_in_forward(x, weights, {}, *gate, keeps_arguments));
-}
-
-std::vector<at::Tensor> gate_in_backward(const at::Tensor& grad, const at::Tensor& down,
-                                         const at::Tensor& x, const products::OptionalTensor& up,
-                                         bool wants_product, const py::dict& given) {
-  const auto gate = parse_gate(products::Gate::Kind::Gated, given);
-  if (!gate) return {};
-  return flattened(
-      products::gate_in_backward(grad, down, x, up.value_or(at::Tensor()), *gate, wants_product));
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
+  products::define_compiled_ops();
   module.def("declarations", &declarations);
   module.def("build_info", &build_info);
   module.def("activations", &activations);
@@ -165,8 +140,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
   module.def("gated_mlp", torch::wrap_pybind_function(gated_mlp));
   module.def("linear_act", torch::wrap_pybind_function(linear_act));
-  module.def("gate_in_forward", torch::wrap_pybind_function(gate_in_forward));
-  module.def("gate_in_backward", torch::wrap_pybind_function(gate_in_backward));
   module.def("force_epilogue", &products::force_epilogue);
   module.def("forked_norm", torch::wrap_pybind_function(forked_norm));
   module.def("allow_pdl", []([[maybe_unused]] bool allowed) {

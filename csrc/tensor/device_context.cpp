@@ -5,8 +5,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include "call/checks.h"
 #include "cpu/engine.h"
-#include "dispatch/checks.h"
 #include "tensor/overlap.h"
 
 #ifdef FUSEWISE_WITH_CUDA

@@ -1,6 +1,6 @@
 #include "tensor/layout.h"
 
-#include "dispatch/checks.h"
+#include "call/checks.h"
 
 namespace fusewise::ops {
 namespace {

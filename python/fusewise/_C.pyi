@@ -40,18 +40,6 @@ def linear_act(
     options: Mapping[str, Any],
     /,
 ) -> Tensor | None: ...
-def gate_in_forward(
-    x: Tensor, weights: Sequence[Tensor], keeps_arguments: bool, options: Mapping[str, Any], /
-) -> list[Tensor]: ...
-def gate_in_backward(
-    grad: Tensor,
-    down: Tensor,
-    x: Tensor,
-    up: Tensor | None,
-    wants_product: bool,
-    options: Mapping[str, Any],
-    /,
-) -> list[Tensor]: ...
 def force_epilogue(used: bool | None, /) -> None: ...
 def forked_norm(
     norm: str, x: Tensor, parameters: Sequence[Tensor | None], options: Mapping[str, Any], /

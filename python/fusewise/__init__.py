@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 
+from torch import __version__ as _torch_version
+
 from . import nn as nn
 from . import reference as reference
 from ._extension import build_info as build_info
@@ -46,3 +48,5 @@ _vmap.register()
 _after_import("torch.distributed.tensor", run="fusewise._integrations.dtensor")
 _after_import("torch.utils.flop_counter", run="fusewise._integrations.flops")
 _after_import("torch._inductor.config", run="fusewise._integrations.compile_cache")
+if _torch_version < "2.12":
+    _after_import("torch._inductor.graph", run="fusewise._integrations.aot_inductor")

@@ -34,7 +34,6 @@ declarations, fast_call, signature = _C.declarations, _C.fast_call, _C.signature
 linears_node, gated_linear_node, forked_norm_node = _C.linears, _C.gated_linear, _C.forked_norm
 gated_mlp_node, linear_act_node = _C.gated_mlp, _C.linear_act
 low_rank_linear_node = _C.low_rank_linear
-gate_in_forward, gate_in_backward = _C.gate_in_forward, _C.gate_in_backward
 
 if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
     _C.use_cpu_isa(_isa)

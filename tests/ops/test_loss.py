@@ -1,6 +1,8 @@
 """What the op table does not cover of cross_entropy."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -78,14 +80,50 @@ def test_large_logits_do_not_cancel(backend):
 
 
 @pytest.mark.parametrize("wrong", [7, -1, 2**40, -(2**63)])
-def test_a_target_that_is_no_class(wrong, device):
-    logits, target = Draw(device)((3, 7)), torch.tensor([1, wrong, 2], device=device)
-    if device == "cpu":
-        with pytest.raises(IndexError, match=f"target holds {wrong}, but must be from 0 to 6"):
-            fusewise.cross_entropy(logits, target)
-        return
-    loss, gradient = with_gradient(fusewise.cross_entropy, logits, target, reduction="none")
-    assert loss.isnan().tolist() == gradient.isnan().any(-1).tolist() == [False, True, False]
+def test_a_target_that_is_no_class(wrong):
+    logits, target = Draw("cpu")((3, 7)), torch.tensor([1, wrong, 2])
+    with pytest.raises(IndexError, match=f"target holds {wrong}, but must be from 0 to 6"):
+        fusewise.cross_entropy(logits, target)
+    for function in (
+        fusewise.reference.cross_entropy,
+        fusewise.unfused()(fusewise.cross_entropy),
+        torch.vmap(fusewise.cross_entropy),
+        torch.vmap(fusewise.reference.cross_entropy),
+        torch.func.grad(fusewise.cross_entropy),
+    ):
+        with pytest.raises((IndexError, RuntimeError), match=f"{wrong}"):
+            function(logits, target)
+
+
+@both_implementations
+def test_a_target_without_any_class(module, device):
+    logits = torch.empty(2, 0, device=device)
+    ignored = torch.tensor([-100, -100], device=device)
+    assert module.cross_entropy(logits, ignored, reduction="none").tolist() == [0, 0]
+    with pytest.raises((IndexError, RuntimeError)):
+        module.cross_entropy(logits.cpu(), torch.tensor([-100, 0]))
+
+
+@pytest.mark.cuda
+def test_a_gpu_asserts_that_a_target_is_a_class():
+    """In a process of its own, since an assertion spoils the CUDA context."""
+    call = "cross_entropy(torch.zeros(2, 7).cuda(), torch.tensor([1, 7]).cuda()).item()"
+    command = [sys.executable, "-c", f"import torch, fusewise; fusewise.{call}"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert "a target is neither a class nor ignore_index" in printed
+    assert "device-side assert" in printed
+
+
+@pytest.mark.parametrize("classes", [1, 2, 21, 32, 33, 150])
+def test_classes_in_the_channels_of_an_image(classes, backend):
+    draw = Draw(backend)
+    logits, target = draw((2, classes, 9, 7)), draw.targets((2, 9, 7), classes, -100)
+    last = logits.permute(0, 2, 3, 1)
+    found = with_gradient(fusewise.cross_entropy, last, target, label_smoothing=0.1)
+    dense = with_gradient(fusewise.cross_entropy, last.contiguous(), target, label_smoothing=0.1)
+    assert_same_bits(found[1], dense[1])
+    loss, gradient = with_gradient(F.cross_entropy, logits, target, label_smoothing=0.1)
+    torch.testing.assert_close(found, (loss, gradient.permute(0, 2, 3, 1)))
 
 
 @each(REDUCED_LOSSES)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusewise
-from fusewise._ops.declarations import DECLARATIONS
+from fusewise._schemas.declarations import DECLARATIONS
 from support.expectations import check
 from support.op_table import CASES, DIFFERENTIABLE, ONE_PER_OP, as_tuple, each, float_tensors
 

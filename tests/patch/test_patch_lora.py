@@ -16,6 +16,7 @@ from written import Ops, load
 
 import fusewise
 from support.model_checks import assert_close, randn, results_and_gradients, saved_storages
+from support.tiny_models import tiny, token_ids
 
 peft = pytest.importorskip("peft")
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -413,3 +414,23 @@ def test_a_release_without_a_known_helper_is_left(monkeypatch):
     model = lora()
     monkeypatch.delattr(peft.tuners.tuners_utils.BaseTunerLayer, "_cast_input_dtype")
     assert not fusewise.patch(model).replaced
+
+
+def test_with_biases_its_gradients_are_as_near_to_float64_as_the_unpatched_ones(device):
+    def gradients(model):
+        ids = token_ids(device)
+        model(ids, labels=ids).loss.backward()
+        return [p.grad.double() for p in model.parameters() if p.requires_grad]
+
+    model = tiny("llama", device, attention_bias=True, mlp_bias=True).to(BF16)
+    options = {"target_modules": "all-linear", "lora_bias": True, "init_lora_weights": False}
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(**options))
+    twins = copy.deepcopy(model).double(), patched(model), model
+    exact, *rounded = map(gradients, twins)
+    ours, theirs = (
+        torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, exact, strict=True)])
+        for found in rounded
+    )
+    assert ours.median() <= 1.25 * theirs.median()
+    assert ours.max() <= 1.5 * theirs.max()

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusewise
-from fusewise._products import epilogue
 from support.bounds import assert_same_bits
 from support.epilogue_checks import (
     each_narrow_dtype,
@@ -138,7 +137,8 @@ def test_every_16_bit_value_through_the_backward_epilogue(act, dtype):
     for in_epilogue in (True, False):
         with forced(in_epilogue):
             identity = torch.eye(256).to(gate)
-            found.append(epilogue.gated_linear_backward(grad, identity, gate, up, True, act=act))
+            backward = torch.ops.fusewise._gated_linear_backward
+            found.append(backward(grad, identity, gate, up, True, act=act))
     torch.testing.assert_close(*found, rtol=0, atol=0, equal_nan=True)
 
 

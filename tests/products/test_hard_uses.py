@@ -13,7 +13,6 @@ from torch.utils.checkpoint import (
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusewise
-from fusewise._products.epilogue import compiled_gated_mlp
 from fusewise._products.forked_norm import fork_norm
 from support.model_checks import assert_close, randn
 
@@ -66,10 +65,11 @@ def test_a_batch_without_labels_has_zero_gradients(device, dtype, compiles):
     assert not any(gradient.any() for gradient in found)
 
 
-def test_a_compiled_mlp_with_tied_weights(device):
+def test_a_compiled_mlp_with_tied_weights(device, monkeypatch):
+    monkeypatch.setattr("fusewise._products.gated_mlp.may_have_epilogue", lambda x: True)
     torch.compiler.reset()
     x, w = inputs = leaves(device, (TOKENS, WIDTH), (WIDTH, WIDTH))
-    mlp = torch.compile(lambda x, w: compiled_gated_mlp(x, w, w, w, {}), backend="aot_eager")
+    mlp = torch.compile(lambda x, w: fusewise.gated_mlp(x, w, w, w), backend="aot_eager")
     expected = F.linear(F.silu(F.linear(x, w)) * F.linear(x, w), w)
     assert_close(gradients(mlp(x, w), inputs), gradients(expected, inputs))
 
@@ -177,3 +177,28 @@ def test_a_norm_without_a_weight_checks_its_width(count):
     norm = fusewise.nn.RMSNorm(5, elementwise_affine=False)
     with pytest.raises(RuntimeError, match=r"x has shape \[2, 8\], but must end in \[5\]"):
         norm(*[torch.ones(2, 8)] * count)
+
+
+@pytest.mark.cuda
+@pytest.mark.compiles
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_experts_in_a_compilers_cuda_graphs(dtype):
+    torch.compiler.reset()
+    inputs = [
+        t.detach().to(dtype).requires_grad_() if t.requires_grad else t for t in mixture("cuda")
+    ]
+    compiled = torch.compile(fusewise.gated_experts, mode="reduce-overhead")
+    expected = gradients(fusewise.gated_experts(*inputs), inputs)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_close(gradients(compiled(*inputs), inputs), expected)
+
+
+@pytest.mark.cuda
+def test_a_loss_of_many_chunks_with_float16_accumulation():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    x, weight = (t.half() for t in leaves("cuda", (9000, WIDTH), (32768, WIDTH)))
+    target = torch.arange(9000, device="cuda")
+    found = gradients(fusewise.linear_cross_entropy(x, weight, target, reduction="sum"), [weight])
+    exact = plain_loss(x.float(), weight.float(), target, reduction="sum")
+    assert_close(found, gradients(exact, [weight]))

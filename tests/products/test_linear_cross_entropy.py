@@ -19,6 +19,7 @@ each_reduction = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 
 @pytest.fixture
 def chunks_of(monkeypatch):
+    monkeypatch.setattr(module, "USUAL_CLASSES", {"cpu": 1, "cuda": 1})
     return lambda rows: monkeypatch.setattr(module, "CHUNK_ROWS", {"cpu": rows, "cuda": rows})
 
 

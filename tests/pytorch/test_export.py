@@ -145,14 +145,16 @@ def test_a_model_with_parameters_decomposes_and_still_trains():
 
 
 @pytest.mark.compiles
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="it passes any custom op a wrong dtype")
 def test_an_aot_inductor_package_runs(device, tmp_path):
+    floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
     class Quantise(torch.nn.Module):
         def forward(self, x):
             return (
                 *fusewise.act_quant(x),
+                *fusewise.act_quant(x, out_dtype=torch.float8_e5m2),
                 *fusewise.act_quant(x, out_dtype=torch.int8, group_size=32),
-                fusewise.gelu(x, out_dtype=torch.float16),
+                *(fusewise.gelu(x, out_dtype=dtype) for dtype in floats),
             )
 
     x = torch.randn(4, 64, device=device)

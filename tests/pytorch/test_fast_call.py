@@ -8,7 +8,7 @@ from harness import assert_same
 from torch.overrides import TorchFunctionMode
 
 import fusewise
-from fusewise._ops.overloads import with_fast_call
+from fusewise._schemas.overloads import with_fast_call
 from support.op_table import CASES, Draw, each
 
 both_routes = pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 // pass.
 #pragma once
 
-#include "cpu/simd/lanes.h"
+#include "cpu/simd/columns.h"
 #include "math/loss/cross_entropy.h"
 
 namespace fusewise::cpu::FUSEWISE_ISA {
@@ -39,7 +39,8 @@ class LossLoop {
         logits_(block.operand[slot::kLogits]),
         gradient_(block.operand[slot::kLogitsGradient]),
         options_(plan.loss_options.as<S>()),
-        per_class_(1 / double(block.columns)) {}
+        per_class_(1 / double(block.columns)),
+        whole_(logits_.takes_whole()) {}
 
   template <class T>
   [[nodiscard]] FUSEWISE_INLINE T* at(int slot, int64_t row) const {
@@ -53,7 +54,7 @@ class LossLoop {
     double totals[2] = {};
     for (int64_t run = 0; run < block_.columns; run += kRun) {
       V sums[2] = {V(0), V(0)};
-      FUSEWISE_FOR_VECTORS(Lanes, run, std::min(run + kRun, block_.columns), true, add_terms, top,
+      FUSEWISE_FOR_VECTORS(Lanes, run, std::min(run + kRun, block_.columns), whole_, add_terms, top,
                            sums);
       FUSEWISE_EACH(s, 2) totals[s] += Lanes::sum(sums[s]);
     }
@@ -65,7 +66,7 @@ class LossLoop {
 
   [[nodiscard]] FUSEWISE_INLINE S maximum() const {
     V tops(-math::kInfinity);
-    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, true, raise, tops);
+    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, whole_, raise, tops);
     S lanes[Lanes::kCount];
     std::memcpy(lanes, &tops, sizeof(V));
     S top = lanes[0];
@@ -97,7 +98,7 @@ class LossLoop {
     const Softmax softmax{V(statistics[0]), V(statistics[1])};
     // The gradient may take the logits' place.
     const V of_target = logits_.template read<false>(target, 1);
-    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, true, emit, softmax, V(grad));
+    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, whole_, emit, softmax, V(grad));
     gradient_.template write<false>(
         target, 1, softmax.template gradient<M>(of_target, V(1), V(grad), per_class_, options_));
   }
@@ -114,13 +115,106 @@ class LossLoop {
   Cursor<Lanes> gradient_;
   LossOptions<S> options_;
   V per_class_;
+  bool whole_;
 };
+
+// Few classes would waste most of a vector, so each lane takes a row of its own.
+template <class M, class FullMath>
+class NarrowLossLoop {
+ public:
+  static void run(const Block& block, const LossPlan& plan) {
+    for (int64_t first = 0; first < block.rows; first += kWidth) {
+      NarrowLossLoop rows(block, plan, first);
+      plan.direction == Direction::Backward ? rows.backward() : rows.forward();
+    }
+  }
+
+ private:
+  using Softmax = math::Softmax<Vec>;
+  static constexpr float kIgnored = -1;
+
+  FUSEWISE_INLINE NarrowLossLoop(const Block& block, const LossPlan& plan, int64_t first)
+      : block_(block),
+        first_(first),
+        count_(std::min<int64_t>(kWidth, block.rows - first)),
+        options_(plan.loss_options.as<float>()),
+        per_class_(1 / double(block.columns)) {
+    rows_of(slot::kLogits, block.columns).read(logits_);
+    const BlockOperand& operand = block.operand[slot::kTarget];
+    float targets[kWidth] = {};
+    for (int64_t i = 0; i < count_; ++i) {
+      const int64_t target =
+          *reinterpret_cast<const int64_t*>(operand.data + (first + i) * operand.row_stride);
+      targets[i] = target == options_.ignore_index ? kIgnored : float(target);
+    }
+    std::memcpy(&target_, targets, sizeof(Vec));
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE NarrowRows rows_of(int slot, int64_t columns) const {
+    return {block_.operand[slot], columns, first_, count_};
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE Vec if_counted(Vec x) const {
+    return select(target_ == Vec(kIgnored), Vec(0), x);
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE Vec if_target(int64_t column, Vec x, Vec otherwise) const {
+    return select(target_ == Vec(double(column)), x, otherwise);
+  }
+
+  FUSEWISE_INLINE void forward() {
+    Vec top(-math::kInfinity), of_target(0), total(0), sum(0);
+    for (int64_t column = 0; column < block_.columns; ++column) {
+      const Vec z = logits_[column] = math::capped<M>(logits_[column], options_);
+      top = clamp_min(top, z);
+      of_target = if_target(column, z, of_target);
+      total = total + z;
+    }
+    for (int64_t column = 0; column < block_.columns; ++column) {
+      sum = sum + M::exp_factor(logits_[column] - top);
+    }
+    const Softmax softmax{top, FullMath::log(sum)};
+    const Vec loss = if_counted(softmax.loss(of_target, total, per_class_, options_));
+    const Vec statistics[] = {if_counted(softmax.top), if_counted(softmax.log_sum)};
+    rows_of(slot::kRowLoss, 1).write(&loss);
+    rows_of(slot::kStatistics, 2).write(statistics);
+  }
+
+  FUSEWISE_INLINE void backward() {
+    Vec grad, statistics[2];
+    rows_of(slot::kRowLoss, 1).read(&grad);
+    rows_of(slot::kStatistics, 2).read(statistics);
+    const Softmax softmax{statistics[0], statistics[1]};
+    for (int64_t column = 0; column < block_.columns; ++column) {
+      logits_[column] = if_counted(softmax.gradient<M>(
+          logits_[column], if_target(column, Vec(1), Vec(0)), grad, per_class_, options_));
+    }
+    rows_of(slot::kLogitsGradient, block_.columns).write(logits_);
+  }
+
+  const Block& block_;
+  int64_t first_;
+  int64_t count_;
+  LossOptions<float> options_;
+  Vec per_class_;
+  Vec target_;
+  Vec logits_[tuning::kNarrowLossRow];
+};
+
+template <class Lanes, class M, class FullMath>
+void run_loss_with(const Block& block, const LossPlan& plan) {
+  if constexpr (Lanes::kCount > 1) {
+    if (block.columns <= tuning::kNarrowLossRow)
+      return NarrowLossLoop<M, FullMath>::run(block, plan);
+  }
+  LossLoop<Lanes, M>::run(block, plan);
+}
 
 template <class Lanes, class FullMath>
 void run_loss(const Block& block, const LossPlan& plan) {
   size_of(block.operand[slot::kLogits].dtype) == 2
-      ? LossLoop<Lanes, typename FullMath::Cheaper>::run(block, plan)
-      : LossLoop<Lanes, FullMath>::run(block, plan);
+      ? run_loss_with<Lanes, typename FullMath::Cheaper, FullMath>(block, plan)
+      : run_loss_with<Lanes, FullMath, FullMath>(block, plan);
 }
 
 }  // namespace fusewise::cpu::FUSEWISE_ISA

@@ -34,6 +34,8 @@ class RowLoop {
   static constexpr int kSums = F::kSums;
   static constexpr int kSumPlaces = Traits::kSumPlaces;
   static constexpr int64_t kRun = tuning::kRowRunVectors * Lanes::kCount;
+  static_assert(Traits::kOperands <= slot::kCount && kColumnSums <= kMostSums,
+                "a plan is too small");
 
   static constexpr bool is_data_input(int n) { return (Traits::kDataInputs >> n & 1) != 0; }
 

@@ -12,7 +12,7 @@
 
 #include "cuda/common/split.h"
 #include "cuda/common/variant.h"
-#include "engine/roles.h"
+#include "math/common/roles.h"
 
 namespace fusewise::cuda {
 

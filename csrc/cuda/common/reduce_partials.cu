@@ -36,18 +36,12 @@ __global__ void __launch_bounds__(tuning::kReducePartialsThreads)
   store_one<Storage::Any64>(result.data + column * size_of(result.dtype), result.dtype, sum[0]);
 }
 
-}  // namespace
-
-void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
-                            Stream stream) {
+// All have as many elements, and as many slices.
+void launch_alike(std::span<const PartialSums> partial_sums, Precision precision, Stream stream) {
   ReducePartialsArguments args{};
   std::copy(partial_sums.begin(), partial_sums.end(), args.total);
-  int64_t count = 0;
-  int64_t slices = 0;
-  for (const PartialSums& total : partial_sums) {
-    count = std::max(count, total.count);
-    slices = std::max(slices, total.slices);
-  }
+  const int64_t count = partial_sums[0].count;
+  const int64_t slices = partial_sums[0].slices;
   const int lanes =
       power_of_two_covering(ceil_div(slices, tuning::kReducePartialsLoads),
                             tuning::kReducePartialsThreads / tuning::kReducePartialsColumns);
@@ -58,6 +52,21 @@ void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision
   const auto kernel = precision == Precision::Double ? reduce_partials_kernel<double>
                                                      : reduce_partials_kernel<float>;
   launch(reinterpret_cast<const void*>(kernel), grid, &args, stream);
+}
+
+}  // namespace
+
+// One grid for a long sum of few elements and a short sum of many would be mostly idle threads.
+void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision precision,
+                            Stream stream) {
+  while (!partial_sums.empty()) {
+    const PartialSums& first = partial_sums[0];
+    const auto other = std::find_if(partial_sums.begin(), partial_sums.end(), [&](const auto& sum) {
+      return sum.count != first.count || sum.slices != first.slices;
+    });
+    launch_alike({partial_sums.begin(), other}, precision, stream);
+    partial_sums = {other, partial_sums.end()};
+  }
 }
 
 }  // namespace fusewise::cuda

@@ -2,6 +2,8 @@
 // its running sum whenever the maximum rises (online softmax).
 #include "cuda/common/precision.cuh"
 
+#undef NDEBUG  // An assert is the only way for a kernel to raise.
+#include <cassert>
 #include <cfloat>
 
 #include "cuda/common/operand_binder.h"
@@ -63,7 +65,9 @@ class LossThread {
     if (thread_ != 0 || !is_live()) return;
 
     const Softmax softmax{counts ? top : 0, counts ? FullMath<kStorage>::log(sums[0]) : 0};
-    const S z = has_class() ? math::capped<M>(read(target_), options_) : S(NAN);
+    assert((!counts || uint64_t(target_) < uint64_t(width)) &&
+           "fusewise.cross_entropy: a target is neither a class nor ignore_index");
+    const S z = counts ? math::capped<M>(read(target_), options_) : 0;
     value(kRowLoss, 0) = counts ? softmax.loss(z, sums[1], per_class_, options_) : 0;
     value(kStatistics, 0) = softmax.top;
     value(kStatistics, 1) = softmax.log_sum;
@@ -73,7 +77,7 @@ class LossThread {
   FUSEWISE_INLINE void backward() const {
     if (!is_live()) return;
     const Softmax softmax{value(kStatistics, 0), value(kStatistics, 1)};
-    const S grad = has_class() ? value(kRowLoss, 0) : S(NAN);
+    const S grad = value(kRowLoss, 0);
     const auto gradient_of = [&](S logit, bool is_target) {
       const S found = softmax.template gradient<M>(logit, S(is_target), grad, per_class_, options_);
       return target_ == options_.ignore_index ? S(0) : found;
@@ -142,7 +146,6 @@ class LossThread {
   }
 
   FUSEWISE_INLINE bool is_live() const { return row_ < args_.walk.map.offset_calc.count; }
-  FUSEWISE_INLINE bool has_class() const { return uint64_t(target_) < uint64_t(args_.walk.width); }
   FUSEWISE_INLINE uint32_t pack_step() const { return args_.threads * kShare; }
   FUSEWISE_INLINE char* at(int operand, int64_t column) const {
     return start_.at(args_.walk, operand, 0) + column * kSize;

@@ -1,7 +1,8 @@
 // What the row engines ask of a formula: sums over a row, and then a result for each element.
 // math/rowwise/norms.h has examples. A formula derives from RowFormulaBase, and has
 //
-//   kInputs, kOutputs                 its operands (engine/roles.h). The first input is data. An
+//   kInputs, kOutputs                 its operands (math/common/roles.h). The first input is data.
+//   An
 //                                     output that is no data is added up over the rows.
 //   kSums                             how many sums a row has; with none, terms() and factors() are
 //                                     left out
@@ -19,10 +20,9 @@
 #include <span>
 #include <string_view>
 
-#include "engine/plan.h"
-#include "engine/roles.h"
 #include "math/common/common.h"
 #include "math/common/options.h"
+#include "math/common/roles.h"
 
 namespace fusewise::math {
 
@@ -134,7 +134,6 @@ struct RowTraits {
   // A backward formula is asked for only some of its outputs.
   static constexpr bool kOutputsMayBeAbsent = kGradientInputs != 0 && kOutputs > 1;
 
-  static_assert(kOperands <= slot::kCount && kColumnSums <= kMostSums, "a plan is too small");
   static_assert((kDataInputs & 1) != 0, "a row formula's first input must be data");
   static_assert(operands_where(F::kInputs,
                                [](OperandInfo in) { return in.role > Role::PerColumn; }) == 0,

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "dispatch/checks.h"
+#include "call/checks.h"
 #include "math/elementwise/table.h"
 #include "tensor/plan_builder.h"
 

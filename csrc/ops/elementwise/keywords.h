@@ -1,7 +1,7 @@
 // The keywords that choose and configure an activation or a gate.
 #pragma once
 
-#include "dispatch/op.h"
+#include "call/op.h"
 #include "math/common/options.h"
 
 namespace fusewise::ops {

@@ -1,6 +1,6 @@
 // The fused backward of the elementwise ops.
+#include "call/checks.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 #include "ops/elementwise/map_op.h"
 #include "tensor/broadcast_sums.h"
 
@@ -63,8 +63,13 @@ class GradientPasses {
     }
     builder.coalesce_dimensions();
     shorten_precision(plan);
-    sums.empty() ? context.engine().map(plan, context.stream())
-                 : map_with_sums(context, plan, sums);
+    if (sums.empty()) return context.engine().map(plan, context.stream());
+    // ATen would add up stored terms, and an addend's are the incoming gradient itself.
+    const bool is_addend = std::has_single_bit(output_mask) && (output_mask & facts.passes) != 0;
+    if (!is_addend || context.engine().sums_in_kernel(plan))
+      return map_with_sums(context, plan, sums);
+    const Tensor &grad = grads_[0].toTensor(), &sum = sums[0].tensor;
+    sum.copy_(grad.to(compute_dtype({grad, sum})).sum_to_size(sum.sizes()));
   }
 
   const MapCall& map_;

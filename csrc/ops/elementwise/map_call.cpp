@@ -1,6 +1,6 @@
 #include "ops/elementwise/map_call.h"
 
-#include "dispatch/checks.h"
+#include "call/checks.h"
 
 namespace fusewise::ops {
 

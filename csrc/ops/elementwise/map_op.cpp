@@ -1,7 +1,7 @@
 #include "ops/elementwise/map_op.h"
 
+#include "call/checks.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 #include "math/elementwise/table.h"
 
 namespace fusewise::ops {

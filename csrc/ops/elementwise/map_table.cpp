@@ -1,5 +1,5 @@
 // The declarations of the elementwise ops.
-#include "dispatch/checks.h"
+#include "call/checks.h"
 #include "math/elementwise/table.h"
 #include "ops/elementwise/map_op.h"
 

@@ -4,8 +4,8 @@
 
 #include <ATen/ops/stack.h>
 
+#include "call/checks.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 #include "math/loss/cross_entropy.h"
 #include "tensor/column_indices.h"
 #include "tensor/device_context.h"
@@ -48,13 +48,10 @@ struct LossCall {
   }
 
   [[nodiscard]] Tensor counts() const { return target.ne(options.ignore_index); }
-  [[nodiscard]] Tensor has_class() const {
-    return target.ge(0).logical_and(target.lt(logits.sym_size(-1)));
-  }
 
-  // A GPU would have to synchronise for this, and gives NaN instead.
+  // A GPU would have to synchronise for this, so its kernel asserts instead.
   void check_targets() const {
-    const Tensor dense = target.contiguous();
+    const Tensor dense = target.cpu().contiguous();
     for (const int64_t value : c10::IntArrayRef(dense.const_data_ptr<int64_t>(), dense.numel())) {
       if (value == options.ignore_index || (value >= 0 && value < logits.size(-1))) continue;
       fail<c10::IndexError>(call, "target holds ", value, ", but must be from 0 to ",
@@ -66,15 +63,16 @@ struct LossCall {
   // `gradient` is undefined in forward.
   void run(const DeviceContext& context, const Tensor& row_loss, const Tensor& statistics,
            const Tensor& gradient = {}) const {
-    if (context.is_cpu()) check_targets();
+    if (context.is_cpu() || logits.size(-1) == 0) check_targets();
     if (logits.numel() == 0) return;
-    const Tensor dense = logits.stride(-1) == 1 ? logits : logits.contiguous();
+    const Tensor readable =
+        context.is_cpu() || logits.stride(-1) == 1 ? logits : logits.contiguous();
     const int64_t rank = logits.dim();
     LossPlan plan;
     plan.direction = gradient.defined() ? Direction::Backward : Direction::Forward;
     plan.loss_options = options;
     PlanBuilder builder(plan, logits.sizes(), row_major(rank), /*rows=*/true);
-    builder.place(slot::kLogits, View::of(dense, rank));
+    builder.place(slot::kLogits, View::of(readable, rank));
     const Tensor per_row[] = {context.on_device(target), context.on_device(row_loss)};
     for (int n = 0; n < 2; ++n) {
       View view = View::of(per_row[n], rank - 1);
@@ -123,8 +121,7 @@ class TensorLoss {
   }
 
   [[nodiscard]] Tensor masked(const TensorValue& rows) const {
-    const Tensor known = at::where(loss_.has_class().unsqueeze(-1), rows.tensor({}), NAN);
-    return at::where(counts_.unsqueeze(-1), known, 0);
+    return at::where(counts_.unsqueeze(-1), rows.tensor({}), 0);
   }
 
   const LossCall& loss_;
@@ -198,9 +195,8 @@ class RowLosses final : public PublicOp {
                  context.empty(with_last(loss.logits.sym_sizes(), 2), dtype)};
     if (!context.computes()) return made;
     loss.run(context, made[0], made[1]);
-    if (loss.logits.size(-1) == 0) {  // No target is a class.
-      made[0].copy_(at::where(loss.counts(), NAN, 0.0));
-      made[1].zero_();
+    if (loss.logits.size(-1) == 0) {  // Every row is ignored.
+      for (const Tensor& result : made) result.zero_();
     }
     return made;
   }

@@ -1,6 +1,6 @@
 // The private ops of gated_experts, which move rows to their experts and back. A pair is a token
 // with one of its experts, and is numbered by its position in `indices`.
-#include "dispatch/checks.h"
+#include "call/checks.h"
 #include "tensor/device_context.h"
 #include "tensor/plan_builder.h"
 

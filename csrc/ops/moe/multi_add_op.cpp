@@ -1,6 +1,6 @@
 // multi_add. Its backward is that of a product of the terms and their weights.
+#include "call/checks.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 #include "tensor/device_context.h"
 #include "tensor/plan_builder.h"
 

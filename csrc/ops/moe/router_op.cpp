@@ -1,7 +1,7 @@
 // sigmoid_topk and softmax_topk. Their weights are a row formula of the chosen logits, or of all,
 // and differentiate as that.
+#include "call/checks.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 #include "ops/rowwise/row_call.h"
 #include "tensor/plan_builder.h"
 

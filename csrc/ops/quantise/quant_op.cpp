@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "dispatch/checks.h"
+#include "call/checks.h"
 #include "math/elementwise/table.h"
 #include "tensor/staged_outputs.h"
 

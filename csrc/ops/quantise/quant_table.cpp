@@ -1,8 +1,8 @@
 // The two store stages: with the caller's scale, and with scales found on the way.
 #include <cmath>
 
+#include "call/checks.h"
 #include "cuda/tuning.h"
-#include "dispatch/checks.h"
 #include "ops/quantise/quant_op.h"
 
 namespace fusewise::ops {

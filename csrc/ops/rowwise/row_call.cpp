@@ -1,6 +1,6 @@
 #include "ops/rowwise/row_call.h"
 
-#include "dispatch/checks.h"
+#include "call/checks.h"
 #include "ops/rowwise/column_sums.h"
 #include "tensor/partial_sums.h"
 #include "tensor/staged_outputs.h"

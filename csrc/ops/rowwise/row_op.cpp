@@ -1,7 +1,7 @@
 #include "ops/rowwise/row_op.h"
 
+#include "call/checks.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 #include "tensor/plan_builder.h"
 
 namespace fusewise::ops {

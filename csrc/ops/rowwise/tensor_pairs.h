@@ -4,7 +4,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 
-#include "dispatch/op.h"
+#include "call/op.h"
 #include "tensor/column_indices.h"
 
 namespace fusewise::ops {

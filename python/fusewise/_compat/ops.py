@@ -19,11 +19,6 @@ def arguments_of(op: OpOverload) -> list[Any]:
     return op._schema.arguments
 
 
-def keyword_schema(op: OpOverload) -> str:
-    """The part of its schema that declares its keyword arguments."""
-    return str(op._schema).partition("*, ")[2].partition(") ->")[0]
-
-
 def wrap_packet(name: str, wrap: Callable[[Function], Function]) -> None:
     """Puts `wrap(f)` in place of the function f that `torch.ops.fusewise.NAME` calls."""
     packet = getattr(torch.ops.fusewise, name)

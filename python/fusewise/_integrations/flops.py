@@ -16,7 +16,7 @@ def _of_loss(x: Size, weight: Size, *others: Any, **_: Any) -> int:
     return 2 * math.prod(x) * weight[0] * (1 + gradients_with_products)
 
 
-@register_flop_formula(_ops._grouped_product)
+@register_flop_formula([_ops._grouped_product, _ops._grouped_product_from_host])
 def _of_groups(a: Size, b: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(a) * b[-1]
 

@@ -6,7 +6,7 @@ A call works on a space of `rank` axes, and an input's declared role says how it
 from dataclasses import dataclass
 from typing import Any
 
-from .._ops.declarations import Declaration
+from .._schemas.declarations import Declaration
 
 Axes = tuple[int, ...]
 

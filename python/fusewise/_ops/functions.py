@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import reference
-from .._compat.ops import Function, OpOverload, arguments_of, wrap_overload, wrap_packet
+from .._compat.ops import Function, OpOverload, wrap_overload, wrap_packet
 from .._compat.tracing import exports_to_onnx
+from .._extension import fast_call
+from .._schemas.arguments import check_kinds, without_numpy
+from .._schemas.declarations import DECLARATIONS
+from .._schemas.overloads import functional_and_out, with_fast_call
 from ..reference._common import promoted
-from .arguments import check_constant, check_kinds, without_numpy
-from .declarations import DECLARATIONS
-from .overloads import functional_and_out, with_fast_call
+from .registry import bind, overloads
 from .unfused import is_unfused, run_unfused, switch
 
 # What each function calls if it has no `out`, and neither Dynamo nor `unfused` is at work.
@@ -40,22 +42,15 @@ def _general(name: str, op: Function) -> Function:
     return call
 
 
-def _checking(name: str, overload: str, op: Function) -> Function:
-    """For a named overload, which gets all else that it needs from torch's parser."""
-    parameters = [argument.name for argument in arguments_of(_overload(name, overload))]
+def _named(name: str, overload: OpOverload, parser: Function) -> Function:
+    """What `NAME.OVERLOAD` calls. Compiled graphs hold these."""
     operands = DECLARATIONS[name].operands
 
-    def call(*args: Any, **keywords: Any) -> Any:
-        for key, value in (*zip(parameters, args, strict=False), *keywords.items()):
-            if key not in operands:
-                check_constant(name, key, value)
-        return op(*args, **keywords)
+    def general(*args: Any, **keywords: Any) -> Any:
+        check_kinds(name, operands, bind(overload, args, keywords))
+        return parser(*args, **keywords)
 
-    return call
-
-
-def _overload(name: str, overload: str) -> OpOverload:
-    return getattr(getattr(torch.ops.fusewise, name), overload)
+    return fast_call(name, [overload.name().partition(".")[2]], general)
 
 
 def _routes(name: str) -> tuple[Function, Function, Function, Function]:
@@ -124,8 +119,8 @@ def _trace_write(
 
 def _function(name: str) -> Function:
     # This changes the hashes of the op and its overloads, which must not be in a dict or a set yet.
-    for overload in getattr(torch.ops.fusewise, name).overloads():
-        wrap_overload(_overload(name, overload), functools.partial(_checking, name, overload))
+    for overload in overloads(name):
+        wrap_overload(overload, functools.partial(_named, name, overload))
     wrap_packet(name, lambda op: with_fast_call(name, _general(name, op)))
     call = (_with_two_outs if len(DECLARATIONS[name].outs) == 2 else _with_one_out)(name)
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.

@@ -7,15 +7,17 @@ import torch
 
 from .. import reference
 from .._compat.ops import OpOverload, arguments_of
+from .._schemas.declarations import DECLARATIONS, Declaration
 from ..reference._loss import row_losses
-from .declarations import DECLARATIONS, Declaration
 
 library = torch.library.Library("fusewise", "FRAGMENT")
 
 
-def define_private(schema: str, kernel: Callable[..., Any], meta: Callable[..., Any]) -> OpOverload:
+def define_private(
+    schema: str, kernel: Callable[..., Any], meta: Callable[..., Any], *tags: torch.Tag
+) -> OpOverload:
     """An op written in Python, without autograd. A compiler calls it, and does not look inside."""
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     library.impl(name, kernel, "CompositeExplicitAutograd")
     library.impl(name, meta, "Meta")
     return getattr(torch.ops.fusewise, name).default

@@ -20,9 +20,11 @@ def autocasts(tensor: Tensor) -> bool:
     return available and torch.is_autocast_enabled(device.type)
 
 
-def autocast_dtype(tensor: Tensor) -> torch.dtype:
-    casts = tensor.dtype in _CASTABLE and autocasts(tensor)
-    return torch.get_autocast_dtype(tensor.device.type) if casts else tensor.dtype
+def autocast_dtype(tensor: Tensor, dtype: torch.dtype | None = None) -> torch.dtype:
+    """Of the tensor, or of another on its device that has this dtype."""
+    dtype = dtype or tensor.dtype
+    casts = dtype in _CASTABLE and autocasts(tensor)
+    return torch.get_autocast_dtype(tensor.device.type) if casts else dtype
 
 
 def with_autocast(function: Callable[..., Any], x: Tensor) -> Callable[..., Any]:

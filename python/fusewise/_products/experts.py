@@ -1,6 +1,7 @@
 """The experts of a mixture: sort the tokens by expert, run grouped products, and add them up."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ _sort_by_expert = torch.ops.fusewise._sort_by_expert.default
 _gather_add = torch.ops.fusewise._gather_add.default
 _mul_backward = torch.ops.fusewise._mul_backward.default
 MOST_CHOSEN = 64  # That _gather_add takes.
+
+Expert = Callable[[Tensor], Tensor]
 
 
 def gated_experts(
@@ -79,30 +82,44 @@ def _in_steps(
     *,
     options: GateOptions,
 ) -> Tensor:
-    """Of differentiable ops. If no shape may depend on the routing, each expert gets all rows."""
-    count, total = down.shape[0], torch.zeros_like(wide(x))
+    """Of differentiable ops."""
+
+    def mlp(first: Tensor, first_bias: Any, second: Tensor, second_bias: Any) -> Expert:
+        return lambda rows: F.linear(
+            ops.gated_act(F.linear(rows, first, first_bias), **options), second, second_bias
+        )
+
     # Indexing would make a whole gradient for each expert.
     parts = (gate_up, gate_up_bias, down, down_bias)
-    experts = zip(*([None] * count if t is None else t.unbind() for t in parts), strict=True)
+    experts = list(map(mlp, *([None] * down.shape[0] if t is None else t.unbind() for t in parts)))
+    add_terms = _on_own_rows if experts and _can_be_read(indices) else _on_all_rows
+    total = torch.zeros_like(wide(x))
+    return add_terms(total, x, indices, weights.to(total.dtype), experts).to(x.dtype)
 
-    def run(rows: Tensor, expert: Any) -> Tensor:
-        return F.linear(ops.gated_act(F.linear(rows, *expert[:2]), **options), *expert[2:])
 
-    if count > 0 and _can_be_read(indices):
-        pairs = ((indices >= 0) & (indices < count)).flatten().nonzero().squeeze(1)
-        chosen, order = indices.flatten()[pairs].sort(stable=True)
-        pairs = pairs[order]
-        tokens = pairs // indices.shape[1]
-        runs = x[tokens].split(chosen.bincount(minlength=count).tolist())
-        terms = wide(torch.cat(list(map(run, runs, experts))))
-        terms = terms * weights.flatten()[pairs, None].to(total.dtype)
-        return total.index_put((tokens,), terms, accumulate=True).to(x.dtype)
-    for e, expert in enumerate(experts):
-        hits = indices == e
+def _on_own_rows(
+    total: Tensor, x: Tensor, indices: Tensor, weights: Tensor, experts: list[Expert]
+) -> Tensor:
+    """It sorts with ATen, which unlike `_sort_by_expert` works on every device."""
+    pairs = ((indices >= 0) & (indices < len(experts))).flatten().nonzero().squeeze(1)
+    chosen, order = indices.flatten()[pairs].sort(stable=True)
+    pairs = pairs[order]
+    tokens = pairs // indices.shape[1]
+    runs = x[tokens].split(chosen.bincount(minlength=len(experts)).tolist())
+    terms = wide(torch.cat([expert(rows) for expert, rows in zip(experts, runs, strict=True)]))
+    return total.index_put((tokens,), terms * weights.flatten()[pairs, None], accumulate=True)
+
+
+def _on_all_rows(
+    total: Tensor, x: Tensor, indices: Tensor, weights: Tensor, experts: list[Expert]
+) -> Tensor:
+    """For where no shape may depend on the routing."""
+    for number, expert in enumerate(experts):
+        hits = indices == number
         chosen = hits.any(-1, keepdim=True)
-        share = torch.where(hits, weights, 0).to(total.dtype).sum(-1, keepdim=True)
-        total = total + torch.where(chosen, run(torch.where(chosen, x, 0), expert), 0) * share
-    return total.to(x.dtype)
+        share = torch.where(hits, weights, 0).sum(-1, keepdim=True)
+        total = total + torch.where(chosen, expert(torch.where(chosen, x, 0)), 0) * share
+    return total
 
 
 def _can_be_read(indices: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._extension import forked_norm_node
 from .._ops import functions as ops
-from .._ops.declarations import DECLARATIONS
+from .._schemas.declarations import DECLARATIONS
 from .plain_autograd import runs_separately
 
 Norm = Literal["rms_norm", "layer_norm"]

@@ -4,14 +4,13 @@ import inspect
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import reference
-from .._compat.ops import keyword_schema
-from .._ops.arguments import as_number, check_constant
-from .._ops.overloads import private_op
+from .._extension import build_info
 from .._options import GateOptions
+from .._schemas.arguments import as_number, check_constant
+from .._schemas.overloads import private_op
 
 _backward = private_op("_gated_act_backward")
 # In the order in which the backward op takes them.
@@ -20,7 +19,12 @@ _DEFAULTS = {
     for name, parameter in inspect.signature(reference.gated_act).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY and name != "out"
 }
-SCHEMA_OF_OPTIONS = keyword_schema(torch.ops.fusewise.gated_act.default)
+_HAS_EPILOGUE = build_info()["cutlass"] is not None
+
+
+def may_have_epilogue(x: Tensor) -> bool:
+    """Whether a gate may run inside a product with x. Sizes and layouts decide the rest."""
+    return _HAS_EPILOGUE and x.is_cuda and x.itemsize == 2
 
 
 def checked_gate_options(function: str, options: GateOptions, without: Collection[str] = ()) -> Any:

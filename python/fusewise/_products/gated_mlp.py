@@ -11,10 +11,11 @@ from .._extension import gated_mlp_node
 from .._options import GateOptions
 from .autocast import autocast, autocasts
 from .checks import Checks
-from .epilogue import compiled_gated_mlp, may_have_epilogue
-from .gate import checked_gate_options
+from .gate import checked_gate_options, may_have_epilogue
 from .gated_linear import gated_linear
 from .plain_autograd import runs_separately
+
+_traced_node = torch.ops.fusewise._gated_mlp.default
 
 
 def gated_mlp(
@@ -45,12 +46,13 @@ def unchecked_gated_mlp(
     if not is_dense or runs_separately(*operands):
         return _composed(*operands, options)
     x, gate_weight, up_weight, down_weight = autocast(*operands)
-    if torch.compiler.is_compiling():
-        has_ops = may_have_epilogue(x) and options.get("out_dtype") is None
-        route = compiled_gated_mlp if has_ops else _composed
-        return route(x, gate_weight, up_weight, down_weight, options)
     weights = [gate_weight] if up_weight is None else [gate_weight, up_weight]
-    y = gated_mlp_node(x, weights, down_weight, options)
+    if not torch.compiler.is_compiling():
+        y = gated_mlp_node(x, weights, down_weight, options)
+    elif may_have_epilogue(x) and options.get("out_dtype") is None:
+        y = _traced_node(x, weights, down_weight, **options)
+    else:
+        y = None  # The compiler then sees every product.
     return _composed(*operands, options) if y is None else y
 
 

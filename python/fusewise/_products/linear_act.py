@@ -10,11 +10,11 @@ from torch import Tensor
 from .._compat.ops import addmm_tanh_gelu
 from .._extension import linear_act_node
 from .._ops import functions as ops
-from .._ops.arguments import check_constant
 from .._options import Act
+from .._schemas.arguments import check_constant
 from .autocast import autocast
 from .checks import Checks
-from .epilogue import may_have_epilogue
+from .gate import may_have_epilogue
 from .plain_autograd import runs_separately
 
 _ACTS = get_args(Act)

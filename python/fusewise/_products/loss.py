@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._compat.autograd import may_hook_saved_tensors
 from .._ops import functions as ops
-from .._ops.arguments import as_number, check_constant
 from .._ops.registry import define_private
 from .._options import Reduction
+from .._schemas.arguments import as_number, check_constant
 from .autocast import autocast
 from .checks import Checks
 from .plain_autograd import differentiable_gradients, distinct, needs_formula, runs_separately
@@ -21,6 +21,8 @@ _write_gradient = torch.ops.fusewise._cross_entropy_backward.out
 
 # Fewer rows would slow the products.
 CHUNK_ROWS = {"cuda": 2048, "cpu": 512}
+# With fewer classes a chunk has more rows, or launching its kernels would take most of the time.
+USUAL_CLASSES = {"cuda": 32768, "cpu": 4096}
 # The weight's gradient is rounded once for each chunk. Beyond so many, it is added up in float32.
 _MOST_ROUNDINGS = 4
 _ROW_ALIGNMENT = 64  # Of the logits, in elements. An odd pitch would slow the products too.
@@ -121,14 +123,16 @@ def _in_chunks(
     """Each row's loss, and the gradients that have a bit in `wanted`. `grad` is the losses'."""
     losses, of_x, of_weight, of_bias = _results(x, weight, wanted & 1)
     rows, classes = x.shape[0], weight.shape[0]
-    chunks = max(-(-rows // CHUNK_ROWS[x.device.type]), 1)
+    pitch = classes + -classes % _ROW_ALIGNMENT if classes > _ROW_ALIGNMENT else classes
+    most = CHUNK_ROWS[x.device.type] * max(USUAL_CLASSES[x.device.type] // max(pitch, 1), 1)
+    chunks = max(-(-rows // most), 1)
     size = -(-rows // chunks)
     if wanted & 2:
         dtype = x.dtype if chunks <= _MOST_ROUNDINGS else losses.dtype
         of_weight = x.new_empty(weight.shape, dtype=dtype)
     if wanted & 4:
         of_bias = losses.new_zeros(classes)
-    buffer = x.new_empty(size, classes + -classes % _ROW_ALIGNMENT)[:, :classes]
+    buffer = x.new_empty(size, pitch)[:, :classes]
 
     for chunk in range(chunks):
         part = slice(chunk * size, (chunk + 1) * size)

@@ -6,9 +6,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from .._ops.arguments import check_kinds, without_numpy
-from .._ops.declarations import DECLARATIONS
-from .._ops.overloads import functional_and_out
+from .._schemas.arguments import check_kinds, without_numpy
+from .._schemas.declarations import DECLARATIONS
+from .._schemas.overloads import functional_and_out
 
 P = ParamSpec("P")
 R = TypeVar("R")

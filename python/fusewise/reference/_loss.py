@@ -1,12 +1,10 @@
 """The loss of a classifier or a language model."""
 
-import math
-
 import torch
 from torch import Tensor
 
-from .._ops.arguments import check_kinds
 from .._options import Reduction
+from .._schemas.arguments import check_kinds
 from ._checks import checked
 from ._common import wide
 
@@ -28,13 +26,14 @@ def row_losses(
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
     surprisals = -z.log_softmax(-1)
-    # torch.arange would give a plain tensor, which a DTensor refuses.
-    classes = z.new_ones(z.shape[-1], dtype=torch.int64).cumsum(0) - 1
-    is_target = classes == target.unsqueeze(-1)
-    losses = torch.where(is_target, surprisals, 0).sum(-1)
+    # Indexing raises for a target that is no class: on any device, compiled, and under vmap.
+    choices, index = surprisals, torch.where(counts, target, 0)
+    if z.shape[-1] == 0:  # Only an ignored row is in range.
+        choices, index = z.sum(-1, keepdim=True), counts.long()
+    losses = choices.gather(-1, index.unsqueeze(-1)).squeeze(-1)
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * surprisals.mean(-1)
-    losses = torch.where(counts, torch.where(is_target.any(-1), losses, math.nan), 0)
+    losses = torch.where(counts, losses, 0)
     total = z.detach().logsumexp(-1)
     return losses, torch.stack([total, torch.zeros_like(total)], -1)
 
@@ -52,8 +51,7 @@ def cross_entropy(
     """`F.cross_entropy` in float32, with the classes last: logits are [..., V], `target` is [...].
 
     With `softcap`, the logits first become softcap · tanh(logits / softcap). An ignored row adds
-    nothing, even if it holds NaN. A target that is neither a class nor ignored makes its row's loss
-    NaN; the CPU's kernel raises instead.
+    nothing, even if it holds NaN. A target that is neither a class nor ignored is an error.
     """
     losses, _ = row_losses(
         logits, target, ignore_index=ignore_index, label_smoothing=label_smoothing, softcap=softcap

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._compat.ops import has_cuda_autocast_rule, may_autocast
-from ..._products.autocast import autocasts
+from ..._products.autocast import autocast_dtype
 from .source import Unsupported
 from .terms import ARITHMETIC, Term, attribute, has_op, may_be_tensor, substituted, subterms, term
 
@@ -123,8 +123,7 @@ def _widened(data: Any, *sources: Any) -> Any:
 
 def _narrowed(data: Any, *sources: Any) -> Any:
     dtype = promoted(*sources)
-    casts = isinstance(data, Tensor) and dtype is not torch.float64 and autocasts(data)
-    return torch.get_autocast_dtype(data.device.type) if casts else dtype
+    return autocast_dtype(data, dtype) if isinstance(data, Tensor) else dtype
 
 
 RULES = (promoted, _widened, _narrowed)

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/roles.h"
+#include "math/common/roles.h"
 
 namespace fusewise::ops {
 

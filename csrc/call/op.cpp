@@ -1,10 +1,10 @@
-#include "dispatch/op.h"
+#include "call/op.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include "call/checks.h"
 #include "dispatch/backward_op.h"
-#include "dispatch/checks.h"
 
 namespace fusewise::ops {
 

@@ -1,7 +1,7 @@
 // Argument checks. A message names the op, the argument, what came and what is accepted.
 #pragma once
 
-#include "dispatch/op.h"
+#include "call/op.h"
 
 namespace fusewise::ops {
 

@@ -1,6 +1,6 @@
-#include "dispatch/checks.h"
+#include "call/checks.h"
 
-#include "tensor/layout.h"
+#include "call/shape.h"
 
 namespace fusewise::ops {
 namespace {

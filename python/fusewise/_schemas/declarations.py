@@ -1,4 +1,4 @@
-"""What each op declares about its operands (csrc/dispatch/declaration.h)."""
+"""What each op declares about its operands (csrc/call/declaration.h)."""
 
 from typing import Literal, NamedTuple
 

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "dispatch/declaration.h"
+#include "call/declaration.h"
 
 namespace c10 {
 class OperatorHandle;

@@ -1,4 +1,4 @@
-#include "dispatch/declaration.h"
+#include "call/declaration.h"
 
 namespace fusewise::ops {
 namespace {

@@ -1,0 +1,1 @@
+"""What the library declares of its ops. The reference formulas and the functions build on it."""
