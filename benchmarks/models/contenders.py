@@ -16,22 +16,30 @@ class Contender:
     patch: dict[str, Any] | None = None
     liger: dict[str, Any] | None = None
     compiles: bool = False
+    # Whether it replays CUDA graphs, which takes some steps to set in.
+    replays: bool = False
 
     def runs(self, workload: Workload) -> bool:
-        return workload.kind in self.kinds
+        return workload.kind in self.kinds and not (self.compiles and workload.is_slow_to_compile)
 
 
 _CAUSAL = ("causal training",)
 _COMPILABLE = (*_CAUSAL, "training", "inference")
-_ALL = (*_COMPILABLE, "generation", "small", "host", "cpu")
+_ALL = (*_COMPILABLE, "generation", "small", "host", "cpu", "run")
 _NO_LOGITS = {"keep_logits": False}
 
 # In the order of a run. Liger is last, as it is the likeliest to use up its time limit.
 CONTENDERS = {
     "eager": Contender(_ALL),
     "fusewise": Contender(_ALL, patch=_NO_LOGITS),
+    "fusewise+graphs": Contender(
+        (*_COMPILABLE, "generation", "small", "run"),
+        patch=_NO_LOGITS | {"graphs": True},
+        replays=True,
+    ),
     "fusewise-logits": Contender(_CAUSAL, patch={}),
     "compile": Contender(_COMPILABLE, compiles=True),
+    "compile-whole": Contender(("small",), compiles=True, replays=True),
     "compile+fusewise": Contender(_COMPILABLE, patch=_NO_LOGITS, compiles=True),
     "liger": Contender((*_CAUSAL, "generation"), liger={}),
     "liger-ce": Contender(
@@ -48,13 +56,16 @@ def apply_liger(built: Built, options: dict[str, Any]) -> None:
     _apply_liger_kernel_to_instance(model=built.model, **options)
 
 
-def apply_compile(built: Built, workload: Workload, device: str) -> None:
+def apply_compile(built: Built, workload: Workload, device: str, whole: bool) -> None:
     from torch._inductor import config
 
     # Otherwise a launch configuration chosen while the GPU was shared would be kept.
     config.autotune_local_cache = False
     # Only a trial compiles on the CPU, where Inductor would take minutes.
     backend = "inductor" if device == "cuda" else "aot_eager"
+    if whole:
+        built.model.compile(backend=backend, mode="reduce-overhead" if device == "cuda" else None)
+        return
     for block in built.blocks:
         block.compile(backend=backend)
     if workload.kind == "causal training":

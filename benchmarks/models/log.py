@@ -14,7 +14,9 @@ from .workloads import WORKLOADS
 Row = dict[str, Any]
 
 _FIGURES = {
-    "ms": "{:.1f} ms",
+    "ms": "{:.2f} ms",
+    "reserved_gib": "{:.2f} GiB reserved",
+    "recording_s": "recording {:.2f}s",
     "gib": "{:.2f} GiB",
     "glue_ms": "glue {:.1f}",
     "kernels": "{} kernels",

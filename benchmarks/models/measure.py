@@ -20,6 +20,8 @@ from .contenders import CONTENDERS, apply_compile, apply_liger
 from .workloads import WORKLOADS, Built, Scale
 
 Measurement = dict[str, Any]
+# After the first: enough to record a graph, and to try it.
+_STEPS_TO_REPLAY = 6
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def _build(name: str, scale: Scale, device: str, threads: int) -> Built:
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     with torch.device(device):
@@ -64,12 +68,15 @@ def _start(name: str, contender: str, built: Built, device: str) -> Measurement:
     if chosen.liger is not None:
         apply_liger(built, chosen.liger)
     if chosen.compiles:
-        apply_compile(built, WORKLOADS[name], device)
+        apply_compile(built, WORKLOADS[name], device, whole=chosen.replays)
     # For dropout: `patch` may have drawn random numbers.
     torch.manual_seed(0)
     measured["first_step_s"] = _seconds(
         lambda: measured.update(result=built.step(built.model).item()), device
     )
+    if chosen.replays and WORKLOADS[name].kind != "run":
+        step = functools.partial(built.step, built.model)
+        measured["recording_s"] = max(_seconds(step, device) for _ in range(_STEPS_TO_REPLAY))
     return measured
 
 
@@ -83,6 +90,9 @@ def alone(name: str, contender: str, settings: Settings) -> Measurement:
     device = settings.device
     built = _build(name, Scale(settings.tiny), device, settings.threads)
     measured = _start(name, contender, built, device)
+    if WORKLOADS[name].kind == "run":
+        peak = {"gib": torch.cuda.max_memory_reserved() / 2**30} if device == "cuda" else {}
+        return measured | peak | {"ms": 1e3 * measured["first_step_s"]}
     step = functools.partial(built.step, built.model)
     # Compiling leaves cycles that hold tensors.
     gc.collect()
@@ -96,14 +106,43 @@ def alone(name: str, contender: str, settings: Settings) -> Measurement:
     return measured
 
 
+class _Turns:
+    """The contenders of one workload, which share their weights."""
+
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name, self.device = name, "cpu" if WORKLOADS[name].kind == "cpu" else settings.device
+        self.built = _build(name, Scale(settings.tiny), self.device, settings.threads)
+        self.measured: dict[str, Measurement] = {}
+        self.steps: dict[str, Callable[[], object]] = {}
+
+    def start(self, contender: str) -> None:
+        weights, step = list(self.built.model.parameters()), self.built.step
+        twin = copy.deepcopy(self.built.model, {id(p): p for p in weights})
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            of_others = torch.cuda.memory_reserved() - sum(p.nbytes for p in weights)
+        measured = _start(self.name, contender, Built(twin, step), self.device)
+        if self.device == "cuda":
+            measured["reserved_gib"] = (torch.cuda.max_memory_reserved() - of_others) / 2**30
+            trained = (p.nbytes for p in weights if p.requires_grad and twin.training)
+            measured["gradients_gib"] = sum(trained) / 2**30
+        self.measured[contender], self.steps[contender] = measured, functools.partial(step, twin)
+
+
+_started: dict[str, _Turns] = {}
+
+
+def start_ahead(name: str, contender: str, settings: Settings) -> None:
+    """For `in_turns`, so that several processes can compile at once."""
+    _started[name] = turns = _Turns(name, settings)
+    turns.start(contender)
+
+
 def in_turns(name: str, contenders: list[str], settings: Settings) -> dict[str, Measurement]:
-    """The contenders share their weights."""
-    device = "cpu" if WORKLOADS[name].kind == "cpu" else settings.device
-    built = _build(name, Scale(settings.tiny), device, settings.threads)
-    measured, steps = {}, {}
+    turns = _started.pop(name, None) or _Turns(name, settings)
     for contender in contenders:
-        twin = copy.deepcopy(built.model, {id(p): p for p in built.model.parameters()})
-        measured[contender] = _start(name, contender, Built(twin, built.step), device)
-        steps[contender] = functools.partial(built.step, twin)
-    times = wall_times(steps, device, settings.rounds)
-    return {contender: measured[contender] | {"ms": us / 1e3} for contender, us in times.items()}
+        if contender not in turns.steps:
+            turns.start(contender)
+    times = wall_times(turns.steps, turns.device, settings.rounds)
+    return {each: turns.measured[each] | {"ms": us / 1e3} for each, us in times.items()}

@@ -84,12 +84,27 @@ class Runner:
                     self.log.add(*pair, measured | warm_ups.get(pair, {}))
                 worker.close()
 
+    def _compile_ahead(self, worker: Worker, pair: Pair) -> None:
+        try:
+            worker.call(2 * self.limit_s, measure.start_ahead, *pair, self.settings)
+        except Exception as error:
+            self.log.say(f"{' '.join(pair)}: no warm-up, {summary_of(error)}")
+
     def _time_in_turns(self, pairs: Sequence[Pair], cache: Path) -> None:
         names = list(dict.fromkeys(name for name, _ in pairs))
-        with closing(self._worker(cache, names)) as worker:
+        compiled = [pair for pair in pairs if CONTENDERS[pair[1]].compiles]
+        with ExitStack() as stack:
+            usual = stack.enter_context(closing(self._worker(cache, names)))
+            own = {
+                name: stack.enter_context(closing(self._worker(cache / name, [name])))
+                for name, _ in compiled
+            }
+            with ThreadPoolExecutor(self.jobs) as threads:
+                threads.map(self._compile_ahead, own.values(), compiled)
             for name in names:
                 contenders = [contender for each, contender in pairs if each == name]
                 try:
+                    worker = own.get(name, usual)
                     row = worker.call(
                         self.limit_s, measure.in_turns, name, contenders, self.settings
                     )

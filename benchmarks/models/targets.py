@@ -7,7 +7,8 @@ from typing import Any
 from ..targets import Check
 from .workloads import MAIN, OPTIONAL, WORKLOADS
 
-LONGEST_PATCH_S = 2
+LONGEST_PATCH_S = LONGEST_RECORDING_S = 2
+GRAPHS = "fusewise+graphs"
 # Their logits are a large part of the peak.
 _LARGE_VOCABULARY = ("llama_train", "qwen3_train")
 _OF_EAGER = {"generation": 0.55, "small": 0.95, "host": 0.95, "cpu": 1.0}
@@ -17,9 +18,18 @@ _MOSTLY_GLUE = ("llama_host", "qwen3_host")
 def ratios(name: str) -> Iterator[tuple[str, str, str, float]]:
     """A contender, its figure, a peer, and the most that it may be as a share of the peer's."""
     kind = WORKLOADS[name].kind
-    if kind in _OF_EAGER:
+    if kind == "run":
+        yield GRAPHS, "ms", "eager", 0.5
+    elif kind in _OF_EAGER:
         yield "fusewise", "ms", "eager", 0.65 if name in _MOSTLY_GLUE else _OF_EAGER[kind]
+        if kind == "small":
+            yield (
+                (GRAPHS, "ms", "eager", 0.45)
+                if name == "sd_unet"
+                else (GRAPHS, "ms", "compile-whole", 1.0)
+            )
     elif name not in OPTIONAL:
+        yield GRAPHS, "ms", "fusewise", 1.02
         yield "fusewise", "ms", "compile", 0.98
         yield "fusewise", "gib", "compile", 0.75 if name in _LARGE_VOCABULARY else 1.0
         if kind == "causal training":
@@ -43,6 +53,12 @@ def checks(name: str, measured: Mapping[str, Mapping[str, Any]]) -> Iterator[tup
         if share := ratio(measured, contender, peer, figure):
             what = f"x {peer}'s memory" if figure == "gib" else f"x {peer}"
             yield contender, Check(what, share, bound)
+    graphs, plain = measured.get(GRAPHS, {}), measured.get("fusewise", {})
+    if "recording_s" in graphs and WORKLOADS[name].kind == "small":
+        yield GRAPHS, Check(" s to record", graphs["recording_s"], LONGEST_RECORDING_S)
+    if "reserved_gib" in graphs and "reserved_gib" in plain:
+        most = 1.15 * plain["reserved_gib"] + plain["gradients_gib"]
+        yield GRAPHS, Check(" GiB reserved", graphs["reserved_gib"], round(most, 3))
     patches = {each: values["patch_s"] for each, values in measured.items() if "patch_s" in values}
     if patches:
         slowest = max(patches, key=patches.__getitem__)

@@ -1,5 +1,6 @@
 """The models, their sizes and their steps. Each is built on the default device."""
 
+import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -127,9 +128,13 @@ class Built:
 @dataclass(frozen=True)
 class Workload:
     title: str
-    kind: Literal["causal training", "training", "inference", "generation", "small", "host", "cpu"]
+    kind: Literal[
+        "causal training", "training", "inference", "generation", "small", "host", "cpu", "run"
+    ]
+    """A "run" has one step, which is all of its work."""
     build: Callable[[Scale], Built]
     library: str = "transformers"
+    is_slow_to_compile: bool = False
 
     @property
     def takes_turns(self) -> bool:
@@ -188,6 +193,35 @@ def _lora(tokens: tuple[int, int], scale: Scale, *, dropout: float, checkpoints:
         return model(ids, labels=ids, use_cache=False).loss
 
     return _training(model, loss_of, model.model.layers)
+
+
+def _trainer(scale: Scale) -> Built:
+    """Two texts at a time of up to 512 tokens, padded to a multiple of 64."""
+    from transformers import Trainer, TrainingArguments
+
+    model = _lora((1, 1), scale, dropout=0.05, checkpoints=False).model
+    steps, on_cpu = scale.pick(200, 2), torch.get_default_device().type == "cpu"
+    lengths = torch.randint(16, scale.pick(513, 20), (2 * steps,)).tolist()
+    texts = [torch.randint(1, 100, (length,), device="cpu") for length in lengths]
+
+    def collate(rows: list[Tensor]) -> dict[str, Tensor]:
+        ids = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        ids = nn.functional.pad(ids, (0, -ids.shape[1] % 64))
+        return {"input_ids": ids, "attention_mask": ids.sign(), "labels": ids.where(ids > 0, -100)}
+
+    def run(model: nn.Module) -> Tensor:
+        options: dict[str, Any] = {
+            "save_strategy": "no",
+            "logging_strategy": "no",
+            "disable_tqdm": True,
+        }
+        options |= {"per_device_train_batch_size": 2, "max_steps": steps, "report_to": []}
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = TrainingArguments(folder, bf16=True, use_cpu=on_cpu, **options)
+            trainer = Trainer(model, arguments, data_collator=collate, train_dataset=texts)
+            return torch.tensor(trainer.train().training_loss)
+
+    return Built(model, run)
 
 
 def _bert(scale: Scale) -> Built:
@@ -347,7 +381,10 @@ WORKLOADS = {
         partial(_text, "bert", 6, MINILM, tokens=(32, 64), dtype=BF16),
     ),
     "one_image": Workload("ViT-B, one image", "small", partial(_one_image, BF16, {}), "timm"),
-    "sd_unet": Workload("Stable Diffusion 1.5's UNet", "small", _unet, "diffusers"),
+    "sd_unet": Workload(
+        "Stable Diffusion 1.5's UNet", "small", _unet, "diffusers", is_slow_to_compile=True
+    ),
+    "lora_trainer": Workload("Llama 3.2 1B, LoRA, 200 steps of Trainer", "run", _trainer, "peft"),
     "llama_host": _host("Llama", "llama", QWEN3_06B),
     "qwen3_host": _host("Qwen3", "qwen3", QWEN3_06B),
     "bert_host": _host("BERT", "bert", BERT_BASE),

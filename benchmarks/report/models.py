@@ -6,7 +6,7 @@ from dataclasses import asdict
 from ..log import figure
 from ..models.contenders import CONTENDERS
 from ..models.measure import Measurement
-from ..models.targets import overall, ratio
+from ..models.targets import GRAPHS, overall, ratio
 from ..models.workloads import WORKLOADS
 from .results import Result, Results, sources
 from .tables import check_text, grouped, paragraphs, table
@@ -25,6 +25,11 @@ def _start(measured: Measurement) -> str:
     patch = f"{measured['patch_s']:.2f} + " if "patch_s" in measured else ""
     cold = f" ({measured['one_layer_cold_s']:.0f})" if "one_layer_cold_s" in measured else ""
     return f"{patch}{measured['first_step_s']:.1f}{cold}"
+
+
+def _set_up(measured: Measurement) -> str:
+    seconds = max(measured["first_step_s"], measured.get("recording_s", 0))
+    return f"{measured['reserved_gib']:.2f} ({seconds:.1f})"
 
 
 def failure(measured: Measurement) -> str | None:
@@ -74,6 +79,9 @@ def _section(rows: Sequence[Result], takes_turns: bool, on_cpu: bool) -> Iterato
         verdict = "met" if mean.met else "a **miss**"
         share = check_text(asdict(mean))
         yield f"The geometric mean of the first eight rows is {share}: {verdict}."
+    if replayed := [row for row in rows if "reserved_gib" in row["contenders"].get(GRAPHS, {})]:
+        yield "The most GiB reserved, and in brackets the seconds of the slowest step to warm up:"
+        yield _by_contender(replayed, _set_up)
     if not takes_turns:
         yield "Glue in ms, with the number of all kernels in brackets:"
         yield _by_contender(rows, _glue)

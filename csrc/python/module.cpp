@@ -10,9 +10,12 @@
 #include "math/elementwise/table.h"
 #include "products/matmul.h"
 #include "python/fast_call.h"
+#include "python/fingerprint.h"
+#include "python/observer.h"
 #include "python/signature.h"
 
 #ifdef FUSEWISE_WITH_CUDA
+#include "cuda/common/capture.h"
 #include "cuda/engine.h"
 #endif
 
@@ -126,10 +129,36 @@ std::optional<std::vector<at::Tensor>> forked_norm(
   return products::forked_norm(norm, x, parameters, *options);
 }
 
+// For fusewise._graphs.
+void bind_graphs(py::module_& module) {
+  using fusewise::python::ModuleRules, fusewise::python::Observer;
+  using Hashes = std::vector<Py_hash_t>;
+  py::class_<ModuleRules>(module, "ModuleRules")
+      .def(py::init<py::type, py::type, py::type, Hashes, Hashes, py::object>());
+  module.def("fingerprint_of_arguments", &fusewise::python::fingerprint_of_arguments);
+  module.def("fingerprint_of_module", &fusewise::python::fingerprint_of_module);
+  py::class_<Observer>(module, "Observer")
+      .def(py::init<c10::Device, bool>())
+      .def("start", &Observer::start)
+      .def("stop", &Observer::stop)
+      .def("outside", &Observer::outside)
+      .def("has_made", &Observer::has_made)
+      .def_property_readonly("refusal", &Observer::refusal)
+      .def_property_readonly("draws", &Observer::draws);
+#ifdef FUSEWISE_WITH_CUDA
+  module.def("new_stream",
+             [] { return reinterpret_cast<uintptr_t>(fusewise::cuda::new_stream()); });
+  module.def("restart_capture", [](uintptr_t stream) {
+    fusewise::cuda::restart_capture(std::bit_cast<fusewise::Stream>(stream));
+  });
+#endif
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   products::define_compiled_ops();
+  bind_graphs(module);
   module.def("declarations", &declarations);
   module.def("build_info", &build_info);
   module.def("activations", &activations);

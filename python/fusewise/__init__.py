@@ -17,6 +17,7 @@ from ._ops.unfused import unfused as unfused
 from ._options import Act as Act
 from ._options import GateOptions as GateOptions
 from ._patching import PatchReport as PatchReport
+from ._patching import graph_report as graph_report
 from ._patching import patch as patch
 from ._patching import unpatch as unpatch
 from ._products.experts import gated_experts as gated_experts
@@ -41,7 +42,8 @@ else:
     globals().update(_functions.FUNCTIONS)
     __all__ = ["build_info", "decompose", "nn", "reference", "unfused"]
     __all__ += ["gated_experts", "gated_linear", "gated_mlp", "linear_act", "linear_cross_entropy"]
-    __all__ += ["Act", "GateOptions", "PatchReport", "patch", "unpatch", *reference.__all__]
+    __all__ += ["Act", "GateOptions", "PatchReport", "graph_report", "patch", "unpatch"]
+    __all__ += reference.__all__
 
 _other_devices.register()
 _vmap.register()

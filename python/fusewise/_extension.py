@@ -29,8 +29,14 @@ def _check_build() -> None:
 _check_build()
 
 from . import _C  # noqa: E402
+from ._C import ModuleRules as ModuleRules  # noqa: E402
+from ._C import Observer as Observer  # noqa: E402
 
 declarations, fast_call, signature = _C.declarations, _C.fast_call, _C.signature
+fingerprint_of_arguments, fingerprint_of_module = (
+    _C.fingerprint_of_arguments,
+    _C.fingerprint_of_module,
+)
 linears_node, gated_linear_node, forked_norm_node = _C.linears, _C.gated_linear, _C.forked_norm
 gated_mlp_node, linear_act_node = _C.gated_mlp, _C.linear_act
 low_rank_linear_node = _C.low_rank_linear

@@ -87,6 +87,15 @@ def test_targets(name, met):
     assert [check.met for _, check in targets.checks(name, measured)] == met
 
 
+def test_the_targets_of_graphs():
+    measured = {
+        "compile-whole": {"ms": 10},
+        "fusewise": {"reserved_gib": 4, "gradients_gib": 1},
+        "fusewise+graphs": {"ms": 11, "recording_s": 1, "reserved_gib": 5.5},
+    }
+    assert [check.met for _, check in targets.checks("smol_1k", measured)] == [False, True, True]
+
+
 def test_the_mean_needs_every_main_row():
     rows = [
         {"label": name, "contenders": {"fusewise": {"ms": ms}, "compile": {"ms": 10}}}
@@ -103,7 +112,7 @@ def test_a_merge_checks_again(tmp_path):
     first.add("wan", "fusewise", {"ms": 12, "first_step_s": 1, "glue_ms": 3, "kernels": 70})
     first.add("wan", "compile+fusewise", {"error": "TimeoutError: over the limit"})
     text = report.tables(load(tmp_path))
-    for part in ("**miss**: `fusewise` 1.200× compile", "2 not checked", "timed out", "2.0 (30)"):
+    for part in ("**miss**: `fusewise` 1.200× compile", "3 not checked", "timed out", "2.0 (30)"):
         assert part in text
 
     second = log_at(path)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # One op is within a few ulp. These allow for the sums of the matrix products around it, and are
 # relative to a tensor's largest element.
 TOLERANCES = {
+    torch.int64: 0,
     torch.float64: 1e-12,
     torch.float32: 2e-5,
     torch.float16: 2**-8,

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/common/capture.h"
 #include "cuda/engine.h"
 #include "cuda/tuning.h"
 
@@ -54,6 +55,19 @@ bool kernels_wait(const void* kernel) {
 }
 
 }  // namespace
+
+Stream new_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return stream;
+}
+
+void restart_capture(Stream stream) {
+  cudaGraph_t graph = nullptr;
+  if (cudaStreamEndCapture(cudaStream_t(stream), &graph) == cudaSuccess) cudaGraphDestroy(graph);
+  static_cast<void>(cudaGetLastError());
+  check(cudaStreamBeginCapture(cudaStream_t(stream), cudaStreamCaptureModeRelaxed));
+}
 
 std::string toolkit_version() {
   return std::to_string(__CUDACC_VER_MAJOR__) + "." + std::to_string(__CUDACC_VER_MINOR__);

@@ -22,8 +22,8 @@ _C10_NUMBERS = {
 _serialize = serializer.serialize_extern_kernel_node
 
 
-def _with_c10_numbers(call: Any) -> Any:
-    stored: Any = copy.deepcopy(_serialize(call))
+def _with_c10_numbers(extern_kernel_node: Any) -> Any:
+    stored: Any = copy.deepcopy(_serialize(extern_kernel_node))
     if stored.node.target.startswith("fusewise::"):
         for given in stored.node.inputs:
             if given.arg.type == "as_scalar_type":

@@ -48,15 +48,19 @@ class Patched(State):
             install(self.heir, self.settings, self.names)
         return self.heir
 
+    def stored(self) -> tuple[Any, ...]:
+        """What a copy needs."""
+        return *self.settings, self.names, self.region is not None
+
     def __getattr__(self, name: str) -> Any:
         """For code that takes `forward.__self__` for the module."""
         return getattr(self.module(), name)
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
-        return state_of_copy, (self.module(), *self.settings, self.names)
+        return state_of_copy, (self.module(), *self.stored())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return state_of_copy(copy.deepcopy(self.module(), memo), *self.settings, self.names)
+        return state_of_copy(copy.deepcopy(self.module(), memo), *self.stored())
 
 
 def _forget(patched: "weakref.ref[Patched]") -> None:
@@ -100,6 +104,13 @@ def install(module: nn.Module, settings: Settings, names: Sequence[str] = ("forw
         state.as_block = plans_of(cls.forward, settings, as_block=True)
 
 
+def allow_graphs(module: nn.Module) -> None:
+    """For one that is installed."""
+    from .regions import new_region  # Most programs never need graphs.
+
+    vars(module)[STATE].region = new_region(Patched)
+
+
 def uninstall(module: nn.Module) -> None:
     attributes = vars(module)
     for name in _ours(attributes):
@@ -129,7 +140,7 @@ def _planned(method: Any, settings: Settings) -> Callable[..., Any]:
 
 @functools.cache
 def _entry(name: str, method: Any, code: CodeType | None, settings: Settings) -> Any:
-    inner, key = code and innermost(method), id(method)
+    inner, key, is_forward = code and innermost(method), id(method), name == "forward"
 
     @as_constant
     def has_same_code() -> bool:
@@ -142,11 +153,11 @@ def _entry(name: str, method: Any, code: CodeType | None, settings: Settings) ->
         # Not from this closure, where the Dynamo of torch 2.11 could not guard it.
         planned = state.planned.get(key) if type(state) is Patched else None
         current = getattr(type(module), name)
-        if planned is not None and current is method and has_same_code():
-            return planned(module, *args, **keywords)
-        if not is_dynamo_compiling():
-            current = _planned(current, settings)
-        return current(module, *args, **keywords)
+        if planned is None or current is not method or not has_same_code():
+            planned = current if is_dynamo_compiling() else _planned(current, settings)
+        if is_forward and type(state) is Patched and state.region and state.may_replay():
+            return state.region.call(planned, module, args, keywords)
+        return planned(module, *args, **keywords)
 
     # torch.compile caches by code object, and gives up on one that it has compiled eight times.
     entry.__code__ = entry.__code__.replace(co_name=name)
@@ -170,22 +181,32 @@ def _reduce(state: Patched, _protocol: int) -> tuple[Any, ...]:
         stored = module.__getstate__()
     finally:
         object.__setattr__(module, "__dict__", attributes)
-    return new_patched, (type(module), *state.settings, state.names), stored
+    return new_patched, (type(module), *state.stored()), stored
 
 
-def new_patched(cls: type, keep_logits: bool, inputs_may_change: bool, names: Sequence[str]) -> Any:
+def new_patched(cls: type, *stored: Any) -> Any:
     """Pickles name this function, and the next."""
     module: nn.Module = object.__new__(cls)
-    install(module, Settings(keep_logits, inputs_may_change), names)
+    _install_copy(module, *stored)
     return module
 
 
-def state_of_copy(
-    module: nn.Module, keep_logits: bool, inputs_may_change: bool, names: Sequence[str]
-) -> Any:
+def state_of_copy(module: nn.Module, *stored: Any) -> Any:
     if STATE not in vars(module):
-        install(module, Settings(keep_logits, inputs_may_change), names)
+        _install_copy(module, *stored)
     return vars(module)[STATE]
+
+
+def _install_copy(
+    module: nn.Module,
+    keep_logits: bool,
+    inputs_may_change: bool,
+    names: Sequence[str],
+    graphs: bool,
+) -> None:
+    install(module, Settings(keep_logits, inputs_may_change), names)
+    if graphs:
+        allow_graphs(module)
 
 
 def _replicate(state: Patched) -> nn.Module:

@@ -40,6 +40,11 @@ class State:
         self.plans: dict[int, list[Plan]] = {}
         """Those that have held for it, by the number of their `Plans`."""
         self.as_block: Plans | None = None
+        self.region: Any = None
+        """With `graphs=True`, what records and replays its calls."""
+
+    def may_replay(self) -> bool:
+        return not is_dynamo_compiling() and self.region is not None and self.region.may_replay()
 
 
 class Plans:
@@ -162,7 +167,7 @@ def _plans_of(
 def call_block(block: Any, x: Any, addend: Any, /, *args: Any, **keywords: Any) -> tuple[Any, Any]:
     """`block(x + addend, ...)`, as two addends of which the second may be None."""
     state = getattr(block, STATE, None)
-    if isinstance(state, State) and state.as_block is not None:
+    if isinstance(state, State) and state.as_block is not None and not state.may_replay():
         plan = state.as_block.choose(block)
         if plan.function and not any([name in keywords for name in plan.refused_keywords]):  # noqa: C419
             return plan.function(block, addend, x, *args, **keywords)

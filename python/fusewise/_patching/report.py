@@ -2,7 +2,10 @@
 
 import re
 from collections import Counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .._graphs.report import GraphReport
 
 
 class Entry(NamedTuple):
@@ -15,19 +18,24 @@ class Entry(NamedTuple):
 class PatchReport:
     """`replaced` and `left` map the names of modules to entries. It prints a summary.
 
-    `code` maps the name of each module whose `forward` was rewritten to the new source.
+    `code` maps the name of each module whose `forward` was rewritten to the new source. With
+    `graphs=True`, `graphs` is the model's `graph_report`.
     """
 
     def __init__(self) -> None:
         self.replaced: dict[str, Entry] = {}
         self.left: dict[str, Entry] = {}
         self.code: dict[str, str] = {}
+        self.graphs: GraphReport | None = None
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, PatchReport) and vars(self) == vars(other)
+        return isinstance(other, PatchReport) and all(
+            vars(self)[part] == vars(other)[part] for part in ("replaced", "left", "code")
+        )
 
     def __repr__(self) -> str:
-        return "\n".join(_section("Replaced", self.replaced) + _section("Left", self.left))
+        lines = _section("Replaced", self.replaced) + _section("Left", self.left)
+        return "\n".join([*lines, repr(self.graphs)] if self.graphs else lines)
 
 
 def _section(title: str, entries: dict[str, Entry]) -> list[str]:

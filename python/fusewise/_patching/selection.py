@@ -7,7 +7,11 @@ from typing import Any, Protocol
 
 from torch import nn
 
+from .._compat.modules import parameters_of
+
 EXCLUDED = "it is excluded"
+# About a transformer's block. A replay of less would cost the host as much as it saves.
+_FEWEST_RECORDED_LAYERS = 5
 
 Exclusion = str | type[nn.Module]
 
@@ -49,6 +53,15 @@ def named_modules(
     seen: set[nn.Module] = set()
     for prefix, root in roots.items():
         yield from root.named_modules(seen, prefix, remove_duplicate)
+
+
+def recordable(root: nn.Module) -> Iterator[nn.Module]:
+    """The modules whose calls `graphs=True` may record."""
+    for module in root.modules():
+        layers = sum(bool(parameters_of(each)) for each in module.modules())
+        is_called = type(module).forward is not nn.Module.forward
+        if is_called and (module is root or layers >= _FEWEST_RECORDED_LAYERS):
+            yield module
 
 
 def excluded_modules(

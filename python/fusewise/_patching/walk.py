@@ -12,7 +12,7 @@ from torch import nn
 
 from .._compat.tracing import WithoutDefaultDevice
 from .fusions.activations import SPELLINGS
-from .install import has_own_method, install, leave, uninstall
+from .install import Patched, allow_graphs, has_own_method, install, leave, uninstall
 from .libraries import methods_of, stand_in
 from .plans import plans_of
 from .probe import isolated, probe, shapes_of
@@ -20,19 +20,21 @@ from .read.facts import STATE
 from .read.flow import Overwrites
 from .read.source import Unsupported, definition_of, innermost
 from .rewrite import Plan, Settings
-from .selection import EXCLUDED
+from .selection import EXCLUDED, recordable
 
 _FORMULAS = (*SPELLINGS, "rms_norm", "layer_norm", "gated_rms_norm")
 
 
 class Walk:
     def __init__(
-        self, roots: Iterable[nn.Module], keep_logits: bool, excluded: set[nn.Module]
+        self, roots: Iterable[nn.Module], keep_logits: bool, graphs: bool, excluded: set[nn.Module]
     ) -> None:
         self.plans: dict[nn.Module, list[Plan]] = {}
         """For each module, that of its forward, and those of the other functions that it runs."""
         self.as_blocks: dict[nn.Module, list[Plan]] = {}
         self._keep_logits, self._excluded = keep_logits, excluded
+        roots = list(roots)
+        self._recorded = {m for root in roots for m in recordable(root)} if graphs else set()
         self._probed: set[Any] = set()
         with WithoutDefaultDevice(), contextlib.ExitStack() as restore:
             # Syntax trees set the collector off again and again, for a third of the time.
@@ -54,22 +56,20 @@ class Walk:
         uninstall(module)
         if module in self._excluded:
             return leave(module, EXCLUDED)
-        if type(module).__module__ == "fusewise.nn":
-            return None
+        settings = Settings(self._keep_logits, inputs_may_change)
         try:
-            self._patch(module, Settings(self._keep_logits, inputs_may_change))
+            if type(module).__module__ != "fusewise.nn":
+                self._patch(module, settings)
         except (Unsupported, RecursionError) as error:
             uninstall(module)
             self.plans[module] = [Plan.failed(error)]
+        if module in self._recorded:
+            _give_region(module, settings)
         return None
 
     def _patch(self, module: nn.Module, settings: Settings) -> None:
         cls: Any = type(module)
-        reduces = (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
-        if reduces or hasattr(cls, "__copy__"):
-            raise Unsupported("it is copied or pickled in a way of its own")
-        if not isinstance(inspect.getattr_static(cls, "forward"), FunctionType):
-            raise Unsupported("its forward is not a Python method")
+        _require_usual_class(cls)
         if cls.forward is nn.Module.forward or cls.forward is nn.Linear.forward:
             return
         all_plans = [plans_of(getattr(cls, name), settings) for name in methods_of(cls)]
@@ -105,6 +105,24 @@ class Walk:
             return str(error)
         self._probed.add(key)
         return None
+
+
+def _require_usual_class(cls: Any) -> None:
+    reduces = (cls.__reduce__, cls.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__)
+    if reduces or hasattr(cls, "__copy__"):
+        raise Unsupported("it is copied or pickled in a way of its own")
+    if not isinstance(inspect.getattr_static(cls, "forward"), FunctionType):
+        raise Unsupported("its forward is not a Python method")
+
+
+def _give_region(module: nn.Module, settings: Settings) -> None:
+    """Also to a module that has nothing to fuse."""
+    with contextlib.suppress(Unsupported):
+        _require_usual_class(type(module))
+        if STATE not in vars(module) and not has_own_method(module, "forward"):
+            install(module, settings)
+        if isinstance(vars(module).get(STATE), Patched):
+            allow_graphs(module)
 
 
 @functools.cache

@@ -1,0 +1,142 @@
+"""Runs code once, without any effect on the device, and keeps its kernels as graphs.
+
+Where the host reads a condition, as in `if mask.all()`, one graph ends and the next begins. A
+replay reads the condition there too, and goes on only if it is the same.
+"""
+
+import contextlib
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._extension import Observer
+from . import threads
+from .gpu import Gpu, Pool
+from .keys import Refusal
+from .libraries import as_in_a_plain_call
+from .tensors import address_of
+
+# Each costs a wait for the GPU, and may double the ways through the code.
+_MOST_CONDITIONS = 4
+
+
+class Stage(NamedTuple):
+    graph: Any
+    condition: Tensor | None = None
+    """What the host read after it."""
+    value: bool = False
+
+
+class Capture:
+    def __init__(
+        self, gpu: Gpu, pool: Pool, may_draw: bool, load: Callable[[], None] | None = None
+    ) -> None:
+        """`load` fills the inputs. Without it, no condition can be read."""
+        self.stages: list[Stage] = []
+        self.observer = Observer(gpu.device, may_draw)
+        self._gpu, self._pool, self._may_draw, self._load = gpu, pool, may_draw, load
+        self._constants: list[Tensor] = []
+        self._graph: Any = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Any failure comes out as a `Refusal`, and leaves the stream and the generator usable."""
+        gpu, observer = self._gpu, self.observer
+        before, generator = gpu.trim(), gpu.generator.get_state()
+        try:
+            with gpu.capturing(), threads.quiet(), _undisturbed(), as_in_a_plain_call():
+                try:
+                    self._begin()
+                    yield
+                    self._end()
+                finally:
+                    if self._graph is not None:
+                        gpu.abandon(self._graph)
+                    if self._may_draw:
+                        gpu.generator.set_state(generator)
+        except Exception as error:
+            raise Refusal(observer.refusal or _reason_of(error)) from None
+        finally:
+            self._pool.bytes += gpu.reserved_bytes() - before
+        if observer.refusal:
+            raise Refusal(observer.refusal)
+
+    @contextlib.contextmanager
+    def observed(self) -> Iterator[None]:
+        """For the model's own code, inside `running`."""
+        self.observer.start(self)
+        try:
+            yield
+        finally:
+            self.observer.stop()
+
+    def memory_outside(
+        self, state: Sequence[Tensor], inputs: Sequence[Tensor], earlier: Observer | None = None
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """What the graphs use that no key vouches for, such as a cached table; and what they write.
+
+        `earlier` has watched another capture into this pool.
+        """
+        of_state, of_inputs = ({*map(address_of, tensors)} for tensors in (state, inputs))
+        kept, written = [], []
+        for memory, is_written in self.observer.outside():
+            if memory.data_ptr() in of_inputs and is_written:
+                raise Refusal("its call changes its arguments")
+            if memory.data_ptr() in of_inputs or (earlier and earlier.has_made(memory)):
+                continue
+            if memory.data_ptr() not in of_state:
+                kept.append(memory)
+            if is_written:
+                written.append(self._gpu.borrowed(memory))
+        return kept, written
+
+    def _begin(self) -> None:
+        self._graph = self._gpu.begin(self._pool, self._may_draw)
+
+    def _end(self) -> None:
+        self._gpu.end(self._graph)
+        self.stages.append(Stage(self._graph))
+        self._graph = None
+
+    # For the observer.
+
+    def condition(self, tensor: Tensor) -> bool:
+        """Runs the stages so far. A replay does too, and may then have to start afresh."""
+        has_written = any(is_written for _, is_written in self.observer.outside())
+        if self._load is None or has_written or len(self.stages) >= _MOST_CONDITIONS:
+            raise Refusal("the host reads one of its tensors")
+        self._end()
+        if len(self.stages) == 1:
+            self._load()
+        graph = self.stages.pop().graph
+        graph.replay()
+        self.stages.append(Stage(graph, self._gpu.borrowed(tensor), bool(tensor)))
+        self._begin()
+        return self.stages[-1].value
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        self._constants.append(self._gpu.constant(tensor))
+        return self._constants[-1]
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        # The graph must cast the weights itself, since they may change in place.
+        undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        # Freeing another graph may free the workspace that this one uses.
+        undo.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
+        yield
+
+
+def _reason_of(error: Exception) -> str:
+    if isinstance(error, Refusal):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError):
+        return "there is too little memory to record it"
+    return f"its capture failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"

@@ -1,0 +1,137 @@
+"""The forward pass of one call as graphs, and the tensors that go into and come out of them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat.graphs import as_parameter_like, copy_each
+from .._products.plain_autograd import STOCK_TENSORS
+from . import threads
+from .capture import Capture
+from .gpu import Gpu, Pool
+from .keys import Call, Refusal
+from .substitution import options_of, with_parameters
+from .tape import Tape
+from .tensors import Template, address_of, span_of
+
+
+class Recording:
+    """It owns none of the pool's memory, and holds neither the module nor its tensors."""
+
+    def __init__(self, call: Call, gpu: Gpu, pool: Pool) -> None:
+        self.gpu, self.pool = gpu, pool
+        self.draws = False
+        """Whether it uses the generator, which other threads cannot while it is captured."""
+        self.arguments = Template(call.arguments, call.device, list(call.inputs))
+        self.backward: Any = None
+        """Its graph, once a backward pass has come."""
+        self.replays = 0
+
+    def capture(self, call: Call) -> Tape | None:
+        """Gives autograd's graph, if there is one, for the first backward pass to capture."""
+        gpu = self.gpu
+        capture = Capture(gpu, self.pool, self.draws, lambda: self.load(call.inputs))
+        trained = [t for t in call.state if t.requires_grad] if torch.is_grad_enabled() else []
+        if (trained or self.draws) and not threads.is_alone():
+            raise NotNow
+        # A parameter's own node is tied to the stream of its first use, which is not captured.
+        aliases = {id(t): as_parameter_like(t.detach(), t) for t in trained}
+        try:
+            with capture.running(), with_parameters(call.module, aliases):
+                inputs = self._make_inputs(call.inputs)
+                arguments, tensors = self.arguments.filled(inputs), list(inputs)
+                with capture.observed():
+                    result = call.run(arguments)
+                self.template = Template(result, call.device, tensors)
+        except Refusal:
+            if capture.observer.draws and not self.draws:
+                self.draws = True
+                return self.capture(call)
+            raise
+        call.require_no_change()
+        results = tensors[len(inputs) :]
+        _check_results(results, capture)
+        self.stages = capture.stages
+        self.results = [*map(gpu.borrowed, results)]
+        self.kept, self.written = capture.memory_outside(call.state, inputs)
+        sources = [*inputs, *(aliases.get(id(t), t) for t in call.state)]
+        tape = Tape(results, sources, len(inputs), capture.observer)
+        self.wiring = tape.wiring
+        self.options = options_of(call.module) if tape.wiring.sources else []
+        shapes = (f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in call.inputs)
+        self.description = ", ".join([*shapes, *["with gradients"] * bool(tape.wiring.sources)])
+        return tape if tape.wiring.sources else None
+
+    def _make_inputs(self, given: Sequence[Tensor]) -> list[Tensor]:
+        with torch.inference_mode(False):
+            inputs = [x.new_empty_strided(x.shape, x.stride()) for x in given]
+            targets = [self.gpu.borrowed(x) for x in inputs]
+            self._targets = [x if x.is_contiguous() else span_of(x) for x in targets]
+        self._are_contiguous = all(x.is_contiguous() for x in given)
+        return [x.requires_grad_(y.requires_grad) for x, y in zip(inputs, given, strict=True)]
+
+    def load(self, inputs: Sequence[Tensor]) -> None:
+        if not self._are_contiguous:
+            inputs = [x if x.is_contiguous() else span_of(x) for x in inputs]
+        if inputs:
+            with torch.no_grad():
+                copy_each(self._targets, list(inputs))
+
+    def run(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether the conditions were as recorded. If not, it has had no effect."""
+        generator = self.gpu.generator.get_state() if self.draws and self.stages[1:] else None
+        self.load(inputs)
+        for graph, condition, value in self.stages:
+            graph.replay()
+            if condition is not None and bool(condition) != value:
+                if generator is not None:
+                    self.gpu.generator.set_state(generator)
+                return False
+        return True
+
+
+class NotNow(Exception):
+    """A capture has to wait until no other thread is inside a model."""
+
+
+class Snapshot:
+    """What a replay changes outside its pool: buffers and the generator."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._generator = recording.gpu.generator.get_state() if recording.draws else None
+        self._bytes = torch.cat(recording.written) if recording.written else None
+
+    def restore(self, buffers: bool) -> None:
+        written = self._recording.written
+        if self._generator is not None:
+            self._recording.gpu.generator.set_state(self._generator)
+        if buffers and self._bytes is not None:
+            copy_each(written, self._bytes.split([len(memory) for memory in written]))
+
+    @contextlib.contextmanager
+    def revisited(self, buffers: bool = True) -> Iterator[None]:
+        now = Snapshot(self._recording)
+        self.restore(buffers)
+        try:
+            yield
+        finally:
+            now.restore(buffers)
+
+
+def _check_results(results: Sequence[Tensor], capture: Capture) -> None:
+    """That a copy of each is as good as itself."""
+    for result in results:
+        is_plain = (
+            type(result) in STOCK_TENSORS and result.layout is torch.strided and not vars(result)
+        )
+        if not is_plain or result.is_nested or result.is_conj() or result.is_neg():
+            raise Refusal("its result holds a tensor of a special kind")
+        if not capture.observer.has_made(result):
+            raise Refusal("its result shares memory with an argument or with the model")
+    trained = [address_of(t) for t in results if t.requires_grad and t.numel()]
+    if len(set(trained)) < len(trained):
+        raise Refusal("its results are views of each other")
