@@ -1,6 +1,7 @@
 #include "products/epilogue.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <atomic>
@@ -105,7 +106,8 @@ class GateCall {
   }
 
   [[nodiscard]] Tensor empty(int64_t rows, int64_t columns) const {
-    return context_.empty({rows, columns}, dtype_);
+    // Through the dispatcher, where a capture learns which tensors a call has made.
+    return at::empty({rows, columns}, call_.tensor(0)->options());
   }
 
   // As many matrices of this size as the gate takes, or one that packs them.

@@ -21,12 +21,14 @@ class Fingerprint {
 
   py::object of(PyObject* root) {
     root_ = root;
+    if (rules_) seen_.reserve(kUsualObjects);
     if (!add(root)) return py::str(reason_);
     return py::make_tuple(digest_, tensors_, device_);
   }
 
  private:
   static constexpr int kDeepest = 100;
+  static constexpr int kUsualObjects = 256;
   // Beyond this, an attribute has led to the rest of the program, as a reference to a trainer does.
   static constexpr int kMostObjects = 2000;
   // A tensor on the host counts by value, since a kernel would get it as a number.
@@ -54,19 +56,20 @@ class Fingerprint {
     return refuse(holder + " holds a " + Py_TYPE(value)->tp_name + ", which cannot be compared");
   }
 
+  // The commonest kinds come first, and a test that reads a class's bases comes late.
   bool add(PyObject* value) {
     if (value == nullptr || value == Py_None || PyBool_Check(value)) return put(value);
     put(Py_TYPE(value));
-    if (PyFloat_Check(value)) return put(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value)));
+    if (is_empty_dict(value)) return true;
+    if (PyUnicode_Check(value) || PyBytes_Check(value)) return add_hash(value);
+    if (PyFloat_CheckExact(value)) return put(std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value)));
     if (PyLong_Check(value)) {
       // -1 has the hash of -2.
       int overflow = 0;
       const auto number = PyLong_AsLongLongAndOverflow(value, &overflow);
       return put(number) && (overflow == 0 || add_hash(value));
     }
-    if (PyUnicode_Check(value) || PyBytes_Check(value)) return add_hash(value);
-    if (PyDict_CheckExact(value) && PyDict_GET_SIZE(value) == 0) return true;
-    if (THPDtype_Check(value) || PyModule_Check(value) || PyType_Check(value)) return put(value);
+    if (THPDtype_Check(value) || PyType_Check(value)) return put(value);
     if (is_repeated(value)) return true;
     if (++depth_ > kDeepest) return cannot_compare(value);
     const bool compared = add_compound(value);
@@ -85,8 +88,11 @@ class Fingerprint {
   bool add_compound(PyObject* value) {
     if (PyDict_CheckExact(value)) return add_items(value);
     if (PyTuple_Check(value) || PyList_Check(value)) return add_sequence(value);
-    if (THPVariable_Check(value)) return add_tensor(value);
+    if (THPVariable_CheckExact(value)) return add_tensor(value);
     if (rules_ && PyObject_TypeCheck(value, as_type(rules_->module))) return add_module(value);
+    if (THPVariable_Check(value)) return add_tensor(value);
+    if (PyFloat_Check(value)) return add_made(PyFloat_FromDouble(PyFloat_AS_DOUBLE(value)));
+    if (PyModule_Check(value)) return put(value);
     if (PyDict_Check(value)) return add_items(value) && add_attributes(value);
     if (PyAnySet_Check(value)) return add_made(PySequence_List(value));
     if (PyFunction_Check(value)) return add_function(value);
@@ -107,6 +113,10 @@ class Fingerprint {
 
   static PyTypeObject* as_type(py::handle type) {
     return reinterpret_cast<PyTypeObject*>(type.ptr());
+  }
+
+  static bool is_empty_dict(PyObject* value) {
+    return (PyDict_CheckExact(value) || PyODict_CheckExact(value)) && PyDict_GET_SIZE(value) == 0;
   }
 
   static bool is_partial(PyObject* value) {
@@ -202,6 +212,8 @@ class Fingerprint {
         py::reinterpret_steal<py::dict>(PyObject_GenericGetDict(module, nullptr));
     PyObject *name = nullptr, *value = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(attributes.ptr(), &at, &name, &value) != 0;) {
+      // Most are empty tables of hooks.
+      if (is_empty_dict(value)) continue;
       const Py_hash_t hash = py::hash(name);
       if (std::ranges::count(rules_->ignored, hash) > 0) continue;
       PyObject* const owner = PyMethod_Check(value) ? PyMethod_GET_SELF(value) : value;
@@ -215,7 +227,7 @@ class Fingerprint {
 
   // The outermost module's own hooks run outside its graph.
   bool vet(PyObject* module, PyObject* name, PyObject* value) {
-    if (module == root_ || (PyDict_Check(value) && PyDict_GET_SIZE(value) == 0)) return true;
+    if (module == root_) return true;
     const py::object reason =
         rules_->objection(py::handle(module), py::handle(name), py::handle(value));
     return reason.is_none() ? put(count_) && add(name) : refuse(py::str(reason));

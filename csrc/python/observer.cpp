@@ -62,9 +62,9 @@ bool Observer::is_on_device(const c10::IValue& value) const {
   return value.isTensor() && value.toTensor().defined() && value.toTensor().device() == device_;
 }
 
-void Observer::note(const c10::IValue& value, bool is_made, bool is_written) {
+void Observer::note(const c10::IValue& value, c10::function_ref<void(Use&)> body) {
   if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) note(item, is_made, is_written);
+    for (const c10::IValue& item : value.toListRef()) note(item, body);
   }
   if (!value.isTensor() || !value.toTensor().has_storage()) return;
   if (!is_on_device(value)) {
@@ -73,14 +73,14 @@ void Observer::note(const c10::IValue& value, bool is_made, bool is_written) {
     refuse("it uses several devices");
   }
   const c10::Storage& storage = value.toTensor().storage();
-  const Use first{storage.getWeakStorageImpl(), is_made};
-  uses_.try_emplace(storage.unsafeGetStorageImpl(), first).first->second.is_written |= is_written;
+  const Use first{storage.getWeakStorageImpl(), uses_.size()};
+  body(uses_.try_emplace(storage.unsafeGetStorageImpl(), first).first->second);
 }
 
 void Observer::check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   const std::string& name = op.schema().name();
   for (size_t i = 0; i < arguments.size(); ++i) {
-    note(arguments[i], false, may_write(op.schema().arguments()[i]));
+    note(arguments[i], [&](Use& use) { use.is_written |= may_write(op.schema().arguments()[i]); });
   }
   if (name.find("c10d") != std::string::npos) refuse("it communicates with other processes");
   const bool is_read =
@@ -123,9 +123,11 @@ void Observer::fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     source = self->ask_host("constant", source.toTensor()).cast<at::Tensor>();
     return op.callBoxed(stack);
   }
+  // A kernel may make its result past the dispatcher, and hand it to another op.
+  const size_t known = self->uses_.size();
   op.redispatchBoxed(keys, stack);
   for (const c10::IValue& result : torch::jit::last(*stack, schema.returns().size())) {
-    self->note(result, true, false);
+    self->note(result, [&](Use& use) { use.is_made |= use.number >= known; });
   }
 }
 

@@ -37,12 +37,14 @@ class Observer {
  private:
   struct Use {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // It keeps the address from being reused.
+    size_t number;                                      // In the order of first use.
     bool is_made = false;
     bool is_written = false;
   };
 
   [[noreturn]] void refuse(const std::string& reason);
-  void note(const c10::IValue& value, bool is_made, bool is_written);
+  // Calls `body` with the use of each storage in the value.
+  void note(const c10::IValue& value, c10::function_ref<void(Use&)> body);
   void check(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
   [[nodiscard]] bool is_on_device(const c10::IValue& value) const;
   pybind11::object ask_host(const char* method, const at::Tensor& tensor);

@@ -1,3 +1,4 @@
+import gc
 import math
 
 import pytest
@@ -14,4 +15,6 @@ def device(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(gpu, "Gpu", SimulatedGpu)
         monkeypatch.setattr(gpu, "gpu_of", SimulatedGpu)
-    return device
+    gc.disable()  # What only the collector frees would keep a pool busy.
+    yield device
+    gc.enable()

@@ -6,8 +6,9 @@ replay reads the condition there too, and goes on only if it is the same.
 
 import contextlib
 import gc
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from .keys import Refusal
 from .libraries import as_in_a_plain_call
 from .tensors import address_of
 
+Result = TypeVar("Result")
 # Each costs a wait for the GPU, and may double the ways through the code.
 _MOST_CONDITIONS = 4
 
@@ -41,32 +43,36 @@ class Capture:
         self._constants: list[Tensor] = []
         self._graph: Any = None
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def run(self, body: Callable[[], Result]) -> Result:
         """Any failure comes out as a `Refusal`, and leaves the stream and the generator usable."""
-        gpu, observer = self._gpu, self.observer
-        before, generator = gpu.trim(), gpu.generator.get_state()
+        before = self._gpu.trim()
         try:
-            with gpu.capturing(), threads.quiet(), _undisturbed(), as_in_a_plain_call():
-                try:
-                    self._begin()
-                    yield
-                    self._end()
-                finally:
-                    if self._graph is not None:
-                        gpu.abandon(self._graph)
-                    if self._may_draw:
-                        gpu.generator.set_state(generator)
+            with self._gpu.capturing(), threads.quiet(), _undisturbed(), as_in_a_plain_call():
+                result, reason = self._captured(body), None
         except Exception as error:
-            raise Refusal(observer.refusal or _reason_of(error)) from None
+            reason = _reason_of(error)
+            _forget(error)
+        self._pool.bytes += self._gpu.reserved_bytes() - before
+        if reason := self.observer.refusal or reason:
+            raise Refusal(reason)
+        return result
+
+    def _captured(self, body: Callable[[], Result]) -> Result:
+        generator = self._gpu.generator.get_state()
+        try:
+            self._begin()
+            result = body()
+            self._end()
         finally:
-            self._pool.bytes += gpu.reserved_bytes() - before
-        if observer.refusal:
-            raise Refusal(observer.refusal)
+            if self._graph is not None:
+                self._gpu.abandon(self._graph)
+            if self._may_draw:
+                self._gpu.generator.set_state(generator)
+        return result
 
     @contextlib.contextmanager
     def observed(self) -> Iterator[None]:
-        """For the model's own code, inside `running`."""
+        """For the model's own code, inside `run`."""
         self.observer.start(self)
         try:
             yield
@@ -132,6 +138,13 @@ def _undisturbed() -> Iterator[None]:
         undo.callback(gc.enable if gc.isenabled() else gc.disable)
         gc.disable()
         yield
+
+
+def _forget(error: BaseException | None) -> None:
+    """Frees its frames now. In torch 2.11, they would keep a checkpoint's hooks active."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__
 
 
 def _reason_of(error: Exception) -> str:

@@ -90,6 +90,7 @@ class Gpu:
     def capturing(self) -> Iterator[None]:
         with torch.cuda.device(self.device):
             self.take_turn()
+            self.synchronize()  # A capture resets the seed that a running replay reads.
             # cuBLAS keeps a workspace for each stream, which must outlive any one pool.
             with torch.cuda.stream(self._capturer), torch.cuda.use_mem_pool(self._workspaces):
                 square = torch.zeros(8, 8, device=self.device, dtype=torch.float16)
@@ -115,6 +116,9 @@ class Gpu:
         torch.cuda.set_stream(self._capturer)
         torch.zeros((), device=self.device)  # torch warns of an empty graph.
         graph.capture_end()
+        self._stream.wait_stream(
+            self._capturer
+        )  # For the reset of the seed, which is not captured.
         torch.cuda.set_stream(self._stream)
 
     def abandon(self, graph: torch.cuda.CUDAGraph) -> None:

@@ -15,7 +15,7 @@ from .gpu import Gpu, Pool
 from .keys import Call, Refusal
 from .substitution import options_of, with_parameters
 from .tape import Tape
-from .tensors import Template, address_of, span_of
+from .tensors import Results, Template, address_of, span_of
 
 
 class Recording:
@@ -32,30 +32,24 @@ class Recording:
 
     def capture(self, call: Call) -> Tape | None:
         """Gives autograd's graph, if there is one, for the first backward pass to capture."""
-        gpu = self.gpu
-        capture = Capture(gpu, self.pool, self.draws, lambda: self.load(call.inputs))
         trained = [t for t in call.state if t.requires_grad] if torch.is_grad_enabled() else []
         if (trained or self.draws) and not threads.is_alone():
             raise NotNow
         # A parameter's own node is tied to the stream of its first use, which is not captured.
         aliases = {id(t): as_parameter_like(t.detach(), t) for t in trained}
+        capture = Capture(self.gpu, self.pool, self.draws, lambda: self.load(call.inputs))
         try:
-            with capture.running(), with_parameters(call.module, aliases):
-                inputs = self._make_inputs(call.inputs)
-                arguments, tensors = self.arguments.filled(inputs), list(inputs)
-                with capture.observed():
-                    result = call.run(arguments)
-                self.template = Template(result, call.device, tensors)
+            with with_parameters(call.module, aliases):
+                inputs, results = capture.run(lambda: self._run_python(call, capture))
         except Refusal:
-            if capture.observer.draws and not self.draws:
-                self.draws = True
-                return self.capture(call)
-            raise
+            if self.draws or not capture.observer.draws:
+                raise
+            self.draws = True
+            return self.capture(call)
         call.require_no_change()
-        results = tensors[len(inputs) :]
         _check_results(results, capture)
         self.stages = capture.stages
-        self.results = [*map(gpu.borrowed, results)]
+        self.results = Results([*map(self.gpu.borrowed, results)])
         self.kept, self.written = capture.memory_outside(call.state, inputs)
         sources = [*inputs, *(aliases.get(id(t), t) for t in call.state)]
         tape = Tape(results, sources, len(inputs), capture.observer)
@@ -64,6 +58,15 @@ class Recording:
         shapes = (f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in call.inputs)
         self.description = ", ".join([*shapes, *["with gradients"] * bool(tape.wiring.sources)])
         return tape if tape.wiring.sources else None
+
+    def _run_python(self, call: Call, capture: Capture) -> tuple[list[Tensor], list[Tensor]]:
+        """On inputs in the pool. Gives those, and the results."""
+        inputs = self._make_inputs(call.inputs)
+        arguments, tensors = self.arguments.filled(inputs), list(inputs)
+        with capture.observed():
+            result = call.run(arguments)
+        self.template = Template(result, call.device, tensors)
+        return inputs, tensors[len(inputs) :]
 
     def _make_inputs(self, given: Sequence[Tensor]) -> list[Tensor]:
         with torch.inference_mode(False):

@@ -22,7 +22,6 @@ from .keys import Call, Refusal, host_generators, obstacle
 from .policy import History, Policy, Step
 from .recording import NotNow, Recording
 from .tape import Tape
-from .tensors import copies_of_results
 from .training import Flight
 
 _MISS: Any = object()
@@ -133,7 +132,7 @@ class Region:
         flight = Flight(call, recording, history) if recording.wiring.sources else None
         if not recording.run(call.inputs):
             return _MISS
-        results = flight.results(tape) if flight else copies_of_results(recording.results)
+        results = flight.results(tape) if flight else recording.results.copies()
         recording.replays += 1
         self.replays += 1
         return recording.template.filled([*call.inputs, *results])

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -75,16 +75,28 @@ def span_of(tensor: Tensor) -> Tensor:
     return tensor.as_strided([1 + sum(steps) if tensor.numel() else 0], [1])
 
 
-def copies_of_results(results: Sequence[Tensor]) -> list[Tensor]:
-    """Those that share memory go on sharing it."""
-    storages: dict[int, torch.UntypedStorage] = {}
-    copies = []
-    for result in results:
-        storage = result.untyped_storage()
-        if storage.data_ptr() not in storages or not result.numel():
-            storages[storage.data_ptr()] = storage.clone()
-        copies.append(laid_out_like(result, storages[storage.data_ptr()]))
-    return copies
+class Results:
+    """A forward graph's. Those that share memory go on sharing it in the copies."""
+
+    def __init__(self, results: Sequence[Tensor]) -> None:
+        self._results = [(address_of(result), result) for result in results]
+        sharers = Counter(address for address, _ in self._results)
+        self._partial = {
+            address: result.untyped_storage()
+            for address, result in self._results
+            if sharers[address] > 1 or not _fills_its_storage(result)
+        }
+
+    def copies(self) -> list[Tensor]:
+        storages = {address: storage.clone() for address, storage in self._partial.items()}
+        return [
+            laid_out_like(result, storages[address]) if address in storages else result.clone()
+            for address, result in self._results
+        ]
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 class Gradients:

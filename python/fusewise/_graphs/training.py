@@ -21,7 +21,7 @@ from .policy import History
 from .recording import Recording, Snapshot
 from .substitution import with_options, with_parameters
 from .tape import Tape
-from .tensors import Gradients, Template, address_of, copies_of_results
+from .tensors import Gradients, Template, address_of
 
 Grads = Sequence[Tensor | None]
 
@@ -34,7 +34,8 @@ class Backward:
         self.kind = _kind_of(grads)
         capture = Capture(gpu, recording.pool, recording.draws)
         results = [result for result, g in zip(tape.results, grads, strict=True) if g is not None]
-        with capture.running():
+
+        def differentiate() -> tuple[list[Tensor], Grads]:
             incoming, generator = [*map(torch.empty_like, results)], gpu.generator.get_state()
             with capture.observed():
                 found = torch.autograd.grad(results, tape.sources, incoming, allow_unused=True)
@@ -44,6 +45,9 @@ class Backward:
                 # A checkpoint has drawn forward's again. torch tells a graph the generator's
                 # state only if the graph advances it.
                 torch.rand((), device=gpu.device)
+            return incoming, found
+
+        incoming, found = capture.run(differentiate)
         if any(g is not None and g.layout is not torch.strided for g in found):
             raise Refusal("a gradient is sparse")
         (self._stage,), self.draws = capture.stages, capture.observer.draws
@@ -200,7 +204,7 @@ def _is_special(grad: Tensor) -> bool:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flight: Flight, recording: Recording, *_: Tensor) -> tuple[Tensor, ...]:
-        results = copies_of_results(recording.results)
+        results = recording.results.copies()
         ctx.flight = flight
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[results[place] for place in recording.wiring.constants])

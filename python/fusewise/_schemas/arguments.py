@@ -22,7 +22,8 @@ def check_constant(function: str, key: str, value: Any) -> None:
 
 def as_number(option: Any) -> Any:
     """The value of a tensor or a NumPy scalar, which may have changed by the time of backward."""
-    return option.item() if hasattr(option, "item") else option
+    is_array = not isinstance(option, int | float) and hasattr(option, "item")
+    return option.item() if is_array else option
 
 
 def check_kinds(op: str, operands: tuple[str, ...], arguments: Mapping[str, Any]) -> None:
