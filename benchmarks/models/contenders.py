@@ -39,9 +39,9 @@ CONTENDERS = {
     ),
     "fusewise-logits": Contender(_CAUSAL, patch={}),
     "compile": Contender(_COMPILABLE, compiles=True),
-    "compile-whole": Contender(("small",), compiles=True, replays=True),
+    "compile-whole": Contender(("generation", "small"), compiles=True, replays=True),
     "compile+fusewise": Contender(_COMPILABLE, patch=_NO_LOGITS, compiles=True),
-    "liger": Contender((*_CAUSAL, "generation"), liger={}),
+    "liger": Contender(_CAUSAL, liger={}),
     "liger-ce": Contender(
         _CAUSAL, liger={"cross_entropy": True, "fused_linear_cross_entropy": False}
     ),
@@ -63,6 +63,9 @@ def apply_compile(built: Built, workload: Workload, device: str, whole: bool) ->
     config.autotune_local_cache = False
     # Only a trial compiles on the CPU, where Inductor would take minutes.
     backend = "inductor" if device == "cuda" else "aot_eager"
+    if whole and workload.kind == "generation":
+        built.model.generation_config.cache_implementation = "static"  # type: ignore[union-attr]
+        return
     if whole:
         built.model.compile(backend=backend, mode="reduce-overhead" if device == "cuda" else None)
         return

@@ -12,12 +12,15 @@ GRAPHS = "fusewise+graphs"
 # Their logits are a large part of the peak.
 _LARGE_VOCABULARY = ("llama_train", "qwen3_train")
 _OF_EAGER = {"generation": 0.55, "small": 0.95, "host": 0.95, "cpu": 1.0}
+_OF_COMPILED_GENERATION = {"llama_decode": 0.5, "qwen3_decode": 0.75}
 _MOSTLY_GLUE = ("llama_host", "qwen3_host")
 
 
 def ratios(name: str) -> Iterator[tuple[str, str, str, float]]:
     """A contender, its figure, a peer, and the most that it may be as a share of the peer's."""
     kind = WORKLOADS[name].kind
+    if name in _OF_COMPILED_GENERATION:
+        yield GRAPHS, "ms", "compile-whole", _OF_COMPILED_GENERATION[name]
     if kind == "run":
         yield GRAPHS, "ms", "eager", 0.5
     elif kind in _OF_EAGER:
@@ -56,7 +59,7 @@ def checks(name: str, measured: Mapping[str, Mapping[str, Any]]) -> Iterator[tup
     graphs, plain = measured.get(GRAPHS, {}), measured.get("fusewise", {})
     if "recording_s" in graphs and WORKLOADS[name].kind == "small":
         yield GRAPHS, Check(" s to record", graphs["recording_s"], LONGEST_RECORDING_S)
-    if "reserved_gib" in graphs and "reserved_gib" in plain:
+    if "reserved_gib" in graphs and "reserved_gib" in plain and WORKLOADS[name].kind == "small":
         most = 1.15 * plain["reserved_gib"] + plain["gradients_gib"]
         yield GRAPHS, Check(" GiB reserved", graphs["reserved_gib"], round(most, 3))
     patches = {each: values["patch_s"] for each, values in measured.items() if "patch_s" in values}

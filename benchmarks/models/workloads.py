@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 BF16 = torch.bfloat16
+NEW_TOKENS = 64
 
 # What a trial puts in place of the sizes that a transformers configuration names.
 TINY = {
@@ -139,7 +140,7 @@ class Workload:
     @property
     def takes_turns(self) -> bool:
         """The host sets the time of these, and its speed drifts, so the contenders alternate."""
-        return self.kind in ("small", "host", "cpu")
+        return self.kind in ("generation", "small", "host", "cpu")
 
 
 def _training(model: nn.Module, loss_of: Callable[[Any], Tensor], blocks: Any) -> Built:
@@ -284,11 +285,48 @@ def _wan(scale: Scale) -> Built:
     return _inference(model, lambda model: model(video, timestep, text).sample, model.blocks)
 
 
-def _llama_decode(scale: Scale) -> Built:
-    model = _causal_model(scale.config("llama", 16, LLAMA_1B))
-    prompt = torch.randint(100, (1, 32))
-    options = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
-    return Built(model.eval(), lambda model: model.generate(prompt, **options).float().mean())
+def _decode(
+    family: str,
+    layers: int,
+    sizes: dict[str, Any],
+    prompt: tuple[int, int],
+    scale: Scale,
+    **options: Any,
+) -> Built:
+    model = _causal_model(scale.config(family, layers, sizes))
+    ids, new = torch.randint(1, 100, scale.pick(prompt, (2, 8))), scale.pick(NEW_TOKENS, 4)
+    options |= {"min_new_tokens": new, "max_new_tokens": new, "pad_token_id": 0}
+    return Built(model.eval(), lambda model: model.generate(ids, **options).float().mean())
+
+
+def _generation(title: str, *arguments: Any, compiles: bool = True, **options: Any) -> Workload:
+    build = partial(_decode, *arguments, **options)
+    return Workload(
+        f"{title}, {NEW_TOKENS} tokens by `generate`",
+        "generation",
+        build,
+        is_slow_to_compile=not compiles,
+    )
+
+
+def _grpo(scale: Scale) -> Built:
+    """The work of a step of GRPO: sample texts, weigh their log-probabilities, and update."""
+    model = _causal_model(scale.config("qwen3", 28, QWEN3_06B))
+    prompts, new = torch.randint(1, 100, (16, 32)), scale.pick(NEW_TOKENS, 4)
+    options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": True, "top_k": 0}
+    advantages = torch.randn(len(prompts), 1)
+    optimiser = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+    def step(model: Any) -> Tensor:
+        texts = model.generate(prompts, disable_compile=True, pad_token_id=0, **options)
+        logits = model(texts, use_cache=False, logits_to_keep=new + 1).logits[:, :-1]
+        chosen = logits.log_softmax(-1).gather(2, texts[:, -new:, None])[..., 0].float()
+        (-advantages * chosen).mean().backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        return chosen.detach().mean()
+
+    return Built(model.train(), step)
 
 
 def _gpt_oss(scale: Scale) -> Built:
@@ -362,7 +400,17 @@ WORKLOADS = {
         partial(_lora, (4, 2048), dropout=0.0, checkpoints=True),
         "peft",
     ),
-    "llama_decode": Workload("Llama 3.2 1B, 16 tokens by `generate`", "generation", _llama_decode),
+    "llama_decode": _generation("Llama 3.2 1B", "llama", 16, LLAMA_1B, (1, 32)),
+    "llama8b_decode": _generation("Llama 3.1 8B", "llama", 32, LLAMA_8B, (1, 32), compiles=False),
+    "qwen3_decode": _generation(
+        "Qwen3 0.6B, 16 sampled texts", "qwen3", 28, QWEN3_06B, (16, 32), do_sample=True, top_k=0
+    ),
+    "llama_4k_decode": _generation(
+        "Llama 3.2 1B after a prompt of 4,096", "llama", 16, LLAMA_1B, (1, 4096), compiles=False
+    ),
+    "qwen3_grpo": Workload(
+        "Qwen3 0.6B, a step of GRPO", "generation", _grpo, is_slow_to_compile=True
+    ),
     "gpt_oss": Workload("gpt-oss layer, training", "training", _gpt_oss),
     "smol_1k": Workload(
         "SmolLM2 360M, training on 1,024 tokens",
@@ -400,7 +448,7 @@ OPTIONAL = ("gpt_oss",)
 MAIN = tuple(WORKLOADS)[:8]
 _OF_KIND = {
     kind: [name for name, workload in WORKLOADS.items() if workload.kind == kind]
-    for kind in ("small", "host", "cpu")
+    for kind in ("generation", "small", "host", "cpu")
 }
 GROUPS = {
     "gpu": [name for name in WORKLOADS if name not in (*_OF_KIND["cpu"], *OPTIONAL)],

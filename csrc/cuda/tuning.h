@@ -176,6 +176,16 @@ constexpr int sum_packs(int access_bytes, bool narrow_dtype) {
   return narrow_dtype ? 1 : 2;
 }
 
+// Products of a few rows.
+
+constexpr int kFewRowsPrefetchedPasses = 2;   // Of 64 KB, for each block.
+constexpr int kFewRowsTilesForTwoBlocks = 4;  // For each SM.
+
+// Whether they beat cuBLAS (benchmarks/few_rows.py).
+constexpr bool multiplies_few_rows(int64_t rows) { return rows <= 16; }
+// Every block makes the whole norm, which pays only while it is small.
+constexpr bool normalizes_few_rows(int64_t rows, int64_t depth) { return rows * depth <= 16384; }
+
 // The second pass of a sum.
 constexpr int kReducePartialsThreads = 256;
 constexpr int kReducePartialsLoads = 8;    // That a thread waits for at once.
@@ -202,6 +212,10 @@ constexpr int column_sum_threads(bool narrow_dtype, int outputs) {
 constexpr int kMostLossThreads = 512;
 constexpr int64_t kLossThreadElements = 64;  // The most, until a row has the most threads.
 constexpr int loss_packs(int element_bytes) { return 8 / element_bytes; }
+
+// Attention while decoding. Joining the results of blocks costs as much as so many keys.
+constexpr int kFewestKeysOfABlock = 256;
+constexpr int64_t kMostAttentionSplits = 32;
 
 constexpr int kWeightedSumTerms = 8;  // Loaded at once, and added up as one run.
 

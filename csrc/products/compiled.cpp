@@ -23,7 +23,8 @@ c10::IValue projections(Args args, const Gate& gate) {
   const Tensor& x = args[0].toTensor();
   const std::vector<Tensor> weights = args[1].toTensorVector();
   const bool keeps_arguments = args[2].toBool();
-  if (auto made = gate_in_forward(x, weights, {}, gate, keeps_arguments)) return flattened(*made);
+  if (auto made = Matmul().gated_forward(x, weights, {}, gate, keeps_arguments))
+    return flattened(*made);
   GateResults results = gate_of_linears(x, weights, gate);
   if (!keeps_arguments) results.arguments.clear();
   return flattened(results);
@@ -33,7 +34,8 @@ c10::IValue linear_backward(Args args, const Gate& gate) {
   const Tensor &grad = args[0].toTensor(), &down = args[1].toTensor(), &x = args[2].toTensor();
   const Tensor up = args[3].toOptional<Tensor>().value_or(Tensor());
   const bool wants_product = args[4].toBool();
-  if (auto made = gate_in_backward(grad, down, x, up, gate, wants_product)) return flattened(*made);
+  if (auto made = Matmul().gated_backward(grad, down, x, up, gate, wants_product))
+    return flattened(*made);
   const auto [of_x, of_up] =
       gate.backward(Matmul::input_gradient(grad, down), x, up, true, up.defined());
   GateResults results{wants_product ? gate.forward(x, up) : Tensor(), {of_x}};

@@ -1,5 +1,7 @@
 #include "products/matmul.h"
 
+#include "products/few_rows.h"
+
 namespace fusewise::products {
 namespace {
 
@@ -21,6 +23,7 @@ GateResults call_gated(const char* op, Stack stack, const Gate& gate, const Tens
 }  // namespace
 
 Tensor Matmul::linear(const Tensor& x, const Tensor& weight, const OptionalTensor& bias) {
+  if (auto made = few_rows(x, weight, bias)) return made->front();
   const Tensor rows = as_rows(x), matrix = weight.t();
   return from_rows(bias ? bias->addmm(rows, matrix) : rows.mm(matrix), x);
 }
@@ -52,9 +55,14 @@ Tensor Matmul::bias_gradient(const Tensor& grad) {
 std::optional<GateResults> Matmul::gated_forward(const Tensor& x, at::TensorList weights,
                                                  const Tensor& bias, const Gate& gate,
                                                  bool keeps_arguments) const {
-  if (caller_ == Caller::Eager) return gate_in_forward(x, weights, bias, gate, keeps_arguments);
-  return call_gated("_gated_projections", {as_rows(x.detach()), weights.vec(), keeps_arguments},
-                    gate, x, true);
+  if (caller_ == Caller::Compiler) {
+    return call_gated("_gated_projections", {as_rows(x.detach()), weights.vec(), keeps_arguments},
+                      gate, x, true);
+  }
+  if (auto made = gate_in_forward(x, weights, bias, gate, keeps_arguments)) return made;
+  if (keeps_arguments || gate.is_biased()) return {};
+  const auto made = few_rows(x, weights, {}, &gate);
+  return made ? std::optional(GateResults{as_rows(made->front()), {}}) : std::nullopt;
 }
 
 std::optional<GateResults> Matmul::gated_backward(const Tensor& grad, const Tensor& weight,

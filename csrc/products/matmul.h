@@ -38,7 +38,7 @@ class Matmul {
 
   [[nodiscard]] static Tensor bias_gradient(const Tensor& grad);
 
-  // These two are epilogue.h's functions, and like them may give nothing.
+  // These two are as in epilogue.h, and give nothing where no kernel of ours holds the gate.
   [[nodiscard]] std::optional<GateResults> gated_forward(const Tensor& x, at::TensorList weights,
                                                          const Tensor& bias, const Gate& gate,
                                                          bool keeps_arguments) const;

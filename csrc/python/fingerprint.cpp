@@ -1,6 +1,7 @@
 #include "python/fingerprint.h"
 
 #include <c10/util/flat_hash_map.h>
+#include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -31,6 +32,7 @@ class Fingerprint {
   static constexpr int kUsualObjects = 256;
   // Beyond this, an attribute has led to the rest of the program, as a reference to a trainer does.
   static constexpr int kMostObjects = 2000;
+  static constexpr Py_ssize_t kMostBytes = 1 << 16;
   // A tensor on the host counts by value, since a kernel would get it as a number.
   static constexpr int64_t kMostHostElements = 16;
 
@@ -70,6 +72,8 @@ class Fingerprint {
       return put(number) && (overflow == 0 || add_hash(value));
     }
     if (THPDtype_Check(value) || PyType_Check(value)) return put(value);
+    // A graph cannot put its own copy there.
+    if (functions_ > 0 && !rules_ && THPVariable_Check(value)) return cannot_compare(value);
     if (is_repeated(value)) return true;
     if (++depth_ > kDeepest) return cannot_compare(value);
     const bool compared = add_compound(value);
@@ -99,16 +103,22 @@ class Fingerprint {
     if (PyMethod_Check(value))
       return add(PyMethod_GET_FUNCTION(value)) && add(PyMethod_GET_SELF(value));
     if (rules_ && Py_IS_TYPE(value, as_type(rules_->handle))) return true;
+    if (rules_ && Py_IS_TYPE(value, as_type(rules_->ours))) return true;
+    if (Py_IS_TYPE(value, &PyMethodDescr_Type)) return put(value);
     if (PyWeakref_CheckRef(value)) return add_made(PyObject_CallNoArgs(value));
     if (PyCell_Check(value)) return add(PyCell_GET(value));
     if (PySlice_Check(value)) return add_named(value, {"start", "stop", "step"});
     if (is_partial(value)) return add_named(value, {"func", "args", "keywords"});
-    const hashfunc hash = Py_TYPE(value)->tp_hash;
-    const bool is_value = hash != PyBaseObject_Type.tp_hash && hash != PyObject_HashNotImplemented;
-    if (Py_TYPE(value)->tp_dictoffset != 0 && rules_ && ++objects_ <= kMostObjects) {
+    if (PyObject_CheckBuffer(value) != 0) return add_buffer(value);
+    if (THPDevice_Check(value) || PyCFunction_Check(value)) return add_hash(value);
+    if (is_made_in_python(Py_TYPE(value))) {
+      if (!rules_ || ++objects_ > kMostObjects) return cannot_compare(value);
       return put(Py_TYPE(value)->tp_version_tag) && add_attributes(value);
     }
-    return is_value ? add_hash(value) : cannot_compare(value);
+    // One that hashes by value cannot change, and tells its value, as a path or a range does.
+    const hashfunc hash = Py_TYPE(value)->tp_hash;
+    const bool is_value = hash != PyBaseObject_Type.tp_hash && hash != PyObject_HashNotImplemented;
+    return is_value ? add_made(PyObject_Repr(value)) : cannot_compare(value);
   }
 
   static PyTypeObject* as_type(py::handle type) {
@@ -121,6 +131,32 @@ class Fingerprint {
 
   static bool is_partial(PyObject* value) {
     return std::string_view(Py_TYPE(value)->tp_name) == "functools.partial";
+  }
+
+  // Whether its instances have all their state in their attributes, unlike a generator of numbers.
+  static bool is_made_in_python(const PyTypeObject* type) {
+    if (std::string_view(type->tp_name) == "types.SimpleNamespace") return true;
+    // An instance of a plain class has no more than its header, its dict and its weak references.
+    return type->tp_dictoffset != 0 &&
+           type->tp_basicsize <= Py_ssize_t(sizeof(PyObject) + 2 * sizeof(void*));
+  }
+
+  // NumPy's arrays and numbers.
+  bool add_buffer(PyObject* value) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(value, &view, PyBUF_ND) != 0) {
+      PyErr_Clear();
+      return cannot_compare(value);
+    }
+    const bool is_small = view.len <= kMostBytes;
+    for (int d = 0; d < view.ndim; ++d) put(view.shape[d]);
+    if (is_small) add_bytes(view.buf, view.len);
+    PyBuffer_Release(&view);
+    return is_small || cannot_compare(value);
+  }
+
+  bool add_bytes(const void* data, size_t count) {
+    return put(std::hash<std::string_view>()({static_cast<const char*>(data), count}));
   }
 
   bool add_hash(PyObject* value) {
@@ -168,8 +204,12 @@ class Fingerprint {
   }
 
   bool add_function(PyObject* function) {
-    return add_code(function) && add(PyFunction_GET_DEFAULTS(function)) &&
-           add(PyFunction_GET_KW_DEFAULTS(function)) && add(PyFunction_GET_CLOSURE(function));
+    ++functions_;
+    const bool compared = add_code(function) && add(PyFunction_GET_DEFAULTS(function)) &&
+                          add(PyFunction_GET_KW_DEFAULTS(function)) &&
+                          add(PyFunction_GET_CLOSURE(function));
+    --functions_;
+    return compared;
   }
 
   bool add_tensor(PyObject* value) {
@@ -202,8 +242,7 @@ class Fingerprint {
       return refuse("it has a tensor on " + tensor.device().str());
     }
     const at::Tensor dense = tensor.contiguous();
-    return put(std::hash<std::string_view>()(
-        {static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}));
+    return add_bytes(dense.const_data_ptr(), dense.nbytes());
   }
 
   bool add_module(PyObject* module) {
@@ -254,6 +293,7 @@ class Fingerprint {
   std::vector<py::object> made_;
   int64_t count_ = 0;
   int depth_ = 0;
+  int functions_ = 0;  // That the value being added is inside of.
   int objects_ = 0;
 };
 

@@ -8,6 +8,8 @@
 #include "call/declaration.h"
 #include "cpu/simd/isa.h"
 #include "math/elementwise/table.h"
+#include "products/decode_attention.h"
+#include "products/few_rows.h"
 #include "products/matmul.h"
 #include "python/fast_call.h"
 #include "python/fingerprint.h"
@@ -129,6 +131,30 @@ std::optional<std::vector<at::Tensor>> forked_norm(
   return products::forked_norm(norm, x, parameters, *options);
 }
 
+std::optional<std::vector<at::Tensor>> few_rows(const at::Tensor& x,
+                                                const std::vector<at::Tensor>& weights,
+                                                const std::vector<products::OptionalTensor>& biases,
+                                                const std::optional<py::dict>& gate_options,
+                                                const std::optional<products::Norm>& norm,
+                                                const products::OptionalTensor& addend) {
+  const auto gate =
+      gate_options ? parse_gate(products::Gate::Kind::Gated, *gate_options) : std::nullopt;
+  if (gate_options && !gate) return {};
+  return products::few_rows(x, weights, biases, gate ? &*gate : nullptr, norm, addend);
+}
+
+void bind_decoding(py::module_& module) {
+  py::class_<products::Norm>(module, "Norm")
+      .def(py::init<products::OptionalTensor, double, double, bool>());
+  py::class_<products::Rotation>(module, "Rotation")
+      .def(py::init<at::Tensor, at::Tensor, bool, std::optional<products::Norm>,
+                    products::OptionalTensor>());
+  py::class_<products::LayerCache>(module, "LayerCache")
+      .def(py::init<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>());
+  module.def("few_rows", torch::wrap_pybind_function(few_rows));
+  module.def("decode_attention", torch::wrap_pybind_function(products::decode_attention));
+}
+
 // For fusewise._graphs.
 void bind_graphs(py::module_& module) {
   using fusewise::python::ModuleRules, fusewise::python::Observer;
@@ -159,6 +185,7 @@ void bind_graphs(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   products::define_compiled_ops();
   bind_graphs(module);
+  bind_decoding(module);
   module.def("declarations", &declarations);
   module.def("build_info", &build_info);
   module.def("activations", &activations);

@@ -81,9 +81,9 @@ const Engine& DeviceContext::engine() const {
   return cpu::engine();
 }
 
-Stream DeviceContext::stream() const {
-  if (!device_.is_cuda()) return nullptr;
-  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device_).native_handle();
+Stream current_stream(c10::Device device) {
+  if (!device.is_cuda()) return nullptr;
+  return c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(device).native_handle();
 }
 
 // Straight from the allocator: a second trip through the dispatcher would show in a call's cost.

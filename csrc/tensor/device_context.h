@@ -12,6 +12,8 @@ namespace fusewise::ops {
 // others.
 inline bool is_host_scalar(const Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
 
+Stream current_stream(c10::Device device);
+
 // While it lives, its device is the current one.
 class DeviceContext {
  public:
@@ -22,7 +24,7 @@ class DeviceContext {
   [[nodiscard]] bool computes() const { return !device_.is_meta(); }
   [[nodiscard]] bool is_cpu() const { return device_.is_cpu(); }
   [[nodiscard]] const Engine& engine() const;
-  [[nodiscard]] Stream stream() const;
+  [[nodiscard]] Stream stream() const { return current_stream(device_); }
 
   [[nodiscard]] Tensor empty(c10::SymIntArrayRef shape, c10::SymIntArrayRef strides,
                              ScalarType dtype) const;

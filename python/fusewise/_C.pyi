@@ -76,3 +76,44 @@ class Observer:
 
 def new_stream() -> int: ...
 def restart_capture(stream: int, /) -> None: ...
+
+class Norm:
+    def __init__(
+        self, weight: Tensor | None, eps: float, weight_offset: float, round_before_weight: bool, /
+    ) -> None: ...
+
+class Rotation:
+    def __init__(
+        self,
+        cos: Tensor,
+        sin: Tensor,
+        interleaved: bool,
+        norm: Norm | None,
+        key_weight: Tensor | None,
+        /,
+    ) -> None: ...
+
+class LayerCache:
+    def __init__(
+        self, keys: Tensor, values: Tensor, position: Tensor, visible: Tensor, finished: Tensor, /
+    ) -> None: ...
+
+def few_rows(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    gate: Mapping[str, Any] | None,
+    norm: Norm | None,
+    addend: Tensor | None,
+    /,
+) -> list[Tensor] | None: ...
+def decode_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rotation: Rotation | None,
+    cache: LayerCache,
+    scale: float,
+    softcap: float | None,
+    /,
+) -> Tensor | None: ...

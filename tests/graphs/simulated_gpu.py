@@ -91,8 +91,11 @@ class SimulatedGpu:
     def __init__(self, device):
         self.device, self._own = device, None
 
-    absence = is_capturing = synchronize = take_turn = staticmethod(lambda: None)
-    trim = reserved_bytes = free_bytes = staticmethod(lambda: 0)
+    absence = is_capturing = synchronize = take_turn = trim = staticmethod(lambda: None)
+    reserved_bytes = free_bytes = staticmethod(lambda: 0)
+
+    def mark(self):
+        return self.synchronize
 
     @contextlib.contextmanager
     def capturing(self):

@@ -116,6 +116,12 @@ def test_other_arguments_count_by_value(device, scale):
     assert twins.repeat(lambda model, x: model(x, scale=scale * 5), calls=1) == 0
 
 
+def test_numbers_with_the_same_hash(device):
+    twins = Twins(Net(), device)
+    for scale in (np.int64(-1), np.int64(-2)):
+        assert twins.repeat(lambda model, x, scale=scale: model(x, scale)) == CALLS - 2
+
+
 def test_one_tensor_given_twice(device):
     twins = Twins(around(lambda self, forward, a, b: forward(a - 2 * b)), device)
     assert twins.repeat(lambda model, x: model(x, x)) == CALLS - 2

@@ -187,3 +187,30 @@ def test_running_out_of_memory_while_recording(device):
 
 
 _weights = set()
+
+
+def test_a_tensor_in_the_closure_of_an_argument(device):
+    twins = Twins(around(lambda _, forward, x, edit: forward(edit(x))), device)
+    twins.repeat(lambda model, x: model(torch.ones_like(x), lambda h: h + x))
+    assert "an argument holds a Tensor" in twins.reasons()
+
+
+def test_a_generator_of_the_models_own(device):
+    model = around(lambda self, forward, x: forward(x, self.dice.random()))
+    model.dice = random.Random(0)
+    twins = Twins(model, device)
+    twins.infer()
+    assert "its attribute dice holds a Random" in twins.reasons()
+
+
+def test_a_result_that_cannot_be_rebuilt(device):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    twins = Twins(around(lambda _, forward, x: Wrapper(forward(x))), device)
+    twins.repeat(lambda model, x: model(x).inner)
+    assert "RecursionError" in twins.reasons()

@@ -69,7 +69,8 @@ def test_a_forward_with_no_backward(twins):
         loss.backward()
         return gradients(model.train())
 
-    twins.repeat(step)
+    twins.repeat(step, calls=1)
+    twins.repeat(train)
     assert twins.repeat(train) == CALLS
 
 
@@ -84,7 +85,7 @@ def test_retain_graph(twins):
             y.sum().backward()
         return other, gradients(model.train())
 
-    twins.repeat(step, 2 * CALLS)
+    twins.repeat(lambda m, x: (loss_of(m, x) + loss_of(m, x)).backward(), 2 * CALLS)
     assert twins.repeat(step) == 2 * CALLS
 
 
@@ -99,7 +100,9 @@ def test_retain_graph_with_a_backward_that_overwrites_what_it_saved(device):
             (3 * loss).backward(retain_graph=retains)
         return gradients(model)
 
-    assert Twins(around(with_loss), device).repeat(step) == CALLS - 2
+    twins = Twins(around(with_loss), device)
+    twins.repeat(train)
+    assert twins.repeat(step) == CALLS
 
 
 def _penalty(model, x):
@@ -147,7 +150,9 @@ def test_the_gradient_of_a_result_from_which_another_is_computed(device):
         (y.square().sum() + features.sum()).backward()
         return features.grad, gradients(model)
 
-    Twins(around(_with_features, dropout=0.3), device).repeat(step)
+    twins = Twins(around(_with_features, dropout=0.3), device)
+    twins.repeat(lambda model, x: model(x)[1].sum().backward())
+    assert twins.repeat(step, calls=1) == 1
 
 
 def test_results_that_are_trained_apart(device):
@@ -288,3 +293,84 @@ def test_ddp(twins, as_views, tmp_path, monkeypatch):
         assert twins.repeat(step) == 2 * CALLS - 2
     finally:
         dist.destroy_process_group()
+
+
+def _twice(model, x):
+    y = model(x)
+    y.sum().backward(retain_graph=True)
+    x.add_(1)  # No backward pass reads it.
+    y.square().sum().backward()
+    return gradients(model)
+
+
+def _with_a_hook_on_a_result(model, x):
+    features, y, _ = model(x)
+    features.register_hook(lambda grad: 3 * grad)
+    y.sum().backward()
+    return gradients(model)
+
+
+@pytest.mark.parametrize(
+    ("body", "step", "reason"),
+    [
+        (lambda _, forward, x: forward(x + 1), _twice, "several backward passes"),
+        (_with_features, _with_a_hook_on_a_result, "is watched"),
+        (lambda _, f, x: f(x).sum().backward(), lambda m, x: (m(x), gradients(m)), "pass itself"),
+    ],
+)
+def test_a_loop_whose_backward_passes_are_unusual_is_not_recorded(device, body, step, reason):
+    twins = Twins(around(body), device)
+    twins.repeat(step)
+    assert reason in twins.reasons()
+    assert "" not in twins.report.recorded
+
+
+def test_a_second_run_in_python_has_the_attention_kernel_of_the_first(device):
+    def attends(self, forward, x):
+        heads = x.view(1, 2, 8, 8)
+        return forward(nn.functional.scaled_dot_product_attention(heads, heads, heads).view(8, -1))
+
+    def model_of(model):
+        return nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH)(model.forward)
+
+    def penalty(model, x):
+        (of_x,) = torch.autograd.grad(
+            loss_of(model_of(model), x.requires_grad_()), x, create_graph=True
+        )
+        of_x.square().sum().backward()
+        return gradients(model)
+
+    twins = Twins(around(attends), device)
+    twins.repeat(lambda model, x: loss_of(model_of(model), x.requires_grad_()).backward())
+    assert twins.repeat(penalty, calls=1) == 1
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_target_from_the_same_model(twins, freezes):
+    def step(model, x):
+        target = model(x * 2).detach()
+        loss = (model(x) - target).square().mean()
+        model.head.requires_grad_(not freezes)
+        loss.backward()
+        return gradients(model.requires_grad_())
+
+    twins.repeat(step, 3 * CALLS)
+    assert "the model changes" in twins.reasons() if freezes else twins.repeat(step) == 2 * CALLS
+
+
+def test_a_result_that_is_kept_in_the_argument(device):
+    def step(model, x):
+        batch = {"x": x}
+        batch["result"] = model(batch)
+
+    twins = Twins(around(lambda self, f, batch: _with_features(self, f, batch["x"])), device)
+    assert twins.repeat(step, 3 * CALLS) == 3 * CALLS - 2
+
+
+def test_a_recurrent_layer(device):
+    model = around(lambda self, forward, x: forward(self.rnn(x)[0]))
+    model.rnn = nn.GRU(WIDTH, WIDTH)
+    twins = Twins(model, device)
+    twins.both(lambda model: model.rnn.flatten_parameters())
+    assert twins.repeat(train) == CALLS - 2
+    assert list(twins.report.recorded) == [""]

@@ -37,24 +37,20 @@ int attribute(cudaDeviceAttr which) {
   return value;
 }
 
-// Asks about the code, not the card: a new card may run PTX made for an old one, without the wait.
-bool kernels_wait(const void* kernel) {
-  enum Answer : uint8_t { Unknown, No, Yes };
+}  // namespace
+
+int ptx_version(const void* kernel) {
   constexpr int kMostDevices = 128;  // torch's device index is a signed byte.
-  static std::atomic<Answer> answers[kMostDevices];
+  static std::atomic<int> versions[kMostDevices];
   int device = 0;
   check(cudaGetDevice(&device));
-  Answer answer = answers[device].load(std::memory_order_relaxed);
-  if (answer == Unknown) {
+  if (versions[device].load(std::memory_order_relaxed) == 0) {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel));
-    answer = attributes.ptxVersion >= 90 ? Yes : No;
-    answers[device].store(answer, std::memory_order_relaxed);
+    versions[device].store(attributes.ptxVersion, std::memory_order_relaxed);
   }
-  return answer == Yes;
+  return versions[device].load(std::memory_order_relaxed);
 }
-
-}  // namespace
 
 Stream new_stream() {
   cudaStream_t stream = nullptr;
@@ -121,7 +117,7 @@ void launch(const void* kernel, const Grid& grid, const void* parameter, Stream 
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream);
   config.attrs = &overlap;
-  config.numAttrs = pdl_allowed && kernels_wait(kernel) ? 1 : 0;
+  config.numAttrs = pdl_allowed && ptx_version(kernel) >= 90 ? 1 : 0;
   void* parameters[] = {const_cast<void*>(parameter)};
   check(cudaLaunchKernelExC(&config, kernel, parameters));
 }

@@ -25,6 +25,10 @@ void launch(const void* kernel, const Grid& grid, const void* parameter, Stream 
 int multiprocessors();  // Of the current device.
 bool is_sm90();
 
+// Of the code that the current device runs, which is the same for all kernels. A new card may run
+// PTX that was made for an old one, and so lacks its instructions.
+int ptx_version(const void* kernel);
+
 // For calls of the driver, which fail in a thread that has not yet run anything on its device.
 void bind_context();
 

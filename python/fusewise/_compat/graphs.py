@@ -1,10 +1,13 @@
 """What a CUDA graph depends on, and what tells of autograd's graph."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _C: Any = torch._C
 
@@ -53,6 +56,31 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def leaves_of(value: Any, kind: type) -> list[Any]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, kind)]
+
+
+map_leaves = tree_map_only
+DispatchMode = TorchDispatchMode
+read_scalar = torch.ops.aten._local_scalar_dense.default
+attention_backends = nn.attention._cur_sdpa_kernel_backends
+
+
+def written_by(op: Any, args: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an op changes in place. A Python function changes none."""
+    parameters = op._schema.arguments if hasattr(op, "_schema") else ()
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | keywords
+    written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    return leaves_of(written, Tensor)
+
+
+def rnn_tables(rnn: nn.RNNBase, swap: Callable[[Any], Any]) -> dict[str, Any]:
+    """Its attributes that list its weights once more, with each swapped."""
+    weights = [*map(swap, rnn._flat_weights)]
+    references = [None if weight is None else weakref.ref(weight) for weight in weights]
+    return {"_flat_weights": weights, "_flat_weight_refs": references}
+
+
 def is_watched(tensor: Tensor) -> bool:
     """Whether someone wants to see its gradient."""
     return tensor.retains_grad or bool(tensor._backward_hooks)
@@ -71,4 +99,8 @@ def as_parameter_like(data: Tensor, parameter: Tensor) -> Tensor:
 
 
 # Each is one launch for many tensors of a dtype.
-copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul
+copy_each, multiply_each, add_to_each = (
+    torch._foreach_copy_,
+    torch._foreach_mul,
+    torch._foreach_add_,
+)

@@ -32,6 +32,22 @@ class Stage(NamedTuple):
     value: bool = False
 
 
+def replay(stages: Sequence[Stage], generator: torch.Generator | None) -> bool:
+    """Whether the conditions were as recorded. If not, the generator is left as it was."""
+    state = generator.get_state() if generator is not None and stages[1:] else None
+    for graph, condition, value in stages:
+        graph.replay()
+        if condition is not None and bool(condition) != value:
+            if generator is not None and state is not None:
+                generator.set_state(state)
+            return False
+    return True
+
+
+class Draws(Refusal):
+    """A capture that was not to use the generator has to start again."""
+
+
 class Capture:
     def __init__(
         self, gpu: Gpu, pool: Pool, may_draw: bool, load: Callable[[], None] | None = None
@@ -45,16 +61,16 @@ class Capture:
 
     def run(self, body: Callable[[], Result]) -> Result:
         """Any failure comes out as a `Refusal`, and leaves the stream and the generator usable."""
-        before = self._gpu.trim()
+        before = self._gpu.reserved_bytes()
         try:
-            with self._gpu.capturing(), threads.quiet(), _undisturbed(), as_in_a_plain_call():
+            with self._gpu.capturing(), threads.quiet(), undisturbed(), as_in_a_plain_call():
                 result, reason = self._captured(body), None
         except Exception as error:
-            reason = _reason_of(error)
+            reason = reason_of(error)
             _forget(error)
         self._pool.bytes += self._gpu.reserved_bytes() - before
         if reason := self.observer.refusal or reason:
-            raise Refusal(reason)
+            raise (Draws if self.observer.draws and not self._may_draw else Refusal)(reason)
         return result
 
     def _captured(self, body: Callable[[], Result]) -> Result:
@@ -129,7 +145,7 @@ class Capture:
 
 
 @contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
+def undisturbed() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         # The graph must cast the weights itself, since they may change in place.
         undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -147,7 +163,7 @@ def _forget(error: BaseException | None) -> None:
         error.__traceback__, error = None, error.__context__
 
 
-def _reason_of(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     if isinstance(error, Refusal):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):

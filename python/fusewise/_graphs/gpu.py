@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ class Pool:
         self.first_graph: Any = None
         """torch frees a pool with its last graph."""
         self.bytes = 0
+        self.histories: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those with a recording in it."""
         self.user: weakref.ref[Any] | None = None
         """The call whose activations it holds."""
 
@@ -33,7 +35,7 @@ class Pool:
 
 
 class Gpu:
-    """Its methods are called under `threads.lock`, except for `synchronize`."""
+    """Its methods are called under `threads.lock`, except for the two that wait."""
 
     device_type = "cuda"
 
@@ -57,6 +59,10 @@ class Gpu:
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
 
+    def mark(self) -> Callable[[], None]:
+        """Gives a function that waits for the work so far, and for none that comes later."""
+        return torch.cuda.current_stream(self.device).record_event().synchronize
+
     def take_turn(self) -> None:
         """Graphs share pools and workspaces, so they run in order, whatever their streams."""
         if current_stream_handle(self.device) != self._stream.cuda_stream:
@@ -65,10 +71,9 @@ class Gpu:
 
     # Memory.
 
-    def trim(self) -> int:
-        """Gives up the allocator's cache, which no pool can use. Returns the bytes still held."""
+    def trim(self) -> None:
+        """Gives up the allocator's cache, which no pool can use."""
         torch.cuda.empty_cache()
-        return self.reserved_bytes()
 
     def reserved_bytes(self) -> int:
         return torch.cuda.memory_reserved(self.device)

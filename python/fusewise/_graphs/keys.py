@@ -48,6 +48,10 @@ class Call:
         self.device: torch.device = device or home
         self.key = Key(given, held, modes())
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.inputs, *self.state]
+
     def run(self, arguments: Any = None) -> Any:
         args, keywords = arguments or self.arguments
         return self.function(self.module, *args, **keywords)

@@ -36,3 +36,8 @@ def is_harmless(hook: Any) -> bool:
         collector = hook.__globals__.get("_active_collector")
         return collector is not None and not collector.get()
     return name in ("make_inputs_require_grad", "make_inputs_require_grads")
+
+
+def is_stock_generation(method: Any) -> bool:
+    """Whether a model's class has it from transformers' `GenerationMixin`."""
+    return getattr(method, "__module__", None) == "transformers.generation.utils"

@@ -18,7 +18,7 @@ MOST_FOR_A_KEY = 4
 IDLE_CALLS = 1000
 # Shares of a plain call's time: the least that the host must be busy, and the most for a replay.
 HOST_SHARE, REPLAY_SHARE = 0.75, 0.9
-TRIALS = 3
+TRIALS = SETBACKS = 3
 # After so many new keys in a row, a part of the call may be what recurs.
 NEW_KEYS = 3
 
@@ -45,6 +45,7 @@ class History(Generic[Recording]):
     plain_seconds: float = 0
     gains: bool = True
     trials_left: int = TRIALS
+    setbacks: int = 0
     last_call: int = 0
 
     def refuse(self, reason: str) -> None:
@@ -52,6 +53,13 @@ class History(Generic[Recording]):
 
     def drop(self, recording: Recording) -> None:
         self.recordings = [each for each in self.recordings if each is not recording]
+
+    def set_back(self, reason: str) -> None:
+        """For what may be chance. It waits a call longer each time, to meet another of a loop."""
+        self.setbacks += 1
+        self.misses = -self.setbacks
+        if self.setbacks >= SETBACKS:
+            self.refuse(reason)
 
     def time_plain(self, host_seconds: float, seconds: float) -> None:
         if not self.recordings:
@@ -91,7 +99,7 @@ class Policy(Generic[Recording]):
             return Step.DEVICE_IS_LIMIT
         history.misses += 1
         if history.misses <= 2:
-            return Step.WARM_UP if history.misses == 1 else Step.TIME
+            return Step.TIME if history.misses == 2 else Step.WARM_UP
         if len(history.recordings) >= MOST_FOR_A_KEY or not self._makes_room():
             return Step.NO_ROOM
         history.misses = 0

@@ -10,22 +10,20 @@ from torch import Tensor
 from .._compat.graphs import as_parameter_like, copy_each
 from .._products.plain_autograd import STOCK_TENSORS
 from . import threads
-from .capture import Capture
+from .capture import Capture, replay
 from .gpu import Gpu, Pool
 from .keys import Call, Refusal
-from .substitution import options_of, with_parameters
+from .substitution import Circumstances, with_parameters
 from .tape import Tape
-from .tensors import Results, Template, address_of, span_of
+from .tensors import Results, Template, address_of, described, span_of
 
 
 class Recording:
     """It owns none of the pool's memory, and holds neither the module nor its tensors."""
 
-    def __init__(self, call: Call, gpu: Gpu, pool: Pool) -> None:
-        self.gpu, self.pool = gpu, pool
-        self.draws = False
-        """Whether it uses the generator, which other threads cannot while it is captured."""
-        self.arguments = Template(call.arguments, call.device, list(call.inputs))
+    def __init__(self, gpu: Gpu, pool: Pool, draws: bool) -> None:
+        """With `draws` it uses the generator, which no other thread can during a capture."""
+        self.gpu, self.pool, self.draws = gpu, pool, draws
         self.backward: Any = None
         """Its graph, once a backward pass has come."""
         self.replays = 0
@@ -38,34 +36,32 @@ class Recording:
         # A parameter's own node is tied to the stream of its first use, which is not captured.
         aliases = {id(t): as_parameter_like(t.detach(), t) for t in trained}
         capture = Capture(self.gpu, self.pool, self.draws, lambda: self.load(call.inputs))
-        try:
-            with with_parameters(call.module, aliases):
-                inputs, results = capture.run(lambda: self._run_python(call, capture))
-        except Refusal:
-            if self.draws or not capture.observer.draws:
-                raise
-            self.draws = True
-            return self.capture(call)
+        with with_parameters(call.module, aliases):
+            inputs, results = capture.run(lambda: self._run_python(call, capture))
         call.require_no_change()
         _check_results(results, capture)
         self.stages = capture.stages
         self.results = Results([*map(self.gpu.borrowed, results)])
         self.kept, self.written = capture.memory_outside(call.state, inputs)
+        if any(leaf.grad is not None for leaf in (*inputs, *aliases.values())):
+            raise Refusal("it runs a backward pass itself")
         sources = [*inputs, *(aliases.get(id(t), t) for t in call.state)]
         tape = Tape(results, sources, len(inputs), capture.observer)
-        self.wiring = tape.wiring
-        self.options = options_of(call.module) if tape.wiring.sources else []
-        shapes = (f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in call.inputs)
-        self.description = ", ".join([*shapes, *["with gradients"] * bool(tape.wiring.sources)])
+        self.wiring, self.circumstances = tape.wiring, Circumstances(call)
+        self.description = described(call.inputs) + ", with gradients" * bool(tape.wiring.sources)
         return tape if tape.wiring.sources else None
 
     def _run_python(self, call: Call, capture: Capture) -> tuple[list[Tensor], list[Tensor]]:
         """On inputs in the pool. Gives those, and the results."""
+        self.arguments = Template(call.arguments, call.device, list(call.inputs))
         inputs = self._make_inputs(call.inputs)
         arguments, tensors = self.arguments.filled(inputs), list(inputs)
         with capture.observed():
             result = call.run(arguments)
         self.template = Template(result, call.device, tensors)
+        self.template.filled(
+            tensors
+        )  # Not every class that pickle takes apart goes together again.
         return inputs, tensors[len(inputs) :]
 
     def _make_inputs(self, given: Sequence[Tensor]) -> list[Tensor]:
@@ -85,15 +81,8 @@ class Recording:
 
     def run(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the conditions were as recorded. If not, it has had no effect."""
-        generator = self.gpu.generator.get_state() if self.draws and self.stages[1:] else None
         self.load(inputs)
-        for graph, condition, value in self.stages:
-            graph.replay()
-            if condition is not None and bool(condition) != value:
-                if generator is not None:
-                    self.gpu.generator.set_state(generator)
-                return False
-        return True
+        return replay(self.stages, self.gpu.generator if self.draws else None)
 
 
 class NotNow(Exception):

@@ -11,18 +11,20 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .._compat.graphs import is_in_backward, version_of
 from .._extension import ModuleRules
 from . import gpu as gpus
 from . import threads
+from .capture import Draws
 from .gpu import Pool
-from .keys import Call, Refusal, host_generators, obstacle
+from .keys import Call, Key, Refusal, host_generators, obstacle
 from .policy import History, Policy, Step
 from .recording import NotNow, Recording
 from .tape import Tape
-from .training import Flight
+from .training import Flight, watch_backward
 
 _MISS: Any = object()
 # A plain call of the same size must still fit beside a pool, and so must an optimiser's state.
@@ -35,13 +37,19 @@ class Region:
         self.replays = 0
         self.plain_calls: Counter[str] = Counter()
         """By the reason that they were not replayed."""
-        self._rules = rules
+        self.rules = rules
+        self.decoders: dict[Key, Any] = {}
+        """For `generate`: each is a decoding step's, or the reason that there is none."""
         self._pools: list[weakref.ref[Pool]] = []
         """Also those of the regions inside it."""
 
     @staticmethod
     def may_replay() -> bool:
         return not (threads.this.is_quiet or gpus.Gpu.absence())
+
+    @staticmethod
+    def obstacle() -> str | None:
+        return "its caller is capturing a graph" if gpus.Gpu.is_capturing() else obstacle()
 
     def call(
         self, function: Callable[..., Any], module: nn.Module, args: Any, keywords: Any
@@ -60,13 +68,13 @@ class Region:
     def _call(
         self, function: Callable[..., Any], module: nn.Module, args: Any, keywords: Any
     ) -> Any:
-        if reason := obstacle() or (gpus.Gpu.is_capturing() and "its caller is capturing a graph"):
+        if reason := self.obstacle():
             if not is_in_backward():  # A checkpoint's second run is no call of the user's.
                 self.plain_calls[reason] += 1
             with threads.quiet():
                 return function(module, *args, **keywords)
         try:
-            call = Call(function, module, (args, keywords), self._rules, gpus.Gpu.device_type)
+            call = Call(function, module, (args, keywords), self.rules, gpus.Gpu.device_type)
         except Refusal as refusal:
             self.plain_calls[str(refusal)] += 1
         else:
@@ -102,12 +110,14 @@ class Region:
             result = call.run() if step is Step.WARM_UP else _timed(call, history)
         try:
             call.require_no_change()
-            if before[0] != host_generators(call.device):
-                raise Refusal("it draws random numbers on the host")
             if before[1] != [*map(version_of, call.inputs)]:
                 raise Refusal("its call changes its arguments")
         except Refusal as refusal:
             history.refuse(str(refusal))
+        if before[0] != host_generators(call.device):  # Another thread may have drawn them.
+            history.set_back("it draws random numbers on the host")
+        if torch.is_grad_enabled():
+            watch_backward(result, history)
         self.plain_calls[history.refusal or step.value] += 1
         return result
 
@@ -138,18 +148,26 @@ class Region:
         return recording.template.filled([*call.inputs, *results])
 
     def _record(self, call: Call, history: History[Recording]) -> Any:
-        gpu = gpus.gpu_of(call.device)
-        recording = Recording(call, gpu, pool := threads.this.outermost.free_pool(call))
+        gpu, pool = gpus.gpu_of(call.device), threads.this.outermost.free_pool(call)
+        gpu.trim()
+        before = pool.bytes
         try:
-            tape = recording.capture(call)
+            try:
+                tape = (recording := Recording(gpu, pool, draws=False)).capture(call)
+            except Draws:
+                tape = (recording := Recording(gpu, pool, draws=True)).capture(call)
             if gpu.free_bytes() < _SPARE_POOLS * pool.bytes:
                 raise Refusal("there is too little memory to record it")
-        except Refusal as refusal:
-            history.refuse(str(refusal))
-            return _MISS
         except NotNow:
             return _MISS
+        except Refusal as refusal:
+            history.refuse(str(refusal))
+            if pool.bytes > 2 * before:  # A pool cannot shrink, so its recordings start afresh.
+                for other in pool.histories:
+                    other.recordings = [each for each in other.recordings if each.pool is not pool]
+            return _MISS
         history.recordings.append(recording)
+        pool.histories.add(history)
         return self._replay(call, recording, history, tape)
 
     def free_pool(self, call: Call) -> Pool:

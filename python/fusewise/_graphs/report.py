@@ -28,6 +28,9 @@ class GraphReport:
             for history in [*region.policy.histories.values()]:
                 for recording in history.recordings:
                     found[name].append((recording.description, recording.replays))
+            for decoder in [*region.decoders.values()]:
+                if not isinstance(decoder, str):
+                    found[name].append((decoder.description, decoder.replays))
         return dict(found)
 
     @property

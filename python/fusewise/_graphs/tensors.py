@@ -61,6 +61,10 @@ def address_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
+def described(tensors: Sequence[Tensor]) -> str:
+    return ", ".join(f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" for x in tensors)
+
+
 def laid_out_like(tensor: Tensor, storage: torch.UntypedStorage) -> Tensor:
     """To autograd it is no view, so its owner may change it in place."""
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()

@@ -5,6 +5,8 @@ as with `create_graph`, runs the call again in Python, like a checkpoint.
 """
 
 import contextlib
+import functools
+import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat.graphs import copy_each, is_watched, retains_graph, version_of
+from .._compat.graphs import copy_each, is_watched, leaves_of, retains_graph, version_of
 from .._compat.tracing import is_batched
 from . import threads
 from .capture import Capture
 from .keys import Call, Refusal, modes
 from .policy import History
 from .recording import Recording, Snapshot
-from .substitution import with_options, with_parameters
+from .substitution import with_parameters
 from .tape import Tape
 from .tensors import Gradients, Template, address_of
 
@@ -82,11 +84,10 @@ class Flight:
         call, recording = self._call, self._recording
         assert call is not None
         self._tape, recording.pool.user = tape, weakref.ref(self)
-        tensors = [*call.inputs, *call.state]
+        # The caller may put a result there, and the collector sees no cycle through a node.
+        call.arguments, tensors = ((), {}), call.tensors
         self._versions = [*map(version_of, tensors)]
         self._memory = [t.untyped_storage() for t in call.state]  # `.data = ...` would free it.
-        kind = call.device.type
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         results = _Replay.apply(self, recording, *[tensors[i] for i in recording.wiring.sources])
         self._inner = {i: weakref.ref(results[i]) for i in recording.wiring.inner}
         return list(results)
@@ -113,10 +114,8 @@ class Flight:
         recording = self._recording
         if all(grad is None for grad in grads):
             return [None] * len(recording.wiring.sources)
-        if torch.is_grad_enabled() or any(g is not None and _is_special(g) for g in grads):
-            raise Refusal("its backward pass is differentiated or batched")
-        if self._watched():
-            raise Refusal("the gradient is watched of a result from which others are computed")
+        if reason := _why_unusual(grads, bool(self._watched())):
+            raise Refusal(reason)
         if recording.backward is None:
             self._capture(call, grads)
         if (backward := recording.backward) is None:
@@ -142,13 +141,14 @@ class Flight:
         # A checkpoint inside it has seen the module as it is now.
         if recording.backward is None or not call.has_same_state():
             self._history.drop(recording)
+            self._history.set_back("it has no backward pass, or the model changes before that")
 
     def _watched(self) -> dict[int, Tensor]:
         inner = ((place, result()) for place, result in self._inner.items())
         return {place: t for place, t in inner if t is not None and is_watched(t)}
 
     def _require_versions(self, call: Call, places: Sequence[int]) -> None:
-        tensors, written = [*call.inputs, *call.state], self._recording.written
+        tensors, written = call.tensors, self._recording.written
         changed = [tensors[i] for i in places if version_of(tensors[i]) != self._versions[i]]
         restored = {memory.data_ptr() for memory in written} if changed else ()
         for tensor in changed:
@@ -179,22 +179,45 @@ class Flight:
     @contextlib.contextmanager
     def _run_again(self, call: Call) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
         """Gives the sources and the results. Until it ends, the model is as it was in forward."""
-        recording, given, count = self._recording, [*call.inputs, *call.state], len(call.inputs)
-        # Views, so that no gradient goes on through one source to another.
-        views = {place: given[place].view_as(given[place]) for place in recording.wiring.sources}
-        tensors = [views.get(place, x) for place, x in enumerate(call.inputs)]
-        aliases = {id(given[place]): view for place, view in views.items() if place >= count}
-        with threads.quiet(), with_options(call.module, recording.options):
+        recording, given, count = self._recording, call.tensors, len(call.inputs)
+        with threads.quiet(), recording.circumstances.of_model(call):
             if not call.has_same_state():
                 raise RuntimeError(
                     "fusewise: this backward pass must run the forward pass again, but the model "
                     "has changed since. Change it after backward, or patch it without graphs=True."
                 )
+            # Views, so that no gradient goes on through one source to another.
+            views = {
+                place: given[place].view_as(given[place]) for place in recording.wiring.sources
+            }
+            tensors = [views.get(place, x) for place, x in enumerate(call.inputs)]
+            aliases = {id(given[place]): view for place, view in views.items() if place >= count}
             with self._before.revisited(), with_parameters(call.module, aliases):
-                with torch.autocast(*self._autocast):
+                with recording.circumstances.of_thread():
                     result = call.run(recording.arguments.filled(tensors))
                 Template(result, call.device, tensors)
                 yield list(views.values()), tensors[count:]
+
+
+def watch_backward(result: Any, history: History[Recording]) -> None:
+    """Of a plain call. If its backward pass is unusual, so will those of its replays be."""
+    results = [t for t in leaves_of(result, Tensor) if t.grad_fn is not None]
+    others = [weakref.ref(t) for t in results] if results[1:] else []
+
+    def look(passes: Iterator[int], grads: Grads) -> None:
+        is_watching = any(t is not None and is_watched(t) for t in (other() for other in others))
+        reason = "it has several backward passes" if next(passes) else None
+        if reason := _why_unusual(grads, is_watching) or reason:
+            history.refuse(reason)
+
+    for node in {t.grad_fn for t in results}:
+        node.register_prehook(functools.partial(look, itertools.count()))
+
+
+def _why_unusual(grads: Grads, is_watching: bool) -> str | None:
+    if torch.is_grad_enabled() or any(grad is not None and _is_special(grad) for grad in grads):
+        return "its backward pass is differentiated or batched"
+    return "the gradient of one of its results is watched" if is_watching else None
 
 
 def _is_special(grad: Tensor) -> bool:

@@ -106,9 +106,15 @@ def install(module: nn.Module, settings: Settings, names: Sequence[str] = ("forw
 
 def allow_graphs(module: nn.Module) -> None:
     """For one that is installed."""
-    from .regions import new_region  # Most programs never need graphs.
+    # Most programs never need graphs.
+    from .._graphs.generation.entry import methods_for
+    from .regions import new_region
 
-    vars(module)[STATE].region = new_region(Patched)
+    attributes = vars(module)
+    state = attributes[STATE]
+    state.region = new_region(Patched)
+    for name, method in methods_for(state.cls).items():
+        attributes.setdefault(name, MethodType(method, state))
 
 
 def uninstall(module: nn.Module) -> None:

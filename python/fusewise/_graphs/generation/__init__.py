@@ -1,0 +1,1 @@
+"""transformers' `generate`, with each decoding step replayed. Begin with `entry.py`."""

@@ -1,0 +1,117 @@
+"""The fused steps of decoding one token. Each is one kernel where it can be, and else its ops."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import _C
+from .._ops import functions as ops
+from ..reference._common import wide
+
+
+class Norm(NamedTuple):
+    """The arguments of `rms_norm` after x."""
+
+    weight: Tensor | None
+    eps: float
+    weight_offset: float
+    round_before_weight: bool
+
+
+class Rotation(NamedTuple):
+    """The arguments of `rope`, or of `rms_norm_rope` with norms that differ only in weight."""
+
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+
+class LayerCache(NamedTuple):
+    keys: Tensor
+    """[sequences, heads, slots, width]. Position p lies in slot p % slots."""
+    values: Tensor
+    position: Tensor
+    """Of the new token, which sees as many as there are slots, itself included."""
+    visible: Tensor
+    """[sequences, positions]. It is False for padding."""
+    finished: Tensor
+    """Zeros, [sequences, query heads], with which the kernel counts its blocks."""
+
+
+def layers(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    gate: dict[str, Any] | None = None,
+    norm: Norm | None = None,
+    addend: Tensor | None = None,
+) -> list[Tensor]:
+    """Linear layers of the norm of x + addend: each one's result or their gate's, then that sum."""
+    if made := _C.few_rows(x, weights, biases, gate, norm and _C.Norm(*norm), addend):
+        return made
+    if norm is not None:
+        x, *total = (
+            [ops.rms_norm(x, **norm._asdict())]
+            if addend is None
+            else ops.add_rms_norm(x, addend, **norm._asdict())
+        )
+        return [*layers(x, weights, biases, gate), *total]
+    results = [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return results if gate is None else [ops.gated_act(*results, **gate)]
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: LayerCache,
+    scale: float,
+    softcap: float | None,
+    rotation: Rotation | None = None,
+) -> Tensor:
+    """Caches key and value. It takes [sequences, heads, 1, width], and swaps the middle two."""
+    turn = rotation and _C.Rotation(
+        *rotation[:3],
+        rotation.query_norm and _C.Norm(*rotation.query_norm),
+        rotation.key_norm and rotation.key_norm.weight,
+    )
+    made = _C.decode_attention(query, key, value, turn, _C.LayerCache(*cache), scale, softcap)
+    if made is not None:
+        return made
+    if rotation is not None:
+        query = _rotated(query, rotation, rotation.query_norm)
+        key = _rotated(key, rotation, rotation.key_norm)
+    return attention_in_steps(query, key, value, cache, scale, softcap)
+
+
+def _rotated(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:
+    rotate, options = (ops.rope, {}) if norm is None else (ops.rms_norm_rope, norm._asdict())
+    return rotate(x, rotation.cos, rotation.sin, interleaved=rotation.interleaved, **options)
+
+
+def attention_in_steps(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: LayerCache,
+    scale: float,
+    softcap: float | None,
+) -> Tensor:
+    """It reads every slot, filled or not."""
+    sequences, kv_heads, slots, width = cache.keys.shape
+    slot = cache.position.view(1) % slots
+    cache.keys.index_copy_(2, slot, key)
+    cache.values.index_copy_(2, slot, value)
+    positions = cache.position - (slot - torch.arange(slots, device=slot.device)) % slots
+    counts = (cache.visible[:, positions.clamp(min=0)] & (positions >= 0))[:, None, :, None]
+    scores = wide(cache.keys) @ wide(query).reshape(sequences, kv_heads, -1, width).mT * scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    weights = scores.where(counts, -torch.inf).softmax(2)
+    result = weights.mT @ wide(cache.values).where(counts, 0)
+    return result.to(query.dtype).view(sequences, 1, -1, width)
