@@ -144,5 +144,7 @@ def in_turns(name: str, contenders: list[str], settings: Settings) -> dict[str, 
     for contender in contenders:
         if contender not in turns.steps:
             turns.start(contender)
-    times = wall_times(turns.steps, turns.device, settings.rounds)
+    # A step of generation is many steps of the model already.
+    rounds = -(-settings.rounds // 5) if WORKLOADS[name].kind == "generation" else settings.rounds
+    times = wall_times(turns.steps, turns.device, rounds)
     return {each: turns.measured[each] | {"ms": us / 1e3} for each, us in times.items()}

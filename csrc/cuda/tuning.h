@@ -178,13 +178,17 @@ constexpr int sum_packs(int access_bytes, bool narrow_dtype) {
 
 // Products of a few rows.
 
-constexpr int kFewRowsPrefetchedPasses = 2;   // Of 64 KB, for each block.
-constexpr int kFewRowsTilesForTwoBlocks = 4;  // For each SM.
-
-// Whether they beat cuBLAS (benchmarks/few_rows.py).
-constexpr bool multiplies_few_rows(int64_t rows) { return rows <= 16; }
+// On an SM, for so many groups of 8 rows. Two groups need the registers of two blocks.
+constexpr int few_rows_blocks(int groups) { return 2 / groups; }
+// Whether they beat cuBLAS (benchmarks/decoding.py), which takes longer to start and then is
+// faster.
+constexpr bool multiplies_few_rows(int64_t rows, int64_t weight_bytes) {
+  return weight_bytes <= (rows <= 2 ? 256 : 16) * (int64_t{1} << 20);
+}
 // Every block makes the whole norm, which pays only while it is small.
-constexpr bool normalizes_few_rows(int64_t rows, int64_t depth) { return rows * depth <= 16384; }
+constexpr bool normalizes_few_rows(int64_t rows, int64_t depth) {
+  return rows <= 2 && depth <= 8192;
+}
 
 // The second pass of a sum.
 constexpr int kReducePartialsThreads = 256;
@@ -216,6 +220,8 @@ constexpr int loss_packs(int element_bytes) { return 8 / element_bytes; }
 // Attention while decoding. Joining the results of blocks costs as much as so many keys.
 constexpr int kFewestKeysOfABlock = 256;
 constexpr int64_t kMostAttentionSplits = 32;
+// Over all queries. Up to here each has blocks of its own.
+constexpr int64_t kMostKeysOfSingleQueries = 1 << 16;
 
 constexpr int kWeightedSumTerms = 8;  // Loaded at once, and added up as one run.
 

@@ -18,14 +18,14 @@ class AttentionOperands {
   cuda::Heads heads(const OptionalTensor& given, int64_t count, int64_t width) {
     if (!given) return {};
     const Tensor tensor = given->expand({query_.size(0), count, 1, width});
-    const bool is_readable =
-        ops::is_float(tensor.scalar_type()) && tensor.scalar_type() != at::kDouble;
-    fit_ = fit_ && is_readable && tensor.device() == query_.device() && is_plain(tensor, tensor) &&
-           tensor.stride(3) == 1;
+    fit_ = fit_ && is_plain(tensor, query_) && tensor.stride(3) == 1;
     if (!fit_) return {};
-    const int64_t size = tensor.element_size();
-    return {static_cast<const char*>(tensor.const_data_ptr()), tensor.stride(0) * size,
-            tensor.stride(1) * size, ops::engine_dtype(tensor.scalar_type())};
+    const auto bytes = [&](int d) {
+      return tensor.size(d) > 1 ? tensor.stride(d) * tensor.element_size() : 0;
+    };
+    const cuda::Heads found{static_cast<const char*>(tensor.const_data_ptr()), bytes(0), bytes(1)};
+    fit_ = (reinterpret_cast<intptr_t>(found.data) | bytes(0) | bytes(1)) % 16 == 0;
+    return found;
   }
 
   template <class T>
@@ -54,10 +54,12 @@ OptionalTensor decode_attention(const Tensor& query, const Tensor& key, const Te
   const int64_t kv_heads = key.size(1), slots = cache.keys.size(2);
   TORCH_CHECK(query.numel() > 0 && slots > 0 && kv_heads > 0 && heads % kv_heads == 0,
               "fusewise: ", heads, " query heads cannot share ", kv_heads, " keys");
-  if (!query.is_cuda() || width % 8 != 0 || width > cuda::kWidestHead) return {};
+  const bool has_dtype = ops::is_float(query.scalar_type()) && query.scalar_type() != at::kDouble;
+  if (!query.is_cuda() || !has_dtype || width % 8 != 0 || width > cuda::kWidestHead) return {};
 
   AttentionOperands operands(query);
   cuda::DecodeAttention call{};
+  call.dtype = ops::engine_dtype(query.scalar_type());
   call.sequences = int(sequences);
   call.kv_heads = int(kv_heads);
   call.group = int(heads / kv_heads);
@@ -69,6 +71,7 @@ OptionalTensor decode_attention(const Tensor& query, const Tensor& key, const Te
     call.pairs = {rotation->cos.size(-1), rotation->interleaved};
     TORCH_CHECK(call.pairs.columns % 2 == 0 && call.pairs.columns <= width,
                 "fusewise: ", call.pairs.columns, " of ", width, " columns cannot be rotated");
+    if (call.pairs.columns % (rotation->interleaved ? 8 : 16) != 0) return {};
     call.cos = operands.heads(rotation->cos, 1, call.pairs.columns);
     call.sin = operands.heads(rotation->sin, 1, call.pairs.columns);
     if (const std::optional<Norm>& norm = rotation->norm) {
@@ -93,7 +96,7 @@ OptionalTensor decode_attention(const Tensor& query, const Tensor& key, const Te
 #ifdef FUSEWISE_WITH_CUDA
   const c10::DeviceGuard on_its_device(query.device());
   call.splits = cuda::attention_splits(call);
-  const Tensor result = at::empty({sequences, 1, heads, width}, query.options());
+  Tensor result = at::empty({sequences, 1, heads, width}, query.options());
   const Tensor partials =
       at::empty({sequences, heads, call.splits, width + 2}, query.options().dtype(at::kFloat));
   call.result = static_cast<char*>(result.mutable_data_ptr());

@@ -33,7 +33,9 @@ class FewRowsCall {
       call_.norm_weight = matrix_of(*norm.weight);
     }
     if (!addend) return true;
-    if (addend->sizes() != x_.sizes() || !is_matrix(addend_ = as_rows(*addend))) return false;
+    if (addend->sizes() != x_.sizes()) return false;
+    addend_ = as_rows(*addend);
+    if (!is_matrix(addend_)) return false;
     call_.addend = matrix_of(addend_);
     return true;
   }
@@ -66,7 +68,8 @@ class FewRowsCall {
     return add_layer(matrices[0], vectors[0]) && add_layer(matrices[1], vectors[1]);
   }
 
-  std::vector<Tensor> launch() {
+  std::vector<Tensor> launch(bool reads_early) {
+    call_.reads_early = reads_early;
     std::vector<Tensor> results;
     const auto made = [&](int64_t columns) {
       c10::DimVector sizes(x_.sizes());
@@ -101,12 +104,15 @@ class FewRowsCall {
   cuda::FewRows call_;
 };
 
-bool has_few_rows(const Tensor& x) {
+bool has_few_rows(const Tensor& x, at::TensorList weights) {
   if (!is_narrow_on_gpu(x) || x.size(-1) > kLargestSize) return false;
   const int64_t rows = x.numel() / x.size(-1);
+  if (rows > cuda::kMostFewRows) return false;
+  int64_t bytes = 0;
+  for (const Tensor& weight : weights) bytes += 2 * weight.numel();
   const bool is_cast = at::autocast::is_autocast_enabled(at::kCUDA) &&
                        at::autocast::get_autocast_dtype(at::kCUDA) != x.scalar_type();
-  return rows <= cuda::kMostFewRows && cuda::tuning::multiplies_few_rows(rows) && !is_cast &&
+  return cuda::tuning::multiplies_few_rows(rows, bytes) && !is_cast &&
          !c10::impl::dispatch_mode_enabled() && !x._fw_grad(/*level=*/0).defined();
 }
 
@@ -131,8 +137,8 @@ RowOptions<float> Norm::options(at::ScalarType dtype) const {
 std::optional<std::vector<Tensor>> few_rows(const Tensor& x, at::TensorList weights,
                                             c10::ArrayRef<OptionalTensor> biases, const Gate* gate,
                                             const std::optional<Norm>& norm,
-                                            const OptionalTensor& addend) {
-  if (!has_few_rows(x)) return {};
+                                            const OptionalTensor& addend, bool reads_early) {
+  if (!has_few_rows(x, weights)) return {};
   TORCH_CHECK(!weights.empty() && biases.size() <= weights.size() && (norm || !addend),
               "fusewise: few_rows has the wrong number of operands");
   const c10::DeviceGuard on_its_device(x.device());
@@ -147,7 +153,7 @@ std::optional<std::vector<Tensor>> few_rows(const Tensor& x, at::TensorList weig
       if (!call.add_layer(weights[i], vectors[i])) return {};
     }
   }
-  return call.launch();
+  return call.launch(reads_early);
 }
 
 }  // namespace fusewise::products

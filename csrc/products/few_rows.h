@@ -17,11 +17,12 @@ struct Norm {
 
 // The result of each layer, or of their gate, and with an `addend` its sum with x, which only a
 // norm takes. `biases` may be empty. It gives nothing where the kernel cannot run or would be
-// slower.
+// slower. With `reads_early`, the kernel before this one must not write the weights.
 std::optional<std::vector<Tensor>> few_rows(const Tensor& x, at::TensorList weights,
                                             c10::ArrayRef<OptionalTensor> biases,
                                             const Gate* gate = nullptr,
                                             const std::optional<Norm>& norm = {},
-                                            const OptionalTensor& addend = {});
+                                            const OptionalTensor& addend = {},
+                                            bool reads_early = false);
 
 }  // namespace fusewise::products

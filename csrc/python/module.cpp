@@ -136,11 +136,12 @@ std::optional<std::vector<at::Tensor>> few_rows(const at::Tensor& x,
                                                 const std::vector<products::OptionalTensor>& biases,
                                                 const std::optional<py::dict>& gate_options,
                                                 const std::optional<products::Norm>& norm,
-                                                const products::OptionalTensor& addend) {
+                                                const products::OptionalTensor& addend,
+                                                bool early) {
   const auto gate =
       gate_options ? parse_gate(products::Gate::Kind::Gated, *gate_options) : std::nullopt;
   if (gate_options && !gate) return {};
-  return products::few_rows(x, weights, biases, gate ? &*gate : nullptr, norm, addend);
+  return products::few_rows(x, weights, biases, gate ? &*gate : nullptr, norm, addend, early);
 }
 
 void bind_decoding(py::module_& module) {
@@ -151,7 +152,8 @@ void bind_decoding(py::module_& module) {
                     products::OptionalTensor>());
   py::class_<products::LayerCache>(module, "LayerCache")
       .def(py::init<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>());
-  module.def("few_rows", torch::wrap_pybind_function(few_rows));
+  module.def("few_rows", torch::wrap_pybind_function(few_rows), py::arg(), py::arg(), py::arg(),
+             py::arg(), py::arg(), py::arg(), py::arg("early") = false);
   module.def("decode_attention", torch::wrap_pybind_function(products::decode_attention));
 }
 

@@ -106,6 +106,7 @@ def few_rows(
     norm: Norm | None,
     addend: Tensor | None,
     /,
+    early: bool = False,
 ) -> list[Tensor] | None: ...
 def decode_attention(
     query: Tensor,

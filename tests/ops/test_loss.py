@@ -1,6 +1,7 @@
 """What the op table does not cover of cross_entropy."""
 
 import math
+import os
 import subprocess
 import sys
 
@@ -105,6 +106,7 @@ def test_a_target_without_any_class(module, device):
 
 
 @pytest.mark.cuda
+@pytest.mark.skipif("UNDER_SANITIZER" in os.environ, reason="it would report the assertion")
 def test_a_gpu_asserts_that_a_target_is_a_class():
     """In a process of its own, since an assertion spoils the CUDA context."""
     call = "cross_entropy(torch.zeros(2, 7).cuda(), torch.tensor([1, 7]).cuda()).item()"

@@ -45,7 +45,7 @@ def assert_rounded(found, expected):
         (8, [1]),
         (72, [5, 33, 16]),
         (2048, [64, 24]),
-        (2056, [4400]),
+        (2056, [3900]),
         (6152, [48, 9, 17]),
         (64, [20001]),
     ],
@@ -80,10 +80,10 @@ def test_a_gate(dtype, gate, rows, columns):
 @needs_tensor_cores
 @each_narrow_dtype
 @pytest.mark.parametrize("adds", [False, True])
-@pytest.mark.parametrize(("rows", "depth"), [(1, 4104), (2, 2048), (3, 72), (5, 8), (16, 1024)])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 4104), (2, 2048), (2, 72), (1, 8), (2, 8192)])
 @pytest.mark.parametrize("options", [(1e-6, 0.0, True), (0.1, 1.0, False), None], ids=str)
 def test_a_norm(dtype, adds, rows, depth, options):
-    x, weights, biases = operands(dtype, rows, depth, [4000, 24])
+    x, weights, biases = operands(dtype, rows, depth, [4400, 24])
     addend = x.flip(-1) * 3 if adds else None
     norm = (
         decoding.Norm(weights[0][0] + 1, *options) if options else decoding.Norm(None, 0, 0, False)
@@ -143,7 +143,7 @@ def attention_inputs(device, dtype, heads, kv_heads, width, slots, position):
     [(2, 2, 8), (4, 2, 64), (6, 2, 96), (7, 1, 128), (4, 1, 256), (2, 1, 12)],
 )
 @pytest.mark.parametrize(
-    ("slots", "position"), [(8, 0), (256, 100), (2048, 1500), (300, 1000), (1, 5)]
+    ("slots", "position"), [(8, 0), (256, 100), (2048, 1500), (16384, 9000), (300, 1000), (1, 5)]
 )
 def test_attention(device, dtype, heads, kv_heads, width, slots, position):
     query, key, value, cache = attention_inputs(
@@ -167,7 +167,9 @@ def test_attention(device, dtype, heads, kv_heads, width, slots, position):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("columns", "interleaved"), [(96, False), (32, False), (64, True)])
+@pytest.mark.parametrize(
+    ("columns", "interleaved"), [(96, False), (32, False), (64, True), (24, False)]
+)
 @pytest.mark.parametrize("options", [None, (1e-6, 0.0, True), (0.1, 1.0, False)], ids=str)
 def test_attention_with_a_rotation_and_a_soft_cap(dtype, columns, interleaved, options):
     query, key, value, cache = attention_inputs("cuda", dtype, 6, 2, 96, 512, 400)
@@ -177,7 +179,9 @@ def test_attention_with_a_rotation_and_a_soft_cap(dtype, columns, interleaved, o
         randn(2, 96, device="cuda", dtype=dtype),
     )
     norms = [options and decoding.Norm(weight, *options) for weight in weights]
-    rotation = decoding.Rotation(angles.cos(), angles.sin(), interleaved, *norms)
+    rotation = decoding.Rotation(
+        angles.cos().to(dtype), angles.sin().to(dtype), interleaved, *norms
+    )
     turned = [
         decoding._rotated(x, rotation, norm) for x, norm in zip((query, key), norms, strict=True)
     ]

@@ -1,5 +1,5 @@
 // Programmatic dependent launch: from sm_90 on, a kernel starts while the one before it still runs,
-// and must wait for that one before it touches global memory.
+// and must wait for that one before it touches global memory that that one may write.
 #pragma once
 
 #include <cstddef>

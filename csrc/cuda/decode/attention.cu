@@ -1,5 +1,8 @@
 // A block takes a run of the keys of one head, for up to four of the queries that share them. A few
 // lanes share a key, and each such team keeps a running softmax of its own keys.
+//
+// Weights push its code out of every cache between two launches, and for a short context fetching
+// that code is most of its time. So little of it is unrolled.
 #include "cuda/common/precision.cuh"
 
 #include <algorithm>
@@ -23,7 +26,12 @@ struct AttentionArguments {
   bool launch_dependents;
 };
 
-constexpr int queries_of_a_block(int group) { return group > 2 ? 4 : group; }
+// More of them read the keys less often, and fewer spread a short context over more SMs.
+int queries_of_a_block(const DecodeAttention& call) {
+  const int64_t keys = int64_t{call.sequences} * call.kv_heads * call.group * call.slots;
+  if (keys <= tuning::kMostKeysOfSingleQueries) return 1;
+  return call.group > 2 ? 4 : call.group;
+}
 
 template <DType kType, int kQueries>
 class AttentionThread {
@@ -36,10 +44,14 @@ class AttentionThread {
     queries_ = min(kQueries, call_.group - first);
     first_query_ = kv_head_ * call_.group + first;
     column_ = threadIdx.x % lanes_ * kShare;
+    team_ = threadIdx.x / lanes_, teams_ = kAttentionThreads / lanes_;
+    head_bytes_ =
+        (int64_t{sequence()} * call_.kv_heads + kv_head_) * call_.slots * call_.width * kSize;
   }
 
   FUSEWISE_INLINE void run() {
     position_ = int(*call_.position);
+    lap_ = position_ - position_ % call_.slots;
     const int count = min(position_ + 1, call_.slots);
     const int span = max(tuning::kFewestKeysOfABlock, (count + call_.splits - 1) / call_.splits);
     const int splits = (count + span - 1) / span;
@@ -47,12 +59,9 @@ class AttentionThread {
     const int begin = position_ + 1 - count + blockIdx.z * span;
     const int end = min(begin + span, position_ + 1);
 
-    for_each_key(begin, end, [&](int, int position) {
-      prefetch(cached(call_.keys, position) + column_ * kSize);
-      prefetch(cached(call_.values, position) + column_ * kSize);
-    });
+    prefetch_keys(begin, end);
     __shared__ uint4 fresh[kQueries + 2][kWidestHead * kSize / 16];  // Queries, key and value.
-    if (warp() < kQueries + 2) prepare(reinterpret_cast<char*>(fresh[warp()]), end > position_);
+    if (warp() * kWarp < (kQueries + 2) * lanes_) prepare(fresh, end > position_);
     __syncthreads();
 
     float queries[kQueries][kShare] = {};
@@ -62,7 +71,9 @@ class AttentionThread {
       FUSEWISE_UNROLL(i, kShare) queries[q][i] = element<kType>(words, i);
     }
     Running running[kQueries];
-    for (int first = begin; first < end; first += kKeys * teams()) {
+#pragma unroll 1
+    for (int first = begin; first < end; first += kKeys * teams_) {
+      prefetch_keys(first + kKeys * teams_, end);
       attend(first, end, queries, reinterpret_cast<char*>(fresh[kQueries]),
              reinterpret_cast<char*>(fresh[kQueries + 1]), running);
     }
@@ -93,96 +104,131 @@ class AttentionThread {
 
   static FUSEWISE_INLINE int warp() { return threadIdx.x / kWarp; }
   static FUSEWISE_INLINE int sequence() { return blockIdx.x; }
-  FUSEWISE_INLINE int teams() const { return kAttentionThreads / lanes_; }
   FUSEWISE_INLINE bool has_column() const { return column_ < call_.width; }
 
   FUSEWISE_INLINE char* cached(char* cache, int position) const {
-    const int64_t head = int64_t{sequence()} * call_.kv_heads + kv_head_;
-    const int slot = position < call_.slots ? position : position % call_.slots;
-    return cache + (head * call_.slots + slot) * call_.width * kSize;
+    const int slot = position - lap_ + (position < lap_ ? call_.slots : 0);
+    return cache + head_bytes_ + int64_t{slot} * (call_.width * kSize);
   }
 
   FUSEWISE_INLINE void load(const char* vector, Words& words) const {
     load_words<sizeof(Words)>(vector + column_ * kSize, words);
   }
 
-  FUSEWISE_INLINE void for_each_key(int first, int end, auto body) const {
-    FUSEWISE_UNROLL(k, kKeys) {
-      const int position = first + k * teams() + threadIdx.x / lanes_;
-      if (position < end && has_column()) body(k, position);
+  FUSEWISE_INLINE int position_of(int first, int k) const { return first + k * teams_ + team_; }
+
+  // Those of one turn.
+  FUSEWISE_INLINE void prefetch_keys(int first, int end) const {
+#pragma unroll 1
+    for (int k = 0; k < kKeys; ++k) {
+      const int position = position_of(first, k);
+      if (position >= end || !has_column()) return;
+      prefetch(cached(call_.keys, position) + column_ * kSize);
+      prefetch(cached(call_.values, position) + column_ * kSize);
     }
   }
 
-  static FUSEWISE_INLINE float read(const Heads& heads, int head, int column, float absent = 0) {
-    if (heads.data == nullptr) return absent;
+  // Its words stay as they are if there is no such tensor.
+  static FUSEWISE_INLINE void read(const Heads& heads, int head, int column, Words& words) {
+    if (heads.data == nullptr) return;
     const char* vector = heads.data + sequence() * heads.sequence_stride + head * heads.head_stride;
-    return load_one<Storage::Any32>(vector + column * size_of(heads.dtype), heads.dtype);
+    load_words<sizeof(Words)>(vector + column * kSize, words);
   }
 
-  // A warp makes one vector of the new token. The first block that has the token caches it.
-  FUSEWISE_INLINE void prepare(char* vector, bool has_token) const {
+  // A team makes one vector of the new token. The first block that has the token caches it.
+  FUSEWISE_INLINE void prepare(uint4 (*fresh)[kWidestHead * kSize / 16], bool has_token) const {
     using Formula = math::RmsNormRope;
-    const bool is_query = warp() < kQueries, is_value = warp() == kQueries + 1;
+    const bool is_query = team_<kQueries, is_value = team_> kQueries;
+    const bool is_used = team_ < kQueries + 2 && has_column();
+    const bool normalizes = call_.normalizes && !is_value, interleaved = call_.pairs.interleaved;
     const Heads& heads = is_query ? call_.query : is_value ? call_.value : call_.key;
-    const Heads& weight = is_query ? call_.query_weight : call_.key_weight;
-    const int head = is_query ? first_query_ + min(warp(), queries_ - 1) : kv_head_;
-    const int paired = is_value ? 0 : int(call_.pairs.columns);
-    const bool normalizes = call_.normalizes && !is_value;
-    const bool caches = has_token && !is_query && first_query_ % call_.group == 0;
+    const Heads& weights = is_query ? call_.query_weight : call_.key_weight;
+    const bool has_weights = normalizes && weights.data != nullptr;
+    const int head = is_query ? first_query_ + min(team_, queries_ - 1) : kv_head_;
+    const int half = int(call_.pairs.columns) / 2;
+    const bool turns = !is_value && column_ < 2 * half;
+    const int partners = column_ < half ? column_ + half : column_ - half;
 
-    // In the order of the formula's inputs.
-    float inputs[kWidestHead / kWarp][7] = {}, squares = 0;
-    FUSEWISE_UNROLL(i, kWidestHead / kWarp) {
-      const int column = i * kWarp + threadIdx.x % kWarp;
-      if (column >= call_.width) continue;
-      float* const x = inputs[i];
-      x[0] = read(heads, head, column);
-      if (normalizes) x[3] = read(weight, 0, column, 1);
-      if (column >= paired) continue;
-      const int partner = call_.pairs.interleaved ? column ^ 1 : (column + paired / 2) % paired;
-      x[1] = read(call_.cos, 0, column);
-      x[2] = read(call_.sin, 0, column);
-      x[4] = read(heads, head, partner);
-      if (normalizes) x[5] = read(weight, 0, partner, 1);
-      x[6] = column < partner ? -1 : 1;
+    Words x = {}, cos = {}, sin = {}, weight = {}, partner = {}, partner_weight = {};
+    if (is_used) {
+      read(heads, head, column_, x);
+      if (has_weights) read(weights, 0, column_, weight);
+      if (turns) read(call_.cos, 0, column_, cos), read(call_.sin, 0, column_, sin);
+      if (turns && !interleaved) read(heads, head, partners, partner);
+      if (turns && !interleaved && has_weights) read(weights, 0, partners, partner_weight);
     }
-    FUSEWISE_UNROLL(i, kWidestHead / kWarp) squares += inputs[i][0] * inputs[i][0];
-    squares = warp_allreduce(squares, kWarp, Plus{});
-    const float r = Formula::factors<M>(&squares, 1.0F / float(call_.width), call_.norm);
-    FUSEWISE_UNROLL(i, kWidestHead / kWarp) {
-      const int column = i * kWarp + threadIdx.x % kWarp;
-      if (column >= call_.width) continue;
-      const float* const x = inputs[i];
-      float y = math::rotated(x[0], x[4], x[6], x[1], x[2]);
-      if (normalizes) Formula::outputs(Formula::hold<M>(x, call_.norm), r, call_.norm, &y);
-      store_pack<kType, 1>(vector + column * kSize, &y);
-      if (!caches) continue;
-      store_pack<kType, 1>(cached(is_value ? call_.values : call_.keys, position_) + column * kSize,
-                           &y);
+    float r = 1;
+    if (call_.normalizes) {
+      float squares = 0;
+      FUSEWISE_UNROLL(i, kShare) squares = fma(element<kType>(x, i), element<kType>(x, i), squares);
+      squares = warp_allreduce(squares, lanes_, Plus{});
+      if (normalizes) r = Formula::factors<M>(&squares, 1.0F / float(call_.width), call_.norm);
     }
+    if (!is_used) return;
+
+    // Without a norm, the formula is the rotation alone.
+    const RowOptions<float> options{
+        .weight_offset = normalizes ? call_.norm.weight_offset : 0,
+        .dtype = kType,
+        .rounds_before_weight = normalizes && call_.norm.rounds_before_weight};
+    float y[kShare];
+    FUSEWISE_UNROLL(i, kShare) {
+      const auto other = [&](const Words& own, const Words& across) {
+        return interleaved ? element<kType>(own, i ^ 1) : element<kType>(across, i);
+      };
+      const bool is_first = interleaved ? i % 2 == 0 : column_ < half;
+      const float inputs[] = {element<kType>(x, i),
+                              element<kType>(cos, i),
+                              element<kType>(sin, i),
+                              has_weights ? element<kType>(weight, i) : 1,
+                              other(x, partner),
+                              has_weights ? other(weight, partner_weight) : 1,
+                              turns ? (is_first ? -1.0F : 1.0F) : 0};
+      Formula::outputs(Formula::hold<M>(inputs, options), r, options, y + i);
+    }
+    FUSEWISE_UNROLL(i, int(sizeof(Words) / 4)) {
+      if constexpr (kSize == 4) {
+        x[i] = __float_as_uint(y[i]);
+      } else {
+        x[i] = pack_pair<kType>(y[2 * i], y[2 * i + 1]);
+      }
+    }
+    memcpy(fresh[team_] + column_ * kSize / 16, x, sizeof(Words));
+    if (has_token && !is_query && first_query_ % call_.group == 0) {
+      char* const slot = cached(is_value ? call_.values : call_.keys, position_);
+      store_words<sizeof(Words)>(slot + column_ * kSize, x);
+    }
+  }
+
+  // Out of line, since few models have it.
+  static __device__ __noinline__ float capped(float score, float softcap) {
+    return softcap * M::tanh(score / softcap);
   }
 
   FUSEWISE_INLINE void attend(int first, int end, const float (*queries)[kShare], const char* key,
                               const char* value, Running* running) const {
     Words keys[kKeys] = {}, values[kKeys] = {};
     bool counts[kKeys] = {};
-    for_each_key(first, end, [&](int k, int position) {
+    FUSEWISE_UNROLL(k, kKeys) {
+      const int position = position_of(first, k);
+      if (position >= end || !has_column()) continue;
       load(position == position_ ? key : cached(call_.keys, position), keys[k]);
       load(position == position_ ? value : cached(call_.values, position), values[k]);
       counts[k] = call_.visible[sequence() * call_.positions + position];
-    });
+    }
     FUSEWISE_UNROLL(q, kQueries) {
       float scores[kKeys] = {}, top = running[q].top;
       FUSEWISE_UNROLL(k, kKeys) {
         FUSEWISE_UNROLL(i, kShare)
           scores[k] = fma(queries[q][i], element<kType>(keys[k], i), scores[k]);
       }
+#pragma unroll 1
       for (int distance = 1; distance < lanes_; distance *= 2) {
         FUSEWISE_UNROLL(k, kKeys) scores[k] += __shfl_xor_sync(kWholeWarp, scores[k], distance);
       }
       FUSEWISE_UNROLL(k, kKeys) {
         scores[k] *= call_.scale;
-        if (call_.softcap != 0) scores[k] = call_.softcap * M::tanh(scores[k] / call_.softcap);
+        if (call_.softcap != 0) scores[k] = capped(scores[k], call_.softcap);
         if (counts[k]) top = fmaxf(top, scores[k]);
       }
       running[q].raise(top);
@@ -201,6 +247,7 @@ class AttentionThread {
 
   // Joins the teams of each warp, and leaves their result in shared memory.
   FUSEWISE_INLINE void hand_over(Running* running) const {
+#pragma unroll 1
     for (int distance = lanes_; distance < kWarp; distance *= 2) {
       const auto other = [&](float x) { return __shfl_xor_sync(kWholeWarp, x, distance); };
       FUSEWISE_UNROLL(q, kQueries) {
@@ -222,6 +269,7 @@ class AttentionThread {
   // body(query head, column, the three numbers).
   FUSEWISE_INLINE void merge(const volatile float* partials, int count, int stride,
                              auto body) const {
+#pragma unroll 1
     for (int at = threadIdx.x; at < queries_ * call_.width; at += kAttentionThreads) {
       const int q = at / call_.width, column = at % call_.width;
       const volatile float* const own = partials + q * stride * partial_size();
@@ -269,7 +317,9 @@ class AttentionThread {
   const DecodeAttention& call_;
   int lanes_;
   float* shared_;
-  int kv_head_, first_query_, queries_, column_, position_;
+  int kv_head_, first_query_, queries_, column_, team_, teams_;
+  int64_t head_bytes_;  // Where its head starts in the cache.
+  int position_, lap_;  // `lap_` is the position that lies in slot 0.
 };
 
 template <DType kType, int kQueries>
@@ -290,7 +340,7 @@ const void* attention_kernel_for(int queries) {
 }
 
 int64_t blocks_of_a_sequence(const DecodeAttention& call) {
-  return call.kv_heads * ceil_div(call.group, queries_of_a_block(call.group));
+  return call.kv_heads * ceil_div(call.group, queries_of_a_block(call));
 }
 
 }  // namespace
@@ -303,13 +353,13 @@ int attention_splits(const DecodeAttention& call) {
 }
 
 void launch_decode_attention(const DecodeAttention& call, Stream stream) {
-  const int queries = queries_of_a_block(call.group);
+  const int queries = queries_of_a_block(call);
   const size_t shared_bytes = sizeof(float) * queries * kAttentionWarps * (call.width + 2);
   const Grid grid{call.sequences, blocks_of_a_sequence(call), kAttentionThreads, shared_bytes,
                   call.splits};
   const AttentionArguments args{call, power_of_two_covering(call.width / kShare, kWarp),
                                 grid.launches_dependents()};
-  const DType dtype = call.query.dtype;
+  const DType dtype = call.dtype;
   const auto kernel_for = dtype == DType::BFloat16  ? attention_kernel_for<DType::BFloat16>
                           : dtype == DType::Float16 ? attention_kernel_for<DType::Float16>
                                                     : attention_kernel_for<DType::Float32>;

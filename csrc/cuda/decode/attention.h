@@ -9,19 +9,20 @@ namespace fusewise::cuda {
 
 constexpr int kWidestHead = 256;  // A head's width is also a multiple of 8.
 
-// Dense vectors, one for each sequence and head. Strides are in bytes.
+// Dense vectors that start at multiples of 16 bytes, one for each sequence and head.
 struct Heads {
   const char* data = nullptr;
-  int64_t sequence_stride = 0;
+  int64_t sequence_stride = 0;  // In bytes.
   int64_t head_stride = 0;
-  DType dtype = DType::Float32;
 };
 
 struct DecodeAttention {
+  DType dtype;                            // Of every tensor of numbers.
   int sequences, kv_heads, group, width;  // `group` query heads share a key.
   Heads query, key, value;
 
-  // The rotary embedding, of the first `pairs.columns`, and the RMSNorm before it.
+  // The rotary embedding, of the first `pairs.columns`, and the RMSNorm before it. Those
+  // columns, or each half of them, are a multiple of 8.
   RotaryPairs pairs;
   Heads cos, sin;
   bool normalizes;

@@ -5,7 +5,7 @@
 // and of x, and hands them to the instruction as they are, with no pass through shared memory.
 #include "cuda/common/precision.cuh"
 
-#include <cstdlib>
+#include <algorithm>
 
 #include "cuda/common/any_activation.cuh"
 #include "cuda/common/launch.h"
@@ -24,6 +24,7 @@ constexpr int kRowLanes = 4;  // That share a row of either factor.
 constexpr int kHalfTile = 8;  // A lane has one row in each half of a tile, and one in a group of x.
 constexpr int kPieces = 4;    // Of a row, that a lane has in flight.
 constexpr int kPassDepth = kProductWarps * kRowLanes * kPieces * kPiece;
+constexpr int kSectorElements = 16;
 constexpr int kRowPadding = 64;  // In bytes. It spreads the rows of the norm over the banks.
 
 struct FewRowsArguments {
@@ -31,7 +32,6 @@ struct FewRowsArguments {
   int tile_ends[kMostFewRowLayers];
   int tiles;
   int passes;
-  int prefetched_passes;
   bool launch_dependents;
 };
 
@@ -53,6 +53,19 @@ FUSEWISE_INLINE void multiply_add(float* sums, uint32_t a0, uint32_t a1, uint32_
 #endif
 }
 
+// So that it pushes neither x nor any code out of a cache.
+FUSEWISE_INLINE uint4 load_once([[maybe_unused]] const char* address) {
+  uint4 words = {};
+#if __CUDA_ARCH__ >= 800
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address), "l"(policy));
+#endif
+  return words;
+}
+
 // x has up to kGroups groups of 8 rows.
 template <DType kType, int kGroups>
 class FewRowsThread {
@@ -67,16 +80,15 @@ class FewRowsThread {
         normed_(shared + sizeof(Partials)) {}
 
   FUSEWISE_INLINE void run() {
-    // The kernel before may still be running. A hint to the cache cannot see a stale value.
-    Place ahead{int(blockIdx.x), 0};
-    for (int i = 0; i < args_.prefetched_passes && ahead.tile < args_.tiles; ++i) {
-      for_each_piece(ahead, [](const char* address, int, int) { prefetch(address); });
-      ahead = after(ahead);
+    Place place{int(blockIdx.x), 0};
+    if (call_.reads_early) load(place);
+    // A hint to the cache cannot see a stale value, so it need not wait for the kernel before.
+    if (call_.norm_weight.data && int(threadIdx.x) * kSectorElements < call_.depth) {
+      prefetch(call_.norm_weight.data + 2 * kSectorElements * threadIdx.x);
     }
     wait_for_inputs(args_.launch_dependents);
+    if (!call_.reads_early) load(place);
 
-    Place place{int(blockIdx.x), 0};
-    load(place);
     const Matrix x = call_.normalizes ? normalize() : call_.x;
     float sums[4 * kGroups] = {};
     for (int turn = 0; place.tile < args_.tiles;) {
@@ -127,23 +139,15 @@ class FewRowsThread {
     return pass * kPassDepth + ((line * 2 + piece % 2) * kRowLanes + lane() % kRowLanes) * kPiece;
   }
 
-  FUSEWISE_INLINE void for_each_piece(Place place, auto body) const {
+  FUSEWISE_INLINE void load(Place place) {
     FUSEWISE_UNROLL(half, 2) {
       const auto [layer, column] = half_of(place.tile, half);
       const char* row = layer.weight.data + min(column, layer.columns - 1) * layer.weight.row_bytes;
       FUSEWISE_UNROLL(piece, kPieces) {
         const int depth = depth_of(place.pass, piece);
-        if (depth < call_.depth) body(row + 2 * depth, half, piece);
+        weights_[half][piece] = depth < call_.depth ? load_once(row + 2 * depth) : uint4{};
       }
     }
-  }
-
-  // As a stream, which leaves in the cache what the next kernel has prefetched.
-  FUSEWISE_INLINE void load(Place place) {
-    memset(weights_, 0, sizeof(weights_));
-    for_each_piece(place, [&](const char* address, int half, int piece) {
-      weights_[half][piece] = __ldcs(reinterpret_cast<const uint4*>(address));
-    });
   }
 
   FUSEWISE_INLINE void multiply(const Matrix& x, int pass, float* sums) const {
@@ -223,7 +227,6 @@ class FewRowsThread {
     float total = 0;
     for_own_pieces([&](auto at) {
       float h[kPiece], addend[kPiece] = {};
-      if (call_.norm_weight.data) prefetch(at(call_.norm_weight));
       read(at(call_.x), h);
       if (call_.addend.data) read(at(call_.addend), addend);
       FUSEWISE_UNROLL(i, kPiece) {
@@ -259,25 +262,25 @@ class FewRowsThread {
   uint4 weights_[2][kPieces];
 };
 
-// With one group, two blocks fit an SM, so that the next kernel can start to prefetch.
 template <DType kType, int kGroups>
-__global__ void __launch_bounds__(kProductThreads, 2 / kGroups)
+__global__ void __launch_bounds__(kProductThreads, tuning::few_rows_blocks(kGroups))
     few_rows_kernel(const __grid_constant__ FewRowsArguments args) {
   extern __shared__ uint4 shared[];
   FewRowsThread<kType, kGroups>(args, reinterpret_cast<char*>(shared)).run();
 }
 
 template <int kGroups>
-void launch_groups(const FewRowsArguments& args, Grid grid, DType dtype, Stream stream) {
-  grid.shared_bytes += sizeof(typename FewRowsThread<DType::BFloat16, kGroups>::Partials);
+void launch_groups(FewRowsArguments args, DType dtype, Stream stream) {
+  const FewRows& call = args.call;
+  const size_t normed_bytes = call.normalizes ? call.rows * (2 * call.depth + kRowPadding) : 0;
+  const Grid grid{
+      std::min(args.tiles, multiprocessors() * tuning::few_rows_blocks(kGroups)), 1,
+      kProductThreads,
+      sizeof(typename FewRowsThread<DType::BFloat16, kGroups>::Partials) + normed_bytes};
+  args.launch_dependents = grid.launches_dependents();
   const auto kernel = dtype == DType::BFloat16 ? few_rows_kernel<DType::BFloat16, kGroups>
                                                : few_rows_kernel<DType::Float16, kGroups>;
   launch(reinterpret_cast<const void*>(kernel), grid, &args, stream);
-}
-
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
 }
 
 }  // namespace
@@ -293,14 +296,7 @@ void launch_few_rows(const FewRows& call, DType dtype, Stream stream) {
   }
   if (call.is_gated) args.tiles = int(ceil_div(call.layers[0].columns, kHalfTile));
   args.passes = int(ceil_div(call.depth, kPassDepth));
-  args.prefetched_passes = knob("K_PREFETCH", tuning::kFewRowsPrefetchedPasses);
-  const int sms = multiprocessors();
-  const int blocks =
-      sms * (args.tiles > knob("K_TILES", tuning::kFewRowsTilesForTwoBlocks) * sms ? 2 : 1);
-  const size_t normed_bytes = call.normalizes ? call.rows * (2 * call.depth + kRowPadding) : 0;
-  const Grid grid{std::min(args.tiles, blocks), 1, kProductThreads, normed_bytes};
-  args.launch_dependents = grid.launches_dependents();
-  (call.rows <= kHalfTile ? launch_groups<1> : launch_groups<2>)(args, grid, dtype, stream);
+  (call.rows <= kHalfTile ? launch_groups<1> : launch_groups<2>)(args, dtype, stream);
 }
 
 }  // namespace fusewise::cuda

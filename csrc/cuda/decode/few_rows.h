@@ -28,6 +28,7 @@ struct FewRows {
   Matrix addend, sum, norm_weight;
   RowOptions<float> norm;
 
+  bool reads_early = false;  // The weights, which the kernel before does not write.
   int layer_count = 0;
   Layer layers[kMostFewRowLayers];
 

@@ -51,8 +51,11 @@ def layers(
     norm: Norm | None = None,
     addend: Tensor | None = None,
 ) -> list[Tensor]:
-    """Linear layers of the norm of x + addend: each one's result or their gate's, then that sum."""
-    if made := _C.few_rows(x, weights, biases, gate, norm and _C.Norm(*norm), addend):
+    """Linear layers of the norm of x + addend: each one's result or their gate's, then that sum.
+
+    It starts to read the weights while the kernel before it runs, which therefore must not write them.
+    """
+    if made := _C.few_rows(x, weights, biases, gate, norm and _C.Norm(*norm), addend, early=True):
         return made
     if norm is not None:
         x, *total = (
@@ -83,10 +86,11 @@ def attention(
     made = _C.decode_attention(query, key, value, turn, _C.LayerCache(*cache), scale, softcap)
     if made is not None:
         return made
-    if rotation is not None:
-        query = _rotated(query, rotation, rotation.query_norm)
-        key = _rotated(key, rotation, rotation.key_norm)
-    return attention_in_steps(query, key, value, cache, scale, softcap)
+    if rotation is None:
+        return attention_in_steps(query, key, value, cache, scale, softcap)
+    query = _rotated(query, rotation, rotation.query_norm)
+    key = _rotated(key, rotation, rotation.key_norm)
+    return attention(query, key, value, cache, scale, softcap)
 
 
 def _rotated(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:

@@ -170,7 +170,7 @@ def _advanced(model: Any, keywords: dict[str, Any], steps: int) -> dict[str, Any
 def _require_usual_step(model: Any, inputs: dict[str, Any], cache: Any) -> None:
     if may_have_hooks(model) or vars(model).get(COMPILED_CALL):
         raise Refusal("the model has a hook, or is compiled")
-    if id(inputs.get(name_of_cache(inputs))) != id(cache):
+    if not any(value is cache for value in inputs.values()):
         raise Refusal("its step takes another cache")
     if reason := why_unknown(inputs):
         raise Refusal(reason)
