@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from . import chart, epilogue, models, models_chart, style, tables
+from . import chart, decoding, epilogue, models, models_chart, style, tables
 from .results import Results, load
 
 CHART = "docs/speed.svg"
@@ -33,6 +33,7 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "headline": tables.headline,
     "products": tables.products,
     "epilogue": epilogue.tables,
+    "decoding": decoding.tables,
     "models": models.tables,
     "footprint": tables.footprint,
     "misses": tables.misses,

@@ -19,6 +19,7 @@ class Results:
     ops: list[Result] = field(default_factory=list)
     models: list[Result] = field(default_factory=list)
     epilogue: Result | None = None
+    decoding: Result | None = None
     # One for each subfolder.
     other_cards: list["Results"] = field(default_factory=list)
 
@@ -29,13 +30,14 @@ class Results:
 
 def load(folder: Path) -> Results:
     """Where files repeat a row, the one whose name sorts last wins."""
-    ops, models, epilogue = {}, {}, None
+    ops, models = {}, {}
+    kernels: dict[str, Result] = {}
     for path in sorted(folder.glob("*.json")):
         run = json.loads(path.read_text())
         if run.get("tiny") or "--tiny" in run.get("command", ""):
             raise SystemExit(f"{path} is from a trial with --tiny, and holds no real figures")
-        if "epilogue" in run:
-            epilogue = run
+        if "rows" not in run:
+            kernels |= dict.fromkeys(run.keys() & {"epilogue", "decoding"}, run)
             continue
         for row in run["rows"]:
             if "machines" in run:
@@ -44,7 +46,7 @@ def load(folder: Path) -> Results:
             else:
                 models[row["label"]] = row
     other_cards = [load(path) for path in sorted(folder.iterdir()) if path.is_dir()]
-    return Results(list(ops.values()), list(models.values()), epilogue, other_cards)
+    return Results(list(ops.values()), list(models.values()), other_cards=other_cards, **kernels)
 
 
 def speedup(row: Result) -> float | None:

@@ -18,7 +18,16 @@ from support import products
 from support.op_table import Draw
 
 CASES = 8 * CASES_A_BATCH
-NOT_ARITHMETIC = {"build_info", "decompose", "nn", "patch", "reference", "unfused", "unpatch"}
+NOT_ARITHMETIC = {
+    "build_info",
+    "decompose",
+    "graph_report",
+    "nn",
+    "patch",
+    "reference",
+    "unfused",
+    "unpatch",
+}
 each_batch = pytest.mark.parametrize("first", range(0, CASES, CASES_A_BATCH))
 
 

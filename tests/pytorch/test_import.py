@@ -52,11 +52,11 @@ def test_the_import_hook_is_gone_once_it_has_fired():
     import sys, fusewise
     def hooks():
         return sum(type(finder).__module__.startswith("fusewise") for finder in sys.meta_path)
-    print(hooks())
+    before = hooks()
     import torch.distributed.tensor
-    print(hooks())
+    print(before - hooks())
     """
-    assert in_new_process(code) == ["3", "2"]
+    assert in_new_process(code) == ["1"]
 
 
 def test_the_compile_cache_knows_the_release():

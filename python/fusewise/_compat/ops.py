@@ -35,21 +35,11 @@ def wrap_overload(op: OpOverload, wrap: Callable[[Function], Function]) -> None:
 
 
 # A mark that a thread passes on to the threads that run its backward. Those get only torch's own
-# thread state, so the mark is the exclusion of a dispatch key that no tensor has.
-
-
-@functools.cache
-def _mark() -> Any:
-    return torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
-
-
-def is_thread_marked() -> bool:
-    return torch._C._dispatch_tls_is_dispatch_key_excluded(_mark())
-
-
-def mark_thread(on: bool) -> None:
-    torch._C._dispatch_tls_set_dispatch_key_excluded(_mark(), on)
-
+# thread state, so the mark is the exclusion of a dispatch key that no tensor has. The two
+# functions have no Python frame, which Dynamo would try to compile after a graph break.
+_MARK = torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+is_thread_marked = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _MARK)
+mark_thread = functools.partial(torch._C._dispatch_tls_set_dispatch_key_excluded, _MARK)
 
 # `(bias, a, b)`, through cuBLASLt's epilogue. On the CPU, its GELU would be the exact one.
 addmm_tanh_gelu = functools.partial(torch._addmm_activation, use_gelu=True)

@@ -53,7 +53,7 @@ def layers(
 ) -> list[Tensor]:
     """Linear layers of the norm of x + addend: each one's result or their gate's, then that sum.
 
-    It starts to read the weights while the kernel before it runs, which therefore must not write them.
+    It starts to read the weights while the kernel before it runs, so that must not write them.
     """
     if made := _C.few_rows(x, weights, biases, gate, norm and _C.Norm(*norm), addend, early=True):
         return made
