@@ -101,7 +101,10 @@ def alone(name: str, contender: str, settings: Settings) -> Measurement:
         torch.cuda.reset_peak_memory_stats()
     measured["ms"] = 1e3 * statistics.median(_seconds(step, device) for _ in range(settings.rounds))
     if device == "cuda":
-        measured["gib"] = torch.cuda.max_memory_allocated() / 2**30
+        # What a graph holds counts as reserved, not as allocated.
+        replays = CONTENDERS[contender].replays
+        peak = torch.cuda.max_memory_reserved if replays else torch.cuda.max_memory_allocated
+        measured["gib"] = peak() / 2**30
         measured |= kernels.profile(step)
     return measured
 
