@@ -103,8 +103,8 @@ def alone(name: str, contender: str, settings: Settings) -> Measurement:
     if device == "cuda":
         # What a graph holds counts as reserved, not as allocated.
         replays = CONTENDERS[contender].replays
-        peak = torch.cuda.max_memory_reserved if replays else torch.cuda.max_memory_allocated
-        measured["gib"] = peak() / 2**30
+        most = torch.cuda.max_memory_reserved if replays else torch.cuda.max_memory_allocated
+        measured["gib"] = most() / 2**30
         measured |= kernels.profile(step)
     return measured
 
