@@ -2,8 +2,7 @@
 // math/rowwise/norms.h has examples. A formula derives from RowFormulaBase, and has
 //
 //   kInputs, kOutputs                 its operands (math/common/roles.h). The first input is data.
-//   An
-//                                     output that is no data is added up over the rows.
+//                                     An output that is no data is added up over the rows.
 //   kSums                             how many sums a row has; with none, terms() and factors() are
 //                                     left out
 //   hold<M>(x, options)               what is kept of an element's inputs x between the two passes

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..libraries import is_stock_generation
 from .loop import decode
+from .steps import note_plain
 
 _MODES = ("greedy_search", "sample")
 _MODE_KEYWORDS = "_extract_generation_mode_kwargs"
@@ -28,7 +29,7 @@ def methods_for(cls: Any) -> dict[str, Callable[..., Any]]:
             return cls.generate(model, *args, **keywords)
         given = signature.bind(model, *args, **keywords)
         if reason := region.obstacle() or _why_not(model, given):
-            region.plain_calls[f"in generate, {reason}"] += 1
+            note_plain(region, reason)
             return cls.generate(model, *args, **keywords)
         given.arguments["custom_generate"] = _Loop(region)
         return cls.generate(*given.args, **given.kwargs)

@@ -42,7 +42,7 @@ class _Uses:
         for step in program.steps:
             for memory in step.reads():
                 self._readers[memory].append(step)
-        self._written = {memory for step in program.steps for memory in step.writes}
+        self._written = program.written()
 
     def only_reader(self, place: Place) -> Step | None:
         readers = self._readers[place.memory]
@@ -79,7 +79,7 @@ def _norm_of(arguments: dict[str, Any]) -> decoding.Norm:
 
 def _join_layers(program: Program) -> None:
     """The linear layers of one input become one step, where the first of them was."""
-    written = {memory for step in program.steps for memory in step.writes}
+    written = program.written()
     joined: dict[Place, Step] = {}
     steps = []
     for step in program.steps:

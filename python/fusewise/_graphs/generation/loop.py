@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import gpu as gpus
 from .cache import name_of_cache, why_unknown
-from .steps import Steps
+from .steps import Steps, note_plain
 
 
 def decode(region: Any, model: Any, input_ids: Tensor, **keywords: Any) -> Any:
@@ -22,7 +22,7 @@ def decode(region: Any, model: Any, input_ids: Tensor, **keywords: Any) -> Any:
     if input_ids.device.type != gpus.Gpu.device_type:
         reason = f"the prompt is on {input_ids.device}"
     if reason:
-        region.plain_calls[f"in generate, {reason}"] += 1
+        note_plain(region, reason)
         return type(model)._sample(model, input_ids, **keywords)
 
     keywords.pop("synced_gpus", None)

@@ -76,6 +76,10 @@ class Program:
                     del memories[memory]
         return tensor_at(self.result)
 
+    def written(self) -> set[int]:
+        """The memory that some step changes in place."""
+        return {memory for step in self.steps for memory in step.writes}
+
     def drop_unused_steps(self) -> None:
         needed, kept = {self.result.memory, *self.outside}, []
         for step in reversed(self.steps):

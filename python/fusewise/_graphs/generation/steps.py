@@ -17,6 +17,11 @@ from .decoder import Decoder
 _MOST_DECODERS = 8
 
 
+def note_plain(region: Any, reason: str) -> None:
+    """Tells the report why a call's steps are not replayed."""
+    region.plain_calls[f"in generate, {reason}"] += 1
+
+
 class Steps(contextlib.ExitStack):
     def __init__(self, region: Any, model: Any, config: Any, keywords: dict[str, Any]) -> None:
         """`keywords` are what transformers carries from one step to the next."""
@@ -81,9 +86,6 @@ class Steps(contextlib.ExitStack):
         self._keywords = self._model._update_model_kwargs_for_generation(outputs, self._keywords)
         return outputs.logits[:, -1]
 
-    def _note(self, reason: str) -> None:
-        self._region.plain_calls[f"in generate, {reason}"] += 1
-
     def _start_decoder(self, ids: Tensor) -> None:
         try:
             with threads.lock, threads.quiet():
@@ -91,7 +93,7 @@ class Steps(contextlib.ExitStack):
                     self._inputs(ids), self._config.max_length - ids.shape[1]
                 )
         except Refusal as refusal:
-            return self._note(str(refusal))
+            return note_plain(self._region, str(refusal))
         self._decoder.is_in_use, self._start = True, self._decoder.length
         for layer in self.cache.layers:  # The decoder has them now.
             layer.keys = layer.values = layer.values.new_empty(0)
@@ -135,10 +137,10 @@ class Steps(contextlib.ExitStack):
         try:
             if (logits := self._decoder.step(tokens)) is not None:
                 return logits
-            self._note("a condition in the model's step has changed")
+            note_plain(self._region, "a condition in the model's step has changed")
             self._region.decoders.pop(self._key, None)
         except Refusal as refusal:
-            self._note(str(refusal))
+            note_plain(self._region, str(refusal))
             self._region.decoders[self._key] = str(refusal)
         self._leave_decoder(keeps=True)
         return None
