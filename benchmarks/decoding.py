@@ -96,7 +96,7 @@ def attention(
     starts, lengths = steps * slots, torch.full_like(steps[1:], length)
 
     def fused(memory: Tensor) -> object:
-        cache = decoding.LayerCache(memory[0], memory[1], position, visible, zeros)
+        cache = decoding.LayerCache(memory[0], memory[1], position, visible, zeros, False)
         rotation = decoding.Rotation(cos, sin, False, None, None)
         return decoding.attention(query, key, value, cache, width**-0.5, None, rotation)
 

@@ -47,6 +47,20 @@ QWEN3_06B = {
     "head_dim": 128,
     "vocab_size": 151936,
 }
+QWEN25_15B = {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
+SIGLIP_SO400M = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_attention_heads": 16,
+    "patch_size": 14,
+}
 # The next three have small vocabularies, so that the loss does not hide the layers.
 QWEN3_30B_A3B = {
     "hidden_size": 2048,
@@ -178,6 +192,21 @@ def _causal_training(title: str, *arguments: Any) -> Workload:
     return Workload(f"{title}, training", "causal training", partial(_causal, *arguments))
 
 
+def _under_autocast(model: Any, ids: Tensor) -> Built:
+    @torch.autocast(ids.device.type, BF16)
+    def loss_of(model: nn.Module) -> Tensor:
+        return model(ids, labels=ids, use_cache=False).loss
+
+    return _training(model, loss_of, model.model.layers)
+
+
+def _mixed_precision(scale: Scale) -> Built:
+    """float32 weights, as Trainer's `bf16=True` leaves them."""
+    model = _causal_model(scale.config("qwen2", 14, QWEN25_15B)).float()
+    ids = torch.randint(model.config.vocab_size, scale.pick((4, 2048), (2, 8)))
+    return _under_autocast(model, ids)
+
+
 def _lora(tokens: tuple[int, int], scale: Scale, *, dropout: float, checkpoints: bool) -> Built:
     from peft import LoraConfig, get_peft_model
 
@@ -188,12 +217,7 @@ def _lora(tokens: tuple[int, int], scale: Scale, *, dropout: float, checkpoints:
     options = {"lora_dropout": dropout, "target_modules": "all-linear", "init_lora_weights": False}
     get_peft_model(model, LoraConfig(r=16, **options))
     ids = torch.randint(model.config.vocab_size, scale.pick(tokens, (2, 8)))
-
-    @torch.autocast(ids.device.type, BF16)
-    def loss_of(model: nn.Module) -> Tensor:
-        return model(ids, labels=ids, use_cache=False).loss
-
-    return _training(model, loss_of, model.model.layers)
+    return _under_autocast(model, ids)
 
 
 def _trainer(scale: Scale) -> Built:
@@ -243,6 +267,51 @@ def _vit(scale: Scale) -> Built:
     model = _timm_model("deit3_large_patch16_224", scale).to(BF16)
     images = torch.randn(scale.pick(64, 1), 3, 224, 224, dtype=BF16)
     return _training(model, lambda model: model(images).float().logsumexp(-1).mean(), model.blocks)
+
+
+def _siglip(scale: Scale) -> Built:
+    from transformers import SiglipVisionModel
+
+    model = SiglipVisionModel(scale.config("siglip_vision_model", 12, SIGLIP_SO400M)).to(BF16)
+    images = torch.randn(scale.pick(64, 1), 3, 224, 224, dtype=BF16)
+    blocks = [each for each in model.modules() if type(each).__name__ == "SiglipEncoderLayer"]
+    return _training(
+        model, lambda model: model(images).pooler_output.float().square().mean(), blocks
+    )
+
+
+def _sd3(scale: Scale) -> Built:
+    """One 1024x1024 image, with guidance. The last block differs from the others."""
+    from diffusers import SD3Transformer2DModel
+
+    heads, side, words = scale.pick((24, 128, 333), (1, 8, 5))
+    model = SD3Transformer2DModel(
+        num_layers=1 + scale.layers(7),
+        num_attention_heads=heads,
+        caption_projection_dim=64 * heads,
+        pos_embed_max_size=192,
+    ).to(BF16)
+    inputs = {
+        "hidden_states": torch.randn(2, 16, side, side, dtype=BF16),
+        "encoder_hidden_states": torch.randn(2, words, 4096, dtype=BF16),
+        "pooled_projections": torch.randn(2, 2048, dtype=BF16),
+        "timestep": torch.full((2,), 500.0),
+    }
+    return _inference(model, lambda model: model(**inputs).sample, model.transformer_blocks)
+
+
+def _vae(scale: Scale) -> Built:
+    """Stable Diffusion's, which decodes one 1024x1024 image."""
+    from diffusers import AutoencoderKL
+
+    model = AutoencoderKL(
+        block_out_channels=scale.pick((128, 256, 512, 512), (32,) * 4),
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        layers_per_block=scale.pick(2, 1),
+    ).to(BF16)
+    latents = torch.randn(1, 4, *scale.pick((128, 128), (4, 4)), dtype=BF16)
+    return _inference(model, lambda model: model.decode(latents).sample, [model.decoder])
 
 
 def _flux(scale: Scale) -> Built:
@@ -394,6 +463,10 @@ WORKLOADS = {
     "flux": Workload("FLUX.1, inference", "inference", _flux, "diffusers"),
     "wan": Workload("Wan, inference", "inference", _wan, "diffusers"),
     "llama8b_train": _causal_training("Llama 3.1 8B", "llama", 4, LLAMA_8B, (4, 2048)),
+    "qwen25_amp": Workload("Qwen2.5 1.5B, under autocast", "causal training", _mixed_precision),
+    "siglip": Workload("SigLIP, training", "training", _siglip),
+    "sd3": Workload("Stable Diffusion 3, inference", "inference", _sd3, "diffusers"),
+    "vae": Workload("VAE decoder, inference", "inference", _vae, "diffusers"),
     "lora_train": Workload(
         "Llama 3.2 1B, LoRA",
         "causal training",
@@ -445,7 +518,7 @@ WORKLOADS = {
 }
 OPTIONAL = ("gpt_oss",)
 # The rows of the geometric mean.
-MAIN = tuple(WORKLOADS)[:8]
+MAIN = tuple(WORKLOADS)[:13]
 _OF_KIND = {
     kind: [name for name, workload in WORKLOADS.items() if workload.kind == kind]
     for kind in ("generation", "small", "host", "cpu")

@@ -4,7 +4,6 @@
 #include <torch/library.h>
 
 #include "call/checks.h"
-#include "dispatch/backward_op.h"
 
 namespace fusewise::ops {
 
@@ -58,17 +57,6 @@ Tensors Op::pop_results(Stack& stack) const {
   }
   stack.erase(first, stack.end());
   return popped;
-}
-
-Tensors PublicOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
-                            InputMask output_mask) const {
-  TORCH_INTERNAL_ASSERT(!declaration().differentiable, "fusewise.", name(), " has no gradients");
-  const Tensor& grad = *std::ranges::find_if(grads, &Tensor::defined);
-  Tensors found(inputs());
-  for (int i = 0; i < inputs(); ++i) {
-    if (has_bit(output_mask, i)) found[i] = no_gradient().dispatch({grad, call.args[i], name()})[0];
-  }
-  return found;
 }
 
 Tensors PublicOp::with_tangents(const Call& call, c10::function_ref<Tensors()> fused) const {

@@ -74,4 +74,15 @@ Op& no_gradient() {
   return op;
 }
 
+Tensors PublicOp::gradients(const Call& call, const Tensors&, const Tensors& grads,
+                            InputMask output_mask) const {
+  TORCH_INTERNAL_ASSERT(!declaration().differentiable, "fusewise.", name(), " has no gradients");
+  const Tensor& grad = *std::ranges::find_if(grads, &Tensor::defined);
+  Tensors found(inputs());
+  for (int i = 0; i < inputs(); ++i) {
+    if (has_bit(output_mask, i)) found[i] = no_gradient().dispatch({grad, call.args[i], name()})[0];
+  }
+  return found;
+}
+
 }  // namespace fusewise::ops

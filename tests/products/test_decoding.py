@@ -166,6 +166,21 @@ def test_attention(device, dtype, heads, kv_heads, width, slots, position):
 
 
 @pytest.mark.cuda
+@needs_tensor_cores
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (8, 2)])
+@pytest.mark.parametrize("position", [0, 20001, 32767])
+def test_a_long_context_without_padding_has_torchs_attention(heads, kv_heads, position):
+    *token, cache = attention_inputs("cuda", torch.bfloat16, heads, kv_heads, 64, 32768, position)
+    cache.visible.fill_(True)
+    other = decoding.LayerCache(*map(torch.clone, cache[:-1]), is_padded=False)
+    assert decoding._suits_flash_attention(other)
+    assert not decoding._suits_flash_attention(cache)
+    found, expected = (decoding.attention(*token, each, 0.2, None) for each in (other, cache))
+    assert_close(found, expected)
+    torch.testing.assert_close(other[:2], cache[:2], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("columns", "interleaved"), [(96, False), (32, False), (64, True), (24, False)]
@@ -173,7 +188,7 @@ def test_attention(device, dtype, heads, kv_heads, width, slots, position):
 @pytest.mark.parametrize("options", [None, (1e-6, 0.0, True), (0.1, 1.0, False)], ids=str)
 def test_attention_with_a_rotation_and_a_soft_cap(dtype, columns, interleaved, options):
     query, key, value, cache = attention_inputs("cuda", dtype, 6, 2, 96, 512, 400)
-    other = decoding.LayerCache(*map(torch.clone, cache))
+    other = decoding.LayerCache(*map(torch.clone, cache[:-1]))
     angles, weights = (
         randn(3, 1, 1, columns, device="cuda"),
         randn(2, 96, device="cuda", dtype=dtype),

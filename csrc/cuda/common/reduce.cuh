@@ -7,6 +7,9 @@ namespace fusewise::cuda {
 
 constexpr unsigned kWholeWarp = 0xffffffff;
 
+FUSEWISE_INLINE int lane_index() { return threadIdx.x % kWarp; }
+FUSEWISE_INLINE int warp_index() { return threadIdx.x / kWarp; }
+
 struct Plus {
   template <class S>
   FUSEWISE_INLINE S operator()(S a, S b) const {

@@ -108,9 +108,7 @@ FUSEWISE_INLINE uint32_t pack_pair(float low, float high) {
 }
 
 template <DType kType, int kCount, class S>
-FUSEWISE_INLINE void store_pack(char* to, const S* values) {
-  constexpr int kBytes = kCount * kBytesOf<kType>;
-  uint32_t words[(kBytes + 3) / 4];
+FUSEWISE_INLINE void encode(const S* values, uint32_t* words) {
   if constexpr (kType == DType::Float64) {
     FUSEWISE_UNROLL(i, kCount) {
       words[2 * i] = __double2loint(values[i]), words[2 * i + 1] = __double2hiint(values[i]);
@@ -124,6 +122,14 @@ FUSEWISE_INLINE void store_pack(char* to, const S* values) {
       words[i] = pack_pair<kType>(low, high);
     }
   }
+}
+
+// To global memory.
+template <DType kType, int kCount, class S>
+FUSEWISE_INLINE void store_pack(char* to, const S* values) {
+  constexpr int kBytes = kCount * kBytesOf<kType>;
+  uint32_t words[(kBytes + 3) / 4];
+  encode<kType, kCount>(values, words);
   store_words<kBytes>(to, words);
 }
 

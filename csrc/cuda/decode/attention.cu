@@ -61,7 +61,7 @@ class AttentionThread {
 
     prefetch_keys(begin, end);
     __shared__ uint4 fresh[kQueries + 2][kWidestHead * kSize / 16];  // Queries, key and value.
-    if (warp() * kWarp < (kQueries + 2) * lanes_) prepare(fresh, end > position_);
+    if (warp_index() * kWarp < (kQueries + 2) * lanes_) prepare(fresh, end > position_);
     __syncthreads();
 
     float queries[kQueries][kShare] = {};
@@ -102,7 +102,6 @@ class AttentionThread {
     }
   };
 
-  static FUSEWISE_INLINE int warp() { return threadIdx.x / kWarp; }
   static FUSEWISE_INLINE int sequence() { return blockIdx.x; }
   FUSEWISE_INLINE bool has_column() const { return column_ < call_.width; }
 
@@ -138,7 +137,8 @@ class AttentionThread {
   // A team makes one vector of the new token. The first block that has the token caches it.
   FUSEWISE_INLINE void prepare(uint4 (*fresh)[kWidestHead * kSize / 16], bool has_token) const {
     using Formula = math::RmsNormRope;
-    const bool is_query = team_<kQueries, is_value = team_> kQueries;
+    const bool is_query = team_ < kQueries;
+    const bool is_value = team_ > kQueries;
     const bool is_used = team_ < kQueries + 2 && has_column();
     const bool normalizes = call_.normalizes && !is_value, interleaved = call_.pairs.interleaved;
     const Heads& heads = is_query ? call_.query : is_value ? call_.value : call_.key;
@@ -186,13 +186,7 @@ class AttentionThread {
                               turns ? (is_first ? -1.0F : 1.0F) : 0};
       Formula::outputs(Formula::hold<M>(inputs, options), r, options, y + i);
     }
-    FUSEWISE_UNROLL(i, int(sizeof(Words) / 4)) {
-      if constexpr (kSize == 4) {
-        x[i] = __float_as_uint(y[i]);
-      } else {
-        x[i] = pack_pair<kType>(y[2 * i], y[2 * i + 1]);
-      }
-    }
+    encode<kType, kShare>(y, x);
     memcpy(fresh[team_] + column_ * kSize / 16, x, sizeof(Words));
     if (has_token && !is_query && first_query_ % call_.group == 0) {
       char* const slot = cached(is_value ? call_.values : call_.keys, position_);
@@ -256,9 +250,9 @@ class AttentionThread {
         FUSEWISE_UNROLL(i, kShare) running[q].values[i] += other(running[q].values[i]);
       }
     }
-    if (threadIdx.x % kWarp >= lanes_ || !has_column()) return;
+    if (lane_index() >= lanes_ || !has_column()) return;
     FUSEWISE_UNROLL(q, kQueries) {
-      float* const partial = shared_ + (q * kAttentionWarps + warp()) * partial_size();
+      float* const partial = shared_ + (q * kAttentionWarps + warp_index()) * partial_size();
       FUSEWISE_UNROLL(i, kShare) partial[column_ + i] = running[q].values[i];
       if (column_ == 0)
         partial[call_.width] = running[q].top, partial[call_.width + 1] = running[q].sum;

@@ -116,9 +116,6 @@ class FewRowsThread {
     int column;
   };
 
-  static FUSEWISE_INLINE int lane() { return threadIdx.x % kWarp; }
-  static FUSEWISE_INLINE int warp() { return threadIdx.x / kWarp; }
-
   FUSEWISE_INLINE Place after(Place place) const {
     if (place.pass + 1 < args_.passes) return {place.tile, place.pass + 1};
     return {place.tile + int(gridDim.x), 0};
@@ -126,7 +123,7 @@ class FewRowsThread {
 
   // A gated tile has the same columns of both layers, so that they meet in one thread.
   FUSEWISE_INLINE Half half_of(int tile, int half) const {
-    const int row = lane() / kRowLanes;
+    const int row = lane_index() / kRowLanes;
     if (call_.is_gated) return {call_.layers[half], tile * kHalfTile + row};
     const int layer = int(tile >= args_.tile_ends[0]) + int(tile >= args_.tile_ends[1]);
     const int first = layer == 0 ? 0 : args_.tile_ends[layer - 1];
@@ -135,8 +132,9 @@ class FewRowsThread {
 
   // Two pieces in a row make up whole cache lines.
   static FUSEWISE_INLINE int depth_of(int pass, int piece) {
-    const int line = piece / 2 * kProductWarps + warp();
-    return pass * kPassDepth + ((line * 2 + piece % 2) * kRowLanes + lane() % kRowLanes) * kPiece;
+    const int line = piece / 2 * kProductWarps + warp_index();
+    return pass * kPassDepth +
+           ((line * 2 + piece % 2) * kRowLanes + lane_index() % kRowLanes) * kPiece;
   }
 
   FUSEWISE_INLINE void load(Place place) {
@@ -152,7 +150,7 @@ class FewRowsThread {
 
   FUSEWISE_INLINE void multiply(const Matrix& x, int pass, float* sums) const {
     FUSEWISE_UNROLL(group, kGroups) {
-      const int row = group * kHalfTile + lane() / kRowLanes;
+      const int row = group * kHalfTile + lane_index() / kRowLanes;
       FUSEWISE_UNROLL(piece, kPieces) {
         const int depth = depth_of(pass, piece);
         uint32_t b[4] = {};
@@ -168,16 +166,17 @@ class FewRowsThread {
 
   // Of each four sums, the first two are of the tile's first half, for two rows of x.
   FUSEWISE_INLINE void finish(int tile, float* sums, float (*partials)[4 * kGroups][kWarp]) const {
-    FUSEWISE_UNROLL(i, 4 * kGroups) partials[warp()][i][lane()] = sums[i], sums[i] = 0;
+    FUSEWISE_UNROLL(i, 4 * kGroups) partials[warp_index()][i][lane_index()] = sums[i], sums[i] = 0;
     __syncthreads();
-    const int group = warp() / 2, row = group * kHalfTile + lane() % kRowLanes * 2 + warp() % 2;
+    const int group = warp_index() / 2,
+              row = group * kHalfTile + lane_index() % kRowLanes * 2 + warp_index() % 2;
     if (group >= kGroups || row >= call_.rows) return;
     float totals[2] = {};
     FUSEWISE_UNROLL(half, 2) {
       const auto [layer, column] = half_of(tile, half);
       if (column >= layer.columns) return;
       FUSEWISE_UNROLL(w, kProductWarps) {
-        totals[half] += partials[w][4 * group + 2 * half + warp() % 2][lane()];
+        totals[half] += partials[w][4 * group + 2 * half + warp_index() % 2][lane_index()];
       }
       if (layer.bias.data) totals[half] += load_one<kStorage>(layer.bias.data + 2 * column, kType);
       if (!call_.is_gated) store(layer.result, row, column, totals[half]);
@@ -205,18 +204,19 @@ class FewRowsThread {
 
   // Unlike store_pack, also to shared memory.
   static FUSEWISE_INLINE void write(char* to, const float* values) {
-    const auto pair = [&](int i) { return pack_pair<kType>(values[i], values[i + 1]); };
-    *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
+    uint32_t words[4];
+    encode<kType, kPiece>(values, words);
+    *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
   }
 
   // Every block makes the norm for itself, in shared memory. The rows share its warps.
   FUSEWISE_INLINE Matrix normalize() const {
     __shared__ float squares[kProductWarps];
     const Matrix normed{normed_, 2 * call_.depth + kRowPadding};
-    const int warps = kProductWarps / call_.rows, row = warp() / warps;
+    const int warps = kProductWarps / call_.rows, row = warp_index() / warps;
     const auto for_own_pieces = [&](auto body) {
       if (row >= call_.rows) return;
-      const int first = (warp() % warps * kWarp + lane()) * kPiece;
+      const int first = (warp_index() % warps * kWarp + lane_index()) * kPiece;
 #pragma unroll 1
       for (int depth = first; depth < call_.depth; depth += warps * kWarp * kPiece) {
         body(
@@ -237,7 +237,7 @@ class FewRowsThread {
       if (call_.sum.data && blockIdx.x == 0) write(at(call_.sum), h);
     });
     total = warp_allreduce(total, kWarp, Plus{});
-    if (lane() == 0) squares[warp()] = total;
+    if (lane_index() == 0) squares[warp_index()] = total;
     __syncthreads();
 
     for_own_pieces([&](auto at) {

@@ -44,6 +44,9 @@ mark_thread = functools.partial(torch._C._dispatch_tls_set_dispatch_key_excluded
 # `(bias, a, b)`, through cuBLASLt's epilogue. On the CPU, its GELU would be the exact one.
 addmm_tanh_gelu = functools.partial(torch._addmm_activation, use_gelu=True)
 
+# The one form of attention that takes the lengths of its sequences on the device.
+flash_attention = torch.ops.aten._flash_attention_forward
+
 # False only if autocast is off for every device. Asking for one device takes several times as long.
 may_autocast = torch._C._is_any_autocast_enabled
 

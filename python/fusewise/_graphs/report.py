@@ -1,10 +1,10 @@
 """What was recorded, how often it was replayed, and why other calls were not."""
 
-import re
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from .._names import in_any_layer
 from . import gpu as gpus
 from .region import Region
 
@@ -58,7 +58,7 @@ class GraphReport:
 
 
 def _pattern(name: str) -> str:
-    return re.sub(r"\b\d+\b", "*", name) or "the model"
+    return in_any_layer(name) or "the model"
 
 
 def _lines(counts: Counter[str]) -> list[str]:

@@ -1,8 +1,9 @@
 """What `patch` did."""
 
-import re
 from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
+
+from .._names import in_any_layer
 
 if TYPE_CHECKING:
     from .._graphs.report import GraphReport
@@ -43,7 +44,7 @@ def _section(title: str, entries: dict[str, Entry]) -> list[str]:
     groups: dict[tuple[str, Entry], str] = {}
     counts: Counter[tuple[str, Entry]] = Counter()
     for name, entry in entries.items():
-        key = re.sub(r"\b\d+\b", "*", name), entry
+        key = in_any_layer(name), entry
         counts[key] += 1
         groups[key] = name if counts[key] == 1 else key[0]
     lines = [f"{title} {len(entries)} module{'' if len(entries) == 1 else 's'}"]

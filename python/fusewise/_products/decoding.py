@@ -8,8 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _C
+from .._compat.ops import flash_attention
 from .._ops import functions as ops
 from ..reference._common import wide
+
+# From here on, torch's attention makes up for the kernels that it needs around it.
+_LONG_CONTEXT = 32768
 
 
 class Norm(NamedTuple):
@@ -41,6 +45,8 @@ class LayerCache(NamedTuple):
     """[sequences, positions]. It is False for padding."""
     finished: Tensor
     """Zeros, [sequences, query heads], with which the kernel counts its blocks."""
+    is_padded: bool = True
+    """Whether `visible` may hold a False."""
 
 
 def layers(
@@ -83,14 +89,48 @@ def attention(
         rotation.query_norm and _C.Norm(*rotation.query_norm),
         rotation.key_norm and rotation.key_norm.weight,
     )
-    made = _C.decode_attention(query, key, value, turn, _C.LayerCache(*cache), scale, softcap)
-    if made is not None:
-        return made
-    if rotation is None:
-        return attention_in_steps(query, key, value, cache, scale, softcap)
-    query = _rotated(query, rotation, rotation.query_norm)
-    key = _rotated(key, rotation, rotation.key_norm)
-    return attention(query, key, value, cache, scale, softcap)
+    is_for_torch = softcap is None and _suits_flash_attention(cache)
+    if not is_for_torch:
+        layer = _C.LayerCache(*cache[:-1])
+        made = _C.decode_attention(query, key, value, turn, layer, scale, softcap)
+        if made is not None:
+            return made
+    if rotation is not None:
+        query = _rotated(query, rotation, rotation.query_norm)
+        key = _rotated(key, rotation, rotation.key_norm)
+        return attention(query, key, value, cache, scale, softcap)
+    if is_for_torch:
+        return _flash_attention(query, key, value, cache, scale)
+    return attention_in_steps(query, key, value, cache, scale, softcap)
+
+
+def _suits_flash_attention(cache: LayerCache) -> bool:
+    """It takes no mask, and the slots of a sliding window are out of order."""
+    keys, (slots, width) = cache.keys, cache.keys.shape[2:]
+    return (
+        cache.visible.shape[1] == slots >= _LONG_CONTEXT
+        and not cache.is_padded
+        and (keys.is_cuda and keys.itemsize == 2 and width % 8 == 0 and width <= 128)
+        and torch.cuda.get_device_capability(keys.device) >= (8, 0)
+        and torch.backends.cuda.is_flash_attention_available()
+    )
+
+
+def _flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, scale: float
+) -> Tensor:
+    """Each head of the cache is a sequence of its own, whose length lies on the device."""
+    sequences, kv_heads, slots, width = cache.keys.shape
+    cache.keys.index_copy_(2, cache.position.view(1), key)
+    cache.values.index_copy_(2, cache.position.view(1), value)
+    count, options = sequences * kv_heads, {"dtype": torch.int32, "device": query.device}
+    starts = [torch.arange(0, (count + 1) * step, step, **options) for step in (1, slots)]
+    lengths = torch.add(cache.position.expand(count), 1, out=starts[0].new_empty(count))
+    rows = query.reshape(count, -1, width), *(t.view(-1, 1, width) for t in cache[:2])
+    result = flash_attention(
+        *rows, *starts, 1, slots, 0.0, False, False, scale=scale, seqused_k=lengths
+    )
+    return result[0].reshape(sequences, 1, -1, width)
 
 
 def _rotated(x: Tensor, rotation: Rotation, norm: Norm | None) -> Tensor:

@@ -63,6 +63,7 @@ class Cache:
 
     def __init__(self, layouts: tuple[Layout, ...], room: int, position: Tensor) -> None:
         self.room, self._layouts, self._position = room, layouts, position
+        self.is_padded = False
         self._visible = position.new_empty(layouts[0].sequences, room, dtype=torch.bool)
         self._memory = [
             position.new_empty(2, sequences, heads, min(window or room, room), width, dtype=dtype)
@@ -75,12 +76,13 @@ class Cache:
 
     def layer(self, index: int, finished: Tensor) -> LayerCache:
         keys, values = self._memory[index]
-        return LayerCache(keys, values, self._position, self._visible, finished)
+        return LayerCache(keys, values, self._position, self._visible, finished, self.is_padded)
 
     def load(self, dynamic: Any, length: int, mask: Tensor | None) -> None:
         self._visible.fill_(True)
         if mask is not None:
             self._visible[:, :length] = mask[:, :length]
+        self.is_padded = mask is not None and not self._visible.all()
         self._position.fill_(length)
         targets, sources = list[Tensor](), list[Tensor]()
         for memory, layer in zip(self._memory, dynamic.layers, strict=True):

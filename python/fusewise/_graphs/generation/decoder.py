@@ -52,7 +52,10 @@ class Decoder:
                 self._cache = Cache(
                     self._layouts, room_for(self.length, self._longest), self._position
                 )
+        was_padded = self._cache.is_padded
         self._cache.load(dynamic, self.length, mask)
+        if self._cache.is_padded and not was_padded:
+            self._stages = []  # Their attention may take no mask.
         copy_each([*self._inputs.values()], [inputs[name] for name in self._inputs])
 
     def learn(self, call: Call, inputs: dict[str, Any], dynamic: Any, mask: Tensor | None) -> None:
