@@ -7,6 +7,7 @@ std::string parameter_of(const OperandInfo& input, bool with_default) {
   const std::string name = input.name;
   if (input.kind == Kind::Tensor) return "Tensor " + name;
   if (input.kind == Kind::Number) return "Scalar " + name;
+  if (input.kind == Kind::Integer) return "int " + name;
   return "Tensor? " + name + (with_default ? "=None" : "");
 }
 

@@ -20,12 +20,13 @@ namespace fusewise::ops {
 struct Reduction {
   constexpr Reduction(int axis, bool keepdim) : axis(axis), keepdim(keepdim) {}
 
-  int axis;      // Counted from the end, or 0 for none.
+  int axis;      // Counted from the end, or 0 for none. 1 stands for all but the first.
   bool keepdim;  // Whether the results still have that axis.
 };
 
 constexpr Reduction kNoReduction{0, true};
 constexpr Reduction kAlongRows{-1, true};
+constexpr Reduction kWithinSamples{1, true};
 
 struct Declaration {
   std::string name;

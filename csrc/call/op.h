@@ -141,6 +141,9 @@ void add_multi_add_op(Ops& ops);
 void add_router_ops(Ops& ops);
 void add_expert_ops(Ops& ops);
 void add_loss_ops(Ops& ops);
+void add_group_norm_ops(Ops& ops);
+void add_channel_norm_op(Ops& ops);
+void add_dropout_op(Ops& ops);
 
 // Gives a kernel's result the tangent, if any, of the same result made by ATen ops.
 void take_tangent(const Tensor& result, const Tensor& decomposed);

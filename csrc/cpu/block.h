@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cpu/tuning.h"
+#include "engine/plane_plans.h"
 #include "engine/row_plans.h"
 
 namespace fusewise::cpu {
@@ -44,6 +45,7 @@ struct Kernels {
   void (*dequantise)(const Block&);
   void (*quantise)(const Block&, const QuantPlan&);
   void (*loss)(const Block&, const LossPlan&);
+  void (*plane)(const Block&, const PlanePlan&);
 };
 
 namespace avx512 {
@@ -57,6 +59,7 @@ extern const Kernels kKernels;
 // These serve every instruction set.
 extern const Kernels kDoubleKernels;
 void store_doubles(const Operand& to, int64_t first, const double* values, int64_t count);
+double load_double(const char* from, DType dtype);
 }  // namespace baseline
 
 }  // namespace fusewise::cpu

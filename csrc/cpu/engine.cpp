@@ -106,6 +106,11 @@ class CpuEngine final : public Engine {
     blocks.for_each([&](const Block& block, int64_t) { kernel(block, plan); }, plan.terms);
   }
 
+  [[nodiscard]] int64_t plane_slice(const PlanePlan& plan) const override {
+    return plane_slice_of(plan);
+  }
+  void planes(const PlanePlan& plan, Stream) const override { run_planes(plan); }
+  void groups(const GroupPlan& plan, Stream) const override { run_groups(plan); }
   void quantise(const QuantPlan& plan, Stream) const override { run_quantise(plan); }
   void route(const RouterPlan& plan, Stream) const override { run_router(plan); }
   void sort_by_expert(const ExpertSortPlan& plan, Stream) const override {

@@ -11,6 +11,9 @@ const Engine& engine();
 
 // The engine's parts that have files of their own.
 void run_narrow_map(const Plan& plan);
+int64_t plane_slice_of(const PlanePlan& plan);
+void run_planes(const PlanePlan& plan);
+void run_groups(const GroupPlan& plan);
 void run_quantise(const QuantPlan& plan);
 void run_router(const RouterPlan& plan);
 void run_sort_by_expert(const ExpertSortPlan& plan);

@@ -12,6 +12,8 @@ constexpr int64_t kThreadElements = 32768;
 constexpr int64_t kBlockElements = 16384;
 constexpr int64_t kRouterElementCost = 8;  // Where an activation's element costs 1.
 
+constexpr int64_t kThreadGroupParts = 1024;  // Of GroupNorm's sums.
+
 // The buffers of a quantising pipeline fit the first-level cache.
 constexpr int64_t kStagedElements = 4096;
 constexpr int64_t kReducePartialsColumns = 256;
@@ -47,6 +49,11 @@ constexpr int kNarrowRow = 12;
 constexpr int kNarrowLossRow = 32;
 // A lane adds this many of a row's terms in float32. Those sums are added in float64.
 constexpr int64_t kRowRunVectors = 32;
+// A block of a plane, which is copied whole if an operand is transposed. Where it is not and its
+// columns have no sums, it is as large but wider.
+constexpr int64_t kPlaneColumns = 128;
+constexpr int64_t kPlaneRows = 128;
+constexpr int64_t kLongPlaneRow = 2048;
 // multi_add sums its terms in runs of this many.
 constexpr int64_t kWeightedSumRun = 16;
 

@@ -28,6 +28,11 @@ class CudaEngine final : public Engine {
     return count_row_scratch_bytes(plan);
   }
   void rows(const RowPlan& plan, Stream stream) const override { launch_rows(plan, stream); }
+  [[nodiscard]] int64_t plane_slice(const PlanePlan& plan) const override {
+    return choose_plane_slice(plan);
+  }
+  void planes(const PlanePlan& plan, Stream stream) const override { launch_planes(plan, stream); }
+  void groups(const GroupPlan& plan, Stream stream) const override { launch_groups(plan, stream); }
   void quantise(const QuantPlan& plan, Stream stream) const override {
     launch_quantise(plan, stream);
   }

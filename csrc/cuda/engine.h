@@ -24,6 +24,9 @@ void launch_reduce_partials(std::span<const PartialSums> partial_sums, Precision
 int64_t count_row_slices(const RowPlan& plan);
 int64_t count_row_scratch_bytes(const RowPlan& plan);
 void launch_rows(const RowPlan& plan, Stream stream);
+int64_t choose_plane_slice(const PlanePlan& plan);
+void launch_planes(const PlanePlan& plan, Stream stream);
+void launch_groups(const GroupPlan& plan, Stream stream);
 void launch_quantise(const QuantPlan& plan, Stream stream);
 void launch_weighted_sum(const WeightedSumPlan& plan, Stream stream);
 void launch_router(const RouterPlan& plan, Stream stream);

@@ -79,6 +79,20 @@ constexpr int narrowest_row_pack(int operands, bool rotary) {
 // From this width on, a result with strided rows is written densely first, and then copied.
 constexpr int64_t kStagedRow = 64;
 
+// The rows that a thread of a norm's dense backward has in shared memory, or on their way there.
+constexpr int kPipedRows = 3;
+
+// Planes.
+
+// That an SM must hold, which limits the registers of a thread.
+constexpr int plane_blocks(int inputs, bool is_double) {
+  if (is_double) return 2;
+  return inputs <= 1 ? 8 : inputs <= 4 ? 6 : 4;
+}
+constexpr int64_t kMostSquares = 4;  // Of a block that stores results.
+// Of a transposed map. With less, most of a square would be empty.
+constexpr int64_t kNarrowestPlane = 16;
+
 // Quantising.
 
 constexpr int kQuantThreads = 128;
@@ -211,6 +225,11 @@ constexpr int kNarrowRowThreads = 128;  // Of a block that takes several rows.
 constexpr int column_sum_threads(bool narrow_dtype, int outputs) {
   return narrow_dtype && outputs <= 2 ? 640 : 512;
 }
+
+// The sums of planes. A block takes more squares only while so many blocks are left.
+constexpr int64_t kPlaneBlocksToFill = 2048;
+constexpr int64_t kMostSummedSquares = 16;
+constexpr int kMostGroupThreads = 1024;
 
 // The sums of the loss. A thread loads 64 bytes in each turn.
 constexpr int kMostLossThreads = 512;

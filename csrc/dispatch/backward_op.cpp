@@ -38,7 +38,7 @@ Declaration backward_declaration(const Declaration& forward, std::vector<Operand
     if (option != "*") positional += c10::str(option.substr(0, option.find('=')), ", ");
     options.remove_prefix(std::min(options.size(), option.size() + 2));
   }
-  return {.name = "_" + forward.name + "_backward",
+  return {.name = (forward.name.starts_with("_") ? "" : "_") + forward.name + "_backward",
           .inputs = std::move(inputs),
           .options = positional + "int wanted",
           .results = std::move(results),

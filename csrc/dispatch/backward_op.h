@@ -15,6 +15,20 @@ Stack backward_arguments(const Tensors& grads, Args others, InputMask output_mas
 
 inline InputMask output_mask_of(const Call& call) { return InputMask(call.args.back().toInt()); }
 
+// The input whose gradient result r is, if it is given and that gradient is wanted.
+inline const Tensor* wanted_input(const Call& call, int r) {
+  if (!has_bit(output_mask_of(call), r)) return nullptr;
+  return call.tensor(call.op.position_of(call.op.result(r).name));
+}
+
+// A backward op's results, with undefined tensors in place of those that stand for nothing.
+inline Tensors only_wanted(Tensors results, InputMask output_mask) {
+  for (int r = 0; r < int(results.size()); ++r) {
+    if (!has_bit(output_mask, r)) results[r].reset();
+  }
+  return results;
+}
+
 // The incoming gradients of a backward call, which are None or tensors.
 Args incoming_gradients(const Call& call);
 

@@ -10,6 +10,7 @@
 #include "dispatch/autograd.h"
 #include "dispatch/backward_op.h"
 #include "tensor/device_context.h"
+#include "tensor/keep.h"
 
 namespace fusewise::ops {
 
@@ -274,8 +275,9 @@ const PublicOp& registered_op(std::string_view name) { return find_op(all_ops(),
 TORCH_LIBRARY(fusewise, library) {
   using c10::DispatchKey;
   Ops& ops = all_ops();
-  for (const auto add : {add_map_ops, add_quant_ops, add_row_ops, add_multi_add_op, add_router_ops,
-                         add_expert_ops, add_loss_ops}) {
+  for (const auto add :
+       {add_map_ops, add_quant_ops, add_row_ops, add_multi_add_op, add_router_ops, add_expert_ops,
+        add_loss_ops, add_group_norm_ops, add_channel_norm_op, add_dropout_op}) {
     add(ops);
   }
   for (const auto& op : ops) {
@@ -294,6 +296,11 @@ TORCH_LIBRARY(fusewise, library) {
     for (Op* backward : op->backward_ops()) define_backward(library, *backward);
   }
   define_backward(library, no_gradient());
+  library.def(
+      "_draw_dropout(int[] size, float p, ScalarType dtype, Device device, "
+      "Generator? generator=None) -> Tensor",
+      torch::dispatch(DispatchKey::CompositeExplicitAutograd, draw_keep),
+      {at::Tag::nondeterministic_seeded});
 }
 
 }  // namespace fusewise::ops

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "engine/plane_plans.h"
 #include "engine/row_plans.h"
 
 namespace fusewise {
@@ -36,8 +37,13 @@ class Engine {
 
   [[nodiscard]] virtual int64_t row_scratch_bytes(const RowPlan& plan) const = 0;
 
+  // The length of the slices in which to add up along plan.sum_dim.
+  [[nodiscard]] virtual int64_t plane_slice(const PlanePlan& plan) const = 0;
+
   // These too need at least one element.
   virtual void rows(const RowPlan& plan, Stream stream) const = 0;
+  virtual void planes(const PlanePlan& plan, Stream stream) const = 0;
+  virtual void groups(const GroupPlan& plan, Stream stream) const = 0;
   virtual void quantise(const QuantPlan& plan, Stream stream) const = 0;
   virtual void weighted_sum(const WeightedSumPlan& plan, Stream stream) const = 0;
   virtual void route(const RouterPlan& plan, Stream stream) const = 0;

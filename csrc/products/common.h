@@ -67,6 +67,14 @@ inline Tensor from_rows(const Tensor& rows, const Tensor& like) {
 // As in ATen's linear, what is saved of a strided batch is a copy.
 inline Tensor as_saved(const Tensor& x) { return x.dim() > 2 ? x.contiguous() : x; }
 
-inline bool is_row_major(const Tensor& weight) { return weight.sym_stride(1) == 1; }
+// What a weight's gradient should be like, or autograd would copy it. A node keeps it as a number.
+enum GradientForm : uint8_t { kRowMajor = 1, kWide = 2 };
+
+inline int64_t gradient_form(const Tensor& weight) {
+  const auto& node = weight.grad_fn();
+  const bool is_narrowed = weight.is_cuda() && weight.element_size() == 2 && node &&
+                           node->input_metadata(weight.output_nr()).dtype() == at::kFloat;
+  return (weight.sym_stride(1) == 1 ? kRowMajor : 0) | (is_narrowed ? kWide : 0);
+}
 
 }  // namespace fusewise::products

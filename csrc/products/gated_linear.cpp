@@ -43,7 +43,7 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
               gate.is_biased() ? Matmul::bias_gradient(as_rows(found[0])) : made->arguments[1];
         }
         if (wants_weight)
-          found[1] = Matmul::weight_gradient(grad, made->product, is_row_major(weight));
+          found[1] = Matmul::weight_gradient(grad, made->product, gradient_form(weight));
         return found;
       }
     }
@@ -51,7 +51,7 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     // The product is freed before its gradient, of the same size, is made.
     if (wants_weight) {
       found[1] = Matmul::weight_gradient(grad, as_rows(gate.forward(x, second).to(dtype)),
-                                         is_row_major(weight));
+                                         gradient_form(weight));
     }
     if (wants_x || wants_second) {
       const Tensor of_product = from_rows(Matmul::input_gradient(grad, weight.to(dtype)), grads[0]);

@@ -16,12 +16,12 @@ struct Linears : torch::autograd::Function<Linears> {
     ctx->saved_data["shares_gradient"] = shares_gradient;
     // Like ATen's linear, it saves only what is needed, so that the rest may change in place.
     variable_list saved;
-    std::vector<int64_t> row_major;
+    std::vector<int64_t> forms;
     for (const Tensor& weight : weights) {
       saved.push_back(x.requires_grad() ? weight : Tensor());
-      row_major.push_back(int64_t{is_row_major(weight)});
+      forms.push_back(gradient_form(weight));
     }
-    ctx->saved_data["row_major"] = row_major;
+    ctx->saved_data["forms"] = forms;
     if (std::ranges::any_of(weights, &Tensor::requires_grad)) saved.push_back(x);
     ctx->save_for_backward(std::move(saved));
     if (!made.values.empty()) return made.values;
@@ -40,7 +40,7 @@ struct Linears : torch::autograd::Function<Linears> {
   static variable_list backward(AutogradContext* ctx, variable_list grads) {
     const variable_list saved = ctx->get_saved_variables();
     const std::vector<int64_t> biased = ctx->saved_data["biased"].toIntVector();
-    const std::vector<int64_t> row_major = ctx->saved_data["row_major"].toIntVector();
+    const std::vector<int64_t> forms = ctx->saved_data["forms"].toIntVector();
     const size_t count = grads.size();
     const Tensor rows = saved.size() > count ? as_rows(saved.back()) : Tensor();
     // In the order of forward's arguments.
@@ -55,7 +55,7 @@ struct Linears : torch::autograd::Function<Linears> {
       const Tensor grad = as_rows(like = grads[i]);
       if (ctx->needs_input_grad(0)) of_rows = Matmul::input_gradient(grad, saved[i], of_rows);
       if (ctx->needs_input_grad(1 + i)) {
-        found[1 + i] = Matmul::weight_gradient(grad, rows, row_major[i] != 0);
+        found[1 + i] = Matmul::weight_gradient(grad, rows, forms[i]);
       }
       const size_t b = std::ranges::find(biased, int64_t(i)) - biased.begin();
       if (b < biased.size() && ctx->needs_input_grad(1 + count + b)) {

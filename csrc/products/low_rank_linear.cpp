@@ -1,14 +1,11 @@
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "products/matmul.h"
+#include "tensor/keep.h"
 
 namespace fusewise::products {
 namespace {
-
-// `mm` has no alpha.
-Tensor scaled_product(const Tensor& left, const Tensor& right, double scaling) {
-  return left.new_empty({}).addmm(left, right, /*beta=*/0, scaling);
-}
 
 // Records the layer, whose products its caller computes. `source` is the input of a: x or
 // `dropped`. `hidden` is the input of b.
@@ -21,6 +18,7 @@ struct LowRankLinear : torch::autograd::Function<LowRankLinear> {
     double scaling;
     const Tensor& hidden;
     const Tensor& result;
+    const Tensor& keep;  // Undefined, unless `dropped` is x times this.
   };
 
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& weight,
@@ -32,9 +30,10 @@ struct LowRankLinear : torch::autograd::Function<LowRankLinear> {
                             only_if(source.requires_grad() || b.requires_grad(), a),
                             only_if(source.requires_grad() || a.requires_grad(), b),
                             only_if(a.requires_grad() || b.requires_grad(), source),
-                            only_if(b.requires_grad(), call.hidden)});
-    ctx->saved_data["call"] =
-        as_list({call.scaling, dropped.has_value(), bias.has_value(), is_row_major(weight)});
+                            only_if(b.requires_grad(), call.hidden),
+                            only_if(x.requires_grad(), call.keep)});
+    ctx->saved_data["call"] = as_list({call.scaling, dropped.has_value(), bias.has_value(),
+                                       gradient_form(weight), gradient_form(a), gradient_form(b)});
     return call.result;
   }
 
@@ -44,7 +43,8 @@ struct LowRankLinear : torch::autograd::Function<LowRankLinear> {
     const Tensor &source = saved[4], grad = as_rows(grads[0]);
     const c10::ArrayRef<c10::IValue> call = ctx->saved_data["call"].toListRef();
     const double scaling = call[0].toDouble();
-    const bool drops = call[1].toBool(), has_bias = call[2].toBool(), row_major = call[3].toBool();
+    const bool drops = call[1].toBool(), has_bias = call[2].toBool();
+    const auto form_of = [&](Input input) { return call[2 + input].toInt(); };
     // An absent tensor has no number among the inputs.
     const auto wants = [&](Input input) {
       return ctx->needs_input_grad(input == kBias && !drops ? kDropped : input);
@@ -55,15 +55,22 @@ struct LowRankLinear : torch::autograd::Function<LowRankLinear> {
     if (wants(kB)) {
       // The saved one has no history, which a double backward needs.
       const Tensor hidden = at::GradMode::is_enabled() ? as_rows(source).mm(a.t()) : saved[5];
-      found[kB] = scaled_product(grad.t(), hidden, scaling);
+      found[kB] = Matmul::weight_gradient(grad, hidden, form_of(kB), scaling);
     }
     if (wants(kA) || wants(source_input)) {
       const Tensor of_hidden = scaled_product(grad, b, scaling);
-      if (wants(kA)) found[kA] = of_hidden.t().mm(as_rows(source));
+      if (wants(kA)) found[kA] = Matmul::weight_gradient(of_hidden, as_rows(source), form_of(kA));
       if (wants(source_input)) found[source_input] = of_hidden.mm(a);
     }
-    if (wants(kWeight)) found[kWeight] = Matmul::weight_gradient(grad, as_rows(x), row_major);
+    if (wants(kWeight))
+      found[kWeight] = Matmul::weight_gradient(grad, as_rows(x), form_of(kWeight));
     if (has_bias && wants(kBias)) found[kBias] = Matmul::bias_gradient(grad);
+    const Tensor& keep = saved[6];
+    if (keep.defined() && found[kDropped].defined() && !at::areAnyTensorSubclassLike({grad})) {
+      // Past the dropout's own node, so that the large product can add it.
+      const Tensor of_dropped = from_rows(std::exchange(found[kDropped], {}), grads[0]);
+      found[kX] = as_rows(ops::kept_of(of_dropped, keep));
+    }
     if (wants(kX)) found[kX] = Matmul::input_gradient(grad, weight, found[kX]);
     for (const Input input : {kX, kDropped}) {
       if (found[input].defined()) found[input] = from_rows(found[input], grads[0]);
@@ -82,9 +89,11 @@ bool are_ops_watched() {
 
 Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                        const OptionalTensor& dropped_input, const Tensor& a, const Tensor& b,
-                       double scaling) {
+                       double scaling, const OptionalTensor& given_keep) {
   const Tensor x = as_saved(input);
-  const OptionalTensor dropped = dropped_input ? as_saved(*dropped_input) : OptionalTensor();
+  const Tensor keep = given_keep.value_or(Tensor());
+  OptionalTensor dropped = dropped_input ? as_saved(*dropped_input) : OptionalTensor();
+  if (keep.defined()) dropped = ops::kept_of(x, keep);
   const bool fills_later = !are_ops_watched();
   Tensor rows, hidden, result_rows, result;
   {
@@ -101,7 +110,7 @@ Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const Optional
     }
   }
   result = LowRankLinear::apply(x, weight, a, b, dropped, bias,
-                                LowRankLinear::Call{scaling, hidden, result});
+                                LowRankLinear::Call{scaling, hidden, result, keep});
   if (!fills_later) return result;
 
   // Only now, since a checkpoint stops recomputing once its last node has saved its tensors.

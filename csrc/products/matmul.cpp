@@ -1,5 +1,7 @@
 #include "products/matmul.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "products/few_rows.h"
 
 namespace fusewise::products {
@@ -39,8 +41,15 @@ Tensor Matmul::input_gradient(const Tensor& grad, const Tensor& weight, const Te
   return total.defined() ? total.to(dtype).addmm_(grad, weight) : grad.mm(weight).to(dtype);
 }
 
-Tensor Matmul::weight_gradient(const Tensor& grad, const Tensor& rows, bool row_major) {
-  return row_major ? grad.t().mm(rows) : rows.t().mm(grad).t();
+Tensor Matmul::weight_gradient(const Tensor& grad, const Tensor& rows, int64_t form,
+                               double scaling) {
+  if ((form & kRowMajor) == 0) return weight_gradient(rows, grad, form | kRowMajor, scaling).t();
+  const bool is_plain = !at::GradMode::is_enabled() && !at::areAnyTensorSubclassLike({grad, rows});
+  if ((form & kWide) != 0 && is_plain && grad.size(0) > 0 && grad.dtype() == rows.dtype()) {
+    Tensor wide = grad.new_empty({grad.size(1), rows.size(1)}, at::kFloat);
+    return at::addmm_out(wide, wide, grad.t(), rows, at::kFloat, /*beta=*/0, scaling);
+  }
+  return scaling == 1 ? grad.t().mm(rows) : scaled_product(grad.t(), rows, scaling);
 }
 
 // The backward of our `add` sums columns at the speed of memory, which ATen's sum does not.

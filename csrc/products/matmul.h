@@ -10,6 +10,11 @@
 
 namespace fusewise::products {
 
+// `mm` has no alpha.
+inline Tensor scaled_product(const Tensor& left, const Tensor& right, double scaling) {
+  return left.new_empty({}).addmm(left, right, /*beta=*/0, scaling);
+}
+
 class Matmul {
  public:
   // A compiler knows neither sizes nor addresses. It gets ops, which choose a kernel as they run.
@@ -32,9 +37,9 @@ class Matmul {
   [[nodiscard]] static Tensor input_gradient(const Tensor& grad, const Tensor& weight,
                                              const Tensor& total = {});
 
-  // In the weight's layout, or autograd would copy it.
-  [[nodiscard]] static Tensor weight_gradient(const Tensor& grad, const Tensor& rows,
-                                              bool row_major);
+  // `form` is the weight's gradient_form().
+  [[nodiscard]] static Tensor weight_gradient(const Tensor& grad, const Tensor& rows, int64_t form,
+                                              double scaling = 1);
 
   [[nodiscard]] static Tensor bias_gradient(const Tensor& grad);
 

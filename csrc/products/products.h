@@ -50,11 +50,14 @@ OptionalTensor linear_act(const Tensor& x, const Tensor& weight, const Tensor& b
                           const Gate& gate, const OptionalTensor& down,
                           const OptionalTensor& down_bias);
 
-// LoRA: linear(input, weight, bias) + scaling * linear(linear(dropped_input, a), b). Without a
-// dropout, a gets the input itself. All operands have one dtype.
+// LoRA: linear(input, weight, bias) + scaling * linear(linear(dropped_input, a), b). Without that,
+// a gets the input times `keep` (tensor/keep.h), or the input itself. All others have one dtype.
 Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                        const OptionalTensor& dropped_input, const Tensor& a, const Tensor& b,
-                       double scaling);
+                       double scaling, const OptionalTensor& keep);
+
+// A float32 weight as autocast casts it. The nodes give its gradient in float32 at once.
+Tensor narrowed(const Tensor& weight, at::ScalarType dtype);
 
 // The norm of x, and x itself for the residual path. The norm's backward adds the two gradients.
 // `parameters` and `options` are all the other arguments of the op `norm`.

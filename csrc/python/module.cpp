@@ -61,7 +61,9 @@ py::dict roles_of(const std::vector<fusewise::OperandInfo>& operands) {
                                     "per_row", "per_tensor", "index"};
   static_assert(std::size(kRoles) == size_t(fusewise::Role::Index) + 1);
   py::dict roles;
-  for (const auto& operand : operands) roles[operand.name] = kRoles[int(operand.role)];
+  for (const auto& operand : operands) {
+    if (operand.kind != fusewise::Kind::Integer) roles[operand.name] = kRoles[int(operand.role)];
+  }
   return roles;
 }
 
@@ -195,6 +197,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("signature", &fusewise::python::signature);
   module.def("linears", torch::wrap_pybind_function_no_gil(products::separate_linears));
   module.def("low_rank_linear", torch::wrap_pybind_function_no_gil(products::low_rank_linear));
+  module.def("narrowed", torch::wrap_pybind_function_no_gil(products::narrowed));
   module.def("gated_linear", torch::wrap_pybind_function(gated_linear));
   module.def("gated_mlp", torch::wrap_pybind_function(gated_mlp));
   module.def("linear_act", torch::wrap_pybind_function(linear_act));

@@ -95,6 +95,8 @@ Order row_major(int64_t rank) {
   return order;
 }
 
+Order order_of(const Tensor& tensor) { return memory_order(&tensor, tensor.dim()); }
+
 Order data_order(const Call& call, int64_t rank, const Tensor* also) {
   c10::SmallVector<const Tensor*, 4> tensors;
   for (int i = 0; i < call.op.inputs(); ++i) {

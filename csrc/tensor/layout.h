@@ -15,6 +15,8 @@ Shape broadcast_shape(const Call& call);
 
 Order row_major(int64_t rank);
 
+Order order_of(const Tensor& tensor);
+
 // The order in memory of the first data input that is broadcast least. `also` counts after them.
 Order data_order(const Call& call, int64_t rank, const Tensor* also = nullptr);
 

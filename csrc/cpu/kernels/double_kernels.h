@@ -30,6 +30,8 @@ using DoubleMath = math::Exact<double, math::Libm>;
 
 const Kernels kDoubleKernels = kKernelsOver<DoubleLanes, DoubleMath, DoubleMath>;
 
+double load_double(const char* from, DType dtype) { return DoubleLanes::gather(from, dtype, 0, 1); }
+
 void store_doubles(const Operand& to, int64_t first, const double* values, int64_t count) {
   const int64_t size = size_of(to.dtype);
   if (to.dtype == DType::Float64) {

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/cross_entropy.h"
 #include "cpu/kernels/map.h"
+#include "cpu/kernels/planes.h"
 #include "cpu/kernels/quant_stages.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/weighted_sum.h"
@@ -15,7 +16,8 @@ constexpr Kernels kKernelsOver = {&MapTable<Lanes, ShortMath, FullMath>::find,
                                   &WeightedSumLoop<Lanes>::run,
                                   &Dequantise::run,
                                   &Quantise<Lanes>::run,
-                                  &run_loss<Lanes, FullMath>};
+                                  &run_loss<Lanes, FullMath>,
+                                  &run_plane<Lanes, FullMath>};
 
 using ShortMath = math::Approximate<Vec, math::Short>;
 using FullMath = math::Approximate<Vec, math::Full>;

@@ -85,6 +85,8 @@ bool Grid::launches_dependents() const {
 
 int multiprocessors() { return attribute(cudaDevAttrMultiProcessorCount); }
 
+int resident_threads() { return attribute(cudaDevAttrMaxThreadsPerMultiProcessor); }
+
 bool is_sm90() { return attribute(cudaDevAttrComputeCapabilityMajor) == 9; }
 
 void bind_context() {

@@ -22,7 +22,8 @@ struct Grid {
 // memory.
 void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream);
 
-int multiprocessors();  // Of the current device.
+int multiprocessors();   // Of the current device.
+int resident_threads();  // That one of them holds.
 bool is_sm90();
 
 // Of the code that the current device runs, which is the same for all kernels. A new card may run

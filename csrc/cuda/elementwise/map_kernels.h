@@ -3,6 +3,7 @@
 
 #include "cuda/common/arguments.h"
 #include "cuda/common/variant.h"
+#include "engine/engine.h"
 
 namespace fusewise::cuda {
 
@@ -40,6 +41,9 @@ struct Kernels {
   ByVariant small;
   ByVariant sum;
 };
+
+// False if the plan is none for the kernels of special_maps.cu.
+bool launch_special_map(const Plan& plan, Stream stream);
 
 template <Family kFamily, Direction kDirection>
 const Kernels& kernels_of(int row);

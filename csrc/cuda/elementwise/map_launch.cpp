@@ -136,6 +136,7 @@ class MapLaunch {
 }  // namespace
 
 void launch_map(const Plan& plan, Stream stream) {
+  if (launch_special_map(plan, stream)) return;
   const Kernels& kernels = plan.direction == Direction::Forward
                                ? kernels_for<Direction::Forward>(plan.formula)
                                : kernels_for<Direction::Backward>(plan.formula);

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cuda/common/row_fragment.cuh"
+#include "cuda/dropout/keep.cuh"
 #include "cuda/rowwise/partners.cuh"
 #include "cuda/rowwise/row_config.h"
 #include "math/rowwise/rows.h"
@@ -40,6 +41,11 @@ template <class F, class Traits = math::RowTraits<F>>
 constexpr int kPrefetchedInputs = std::min(
     std::countr_one(Traits::kOwnData),
     tuning::prefetched_row_inputs(std::popcount(Traits::kOwnData), Traits::kColumnSums > 0));
+
+template <class F, class Walk>
+FUSEWISE_INLINE Draw draw_of(const Walk& walk) {
+  return *reinterpret_cast<const Draw*>(walk.map.operand[math::RowTraits<F>::kDrawnInput].data);
+}
 
 template <class F, int kVariant, Length kLength, Partners kPartners>
 class RowThread {
@@ -102,7 +108,7 @@ class RowThread {
     return kPartners == Partners::Loaded ? n : int(Traits::kFirstNamesakes >> 4 * n & 0xf);
   }
   static FUSEWISE_INLINE bool is_loaded(int n) {
-    return source_of(n) == n && !has(Traits::kSignInputs, n);
+    return source_of(n) == n && !has(Traits::kSignInputs | Traits::kDrawnInputs, n);
   }
 
   FUSEWISE_INLINE const KernelOperand& operand(int p) const { return args_.walk.map.operand[p]; }
@@ -132,12 +138,12 @@ class RowThread {
     // Calls body(fragment) with `held` filled. Only a long row has to be loaded again.
     const auto pass = [&](auto body) {
       for_each_fragment([&](const Fragment& fragment) {
-        if constexpr (kLong) load(start, fragment, held);
+        if constexpr (kLong) load(start, row, fragment, held);
         body(fragment);
       });
     };
     if constexpr (!kLong) {
-      load(start, fragment_at(0), held);
+      load(start, row, fragment_at(0), held);
       if constexpr (Traits::kPartnerInputs != 0 && kPartners == Partners::Loaded) {
         // In place, another thread would overwrite this one's partners.
         args_.config.rows == 1 ? __syncthreads() : __syncwarp();
@@ -186,7 +192,8 @@ class RowThread {
     }
   }
 
-  FUSEWISE_INLINE void load(const Start& start, const Fragment& fragment, Held* held) const {
+  FUSEWISE_INLINE void load(const Start& start, [[maybe_unused]] uint32_t row,
+                            const Fragment& fragment, Held* held) const {
     const Pairs pairs(args_.pairs, fragment);
     const auto packs_of = [&](int n) {
       return [&, n](int u) {
@@ -207,6 +214,15 @@ class RowThread {
     FUSEWISE_UNROLL(n, kInputs) {
       if (!is_loaded(n) || is_data_input(n)) continue;
       PerColumn::load(operand(n), packs_of(n), in[n], /*in_loop=*/kLong || kColumnSums > 0);
+    }
+    if constexpr (Traits::kDrawnInputs != 0) {
+      const Draw draw = draw_of<F>(args_.walk);
+      FUSEWISE_UNROLL(u, Fragment::kPacks) {
+        const uint32_t first = row * uint32_t(args_.walk.width) + fragment.column(u);
+        S* const keeps = in[Traits::kDrawnInput] + u * kWidth;
+        FUSEWISE_UNROLL(i, kWidth) keeps[i] = 0;
+        if (fragment.inside(u)) draw_keeps<kWidth>(draw, first, keeps);
+      }
     }
     FUSEWISE_UNROLL(n, kInputs) {
       if (is_loaded(n) && is_data_input(n)) data[n].decode_or_zero(operand(n), in[n]);
@@ -306,10 +322,10 @@ class RowThread {
       Tile<any_dtype(kStorage), kWidth, kPacks> tiles[kInputs];
       S in[kInputs][kShare] = {};
       FUSEWISE_UNROLL(n, kInputs) {
-        if (!is_data_input(n)) tiles[n].fetch(operand(n), packs_of(n));
+        if (is_loaded(n) && !is_data_input(n)) tiles[n].fetch(operand(n), packs_of(n));
       }
       FUSEWISE_UNROLL(n, kInputs) {
-        if (!is_data_input(n)) tiles[n].decode(operand(n), in[n]);
+        if (is_loaded(n) && !is_data_input(n)) tiles[n].decode(operand(n), in[n]);
       }
       S out[kOutputs][kShare];
       FUSEWISE_UNROLL(i, kShare) {

@@ -1,7 +1,7 @@
 // Picks a kernel and a grid for one formula.
 #pragma once
 
-#include "cuda/rowwise/row_kernel.cuh"
+#include "cuda/rowwise/dense_backward.cuh"
 
 #include "cuda/common/operand_binder.h"
 #include "math/rowwise/row_table.h"
@@ -39,7 +39,11 @@ const void* row_kernel_of(int variant) {
 template <class F>
 const void* row_kernel_for(const RowArguments<F>& args, int variant) {
   const int64_t width = args.walk.width;
-  if (length_of(width) == Length::Long) return row_kernel_of<F, Length::Long>(variant);
+  if (length_of(width) == Length::Long) {
+    if constexpr (math::RowTraits<F>::kDrawnInputs == 0)
+      return row_kernel_of<F, Length::Long>(variant);
+    throw std::length_error("fusewise: the rows are too long for a dropout inside a norm");
+  }
   if constexpr (kIsRotary<F>) {
     if (args.pairs.interleaved)
       return row_kernel_of<F, Length::Held, Partners::Neighbours>(variant);
@@ -103,10 +107,16 @@ void launch_row_formula(const RowPlan& plan, const Plan& subplan, Stream stream)
 
   const int64_t all_blocks = ceil_div(args.group_rows, args.config.rows);
   const int64_t blocks = plan.sum_slots != 0 ? plan.slices : all_blocks;
-  const Grid grid{blocks, ceil_div(width, args.segment), args.config.threads * args.config.rows, 0,
-                  groups};
+  Grid grid{blocks, ceil_div(width, args.segment), args.config.threads * args.config.rows, 0,
+            groups};
   // Blocks that take many rows in turn run too long to share their SMs with the next kernel.
   args.walk.map.launch_dependents = grid.launches_dependents() && blocks == all_blocks;
+  if constexpr (kHasDenseBackward<F>) {
+    if (const void* dense = dense_backward_kernel_for(args, kVariants[binder.variant()])) {
+      grid.shared_bytes = piped_bytes<F>(grid.threads);
+      return launch(dense, grid, &args, stream);
+    }
+  }
   const void* const kernel = row_kernel_for(args, binder.variant());
   if (grid.blocks_y > 1 && F::kSums > 0) {
     args.phase = Phase::SegmentSums;

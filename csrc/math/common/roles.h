@@ -27,6 +27,7 @@ enum class Kind : uint8_t {
   Tensor,
   Optional,  // A tensor, or None.
   Number,
+  Integer,   // An option that comes before some tensors.
   Gradient,  // An incoming gradient of a backward op: a tensor, or None for zeros.
 };
 
@@ -37,6 +38,7 @@ enum class Reads : uint8_t {
   Own,
   Partner,   // Its element in the column that rotary embedding pairs with this one.
   PairSign,  // No input: which of its pair this column is (math/rowwise/rotary.h).
+  Drawn,     // A dropout's factor (tensor/keep.h).
   Nothing,   // Only its shape and dtype count, which its gradient needs.
 };
 

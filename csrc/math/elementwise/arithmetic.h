@@ -19,6 +19,19 @@ struct Add {
   }
 };
 
+struct Add3 {
+  static constexpr unsigned kReads[] = {0, 0, 0};
+  static constexpr unsigned kPasses = 0b111;
+  template <class V>
+  static FUSEWISE_INLINE V value(const V* x, V) {
+    return x[0] + (x[1] + x[2]);
+  }
+  template <class V>
+  static FUSEWISE_INLINE void gradients(const V*, V, V g, V* dx) {
+    dx[0] = dx[1] = dx[2] = g;
+  }
+};
+
 struct Sub {
   static constexpr unsigned kReads[] = {0, 0};
   static constexpr unsigned kPasses = 0b01;

@@ -45,6 +45,7 @@
 // The formulas whose inputs broadcast against each other.
 #define FUSEWISE_ARITHMETIC(ROW)                           \
   ROW(add,            Arithmetic<math::Add>)               \
+  ROW(add3,           Arithmetic<math::Add3>)              \
   ROW(sub,            Arithmetic<math::Sub>)               \
   ROW(mul,            Arithmetic<math::Mul>)               \
   ROW(div,            Arithmetic<math::Div>)               \

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "math/moe/routing.h"
+#include "math/rowwise/dropout_norm.h"
 #include "math/rowwise/gated_norm.h"
 #include "math/rowwise/layer_norm.h"
 #include "math/rowwise/norms.h"
@@ -27,6 +28,12 @@
   ROW(LayerNormBackward,          LayerNormBackward<false>)   \
   ROW(ModulatedLayerNormBackward, LayerNormBackward<true>)
 
+#define FUSEWISE_DROPOUT_NORM_FORMULAS(ROW)                   \
+  ROW(DropoutAddRmsNorm,          DropoutAddRmsNorm)          \
+  ROW(DropoutAddLayerNorm,        DropoutAddLayerNorm)        \
+  ROW(DropoutRmsNormBackward,     DropoutRmsNormBackward)     \
+  ROW(DropoutLayerNormBackward,   DropoutLayerNormBackward)
+
 #define FUSEWISE_GATED_NORM_FORMULAS(ROW)                     \
   ROW(NormThenGate,               GatedRmsNorm<false>)        \
   ROW(GateThenNorm,               GatedRmsNorm<true>)         \
@@ -42,6 +49,7 @@
 #define FUSEWISE_CUDA_ROW_FORMULAS(ROW)                       \
   FUSEWISE_NORM_FORMULAS(ROW)                                 \
   FUSEWISE_LAYER_NORM_FORMULAS(ROW)                           \
+  FUSEWISE_DROPOUT_NORM_FORMULAS(ROW)                         \
   FUSEWISE_GATED_NORM_FORMULAS(ROW)                           \
   FUSEWISE_ROTARY_FORMULAS(ROW)
 

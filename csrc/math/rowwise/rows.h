@@ -116,6 +116,10 @@ struct RowTraits {
   static constexpr unsigned kOwnData = kDataInputs & operands_reading(F::kInputs, Reads::Own);
   static constexpr unsigned kPartnerInputs = operands_reading(F::kInputs, Reads::Partner);
   static constexpr unsigned kSignInputs = operands_reading(F::kInputs, Reads::PairSign);
+  static constexpr unsigned kDrawnInputs = operands_reading(F::kInputs, Reads::Drawn);
+  static constexpr int kDrawnInput = std::countr_zero(kDrawnInputs);
+  static constexpr unsigned kUnloadedInputs =
+      kDrawnInputs | operands_reading(F::kInputs, Reads::Nothing);
   static constexpr unsigned kRotaryInputs =
       operands_where(F::kInputs, [](OperandInfo input) { return input.rotary; });
   static constexpr uint64_t kFirstNamesakes = first_namesakes(F::kInputs);

@@ -98,6 +98,7 @@ void add_arithmetic(Ops& ops) {
   add_binary("div", ArithmeticRow::div, true);
   add_binary("maximum", ArithmeticRow::maximum, false);
   add_binary("minimum", ArithmeticRow::minimum, false);
+  add({"add3", {tensor("a"), tensor("b"), tensor("c")}, "*", preset(ArithmeticRow::add3)});
   const Inputs three{tensor("input"), tensor("tensor1"), tensor("tensor2")};
   add({"addcmul", three, "*, float value=1.0", preset(ArithmeticRow::addcmul), "value"});
 }

@@ -13,8 +13,8 @@ class RowBackward final : public Op {
                                 entry.options, {formula.outputs.begin(), formula.outputs.end()})),
         parser_(*this, entry, &RowFormulas::backward) {
     for (const OperandInfo& output : formula.outputs) {
-      owners_.push_back(position_of(output.name));
-      TORCH_CHECK(owners_.back() >= 0, name(), " must read ", output.name, " to give its gradient");
+      TORCH_CHECK(position_of(output.name) >= 0, name(), " must read ", output.name,
+                  " to give its gradient");
     }
   }
 
@@ -50,13 +50,7 @@ class RowBackward final : public Op {
     return parser_.parse(call);
   }
 
-  // The input whose gradient result r is, if it is given and that gradient is wanted.
-  [[nodiscard]] const Tensor* wanted_input(const Call& call, int r) const {
-    return has_bit(output_mask_of(call), r) ? call.tensor(owners_[r]) : nullptr;
-  }
-
   RowParser parser_;
-  std::vector<int> owners_;  // For each result, the input whose gradient it is.
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "call/checks.h"
 #include "ops/rowwise/column_sums.h"
+#include "tensor/keep.h"
 #include "tensor/partial_sums.h"
 #include "tensor/staged_outputs.h"
 
@@ -15,8 +16,12 @@ Tensors place_inputs(const RowCall& call, const DeviceContext& context, PlanBuil
   Tensors readable;
   for (int n = 0; n < int(call.inputs.size()); ++n) {
     const Tensor& input = call.inputs[n];
-    if (input.defined() && input.numel() > 0 && formula.inputs[n].reads != Reads::Nothing) {
-      builder.place(n, View::of(readable.emplace_back(context.on_device(input)), rank));
+    const Reads reads = formula.inputs[n].reads;
+    if (reads == Reads::Drawn && holds_draw(input)) {
+      builder.place(n, {View::of(input, 1).operand, c10::DimVector(rank, 0)});
+    } else if (input.defined() && input.numel() > 0 && reads != Reads::Nothing) {
+      readable.push_back(with_dense_rows(context, context.on_device(input)));
+      builder.place(n, View::of(readable.back(), rank));
     } else {
       // Only -0 changes no sum, not even the sign of a zero.
       const double absent = formula.inputs[n].absent;

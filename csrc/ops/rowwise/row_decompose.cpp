@@ -3,6 +3,7 @@
 
 #include "ops/rowwise/row_call.h"
 #include "ops/rowwise/tensor_pairs.h"
+#include "tensor/keep.h"
 
 namespace fusewise::ops {
 namespace {
@@ -21,6 +22,8 @@ std::vector<TensorValue> read_inputs(const RowCall& call) {
     const bool needs_pairs = info.rotary || info.reads == Reads::Partner;
     if (info.reads == Reads::PairSign && pairs) {
       values.emplace_back(pairs->sign(dtype));
+    } else if (info.reads == Reads::Drawn) {
+      values.emplace_back(keep_factors(call.inputs[n], call.inputs[0].sym_sizes(), dtype));
     } else if (!call.inputs[n].defined() || info.reads == Reads::Nothing ||
                (needs_pairs && !pairs)) {
       values.emplace_back(info.absent);

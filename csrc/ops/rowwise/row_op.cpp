@@ -2,6 +2,7 @@
 
 #include "call/checks.h"
 #include "dispatch/backward_op.h"
+#include "tensor/keep.h"
 #include "tensor/plan_builder.h"
 
 namespace fusewise::ops {
@@ -38,6 +39,7 @@ RowParser::RowParser(const Op& op, const RowOpEntry& entry, RowFormula RowFormul
       with_flag_(entry.with_flag.*direction),
       flag_(op.position_of(entry.flag)),
       interleaved_(op.position_of("interleaved")),
+      keep_(op.position_of("keep")),
       simplify_(entry.simplify),
       keywords_(op) {
   for (const OperandInfo& input : RowFormulaInfo::of(formula_).inputs) {
@@ -49,7 +51,8 @@ RowParser::Parsed RowParser::parse(const Call& call) const {
   check_dtypes(call);
   check_rank(call, positions_[0], 1);
   Shape shape = broadcast_shape(call);
-  check_roles(call, shape);
+  check_roles(call, shape, keep_ < 0 ? ~0U : ~(1U << keep_));
+  if (keep_ >= 0) check_keep(call, shape);
   const ScalarType dtype = promoted_dtype(call);
   RowCall row{call.option(flag_, false) ? with_flag_ : formula_,
               keywords_.read(call, {.dtype = engine_dtype(dtype)}),

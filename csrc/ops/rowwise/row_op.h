@@ -63,6 +63,7 @@ class RowParser {
   RowFormula with_flag_;
   int flag_;
   int interleaved_;
+  int keep_;
   decltype(RowOpEntry::simplify) simplify_;
   RowKeywords keywords_;
   std::vector<int> positions_;  // Of the argument that feeds each of the formula's inputs.

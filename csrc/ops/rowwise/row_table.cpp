@@ -59,6 +59,12 @@ void add_row_ops(Ops& ops) {
        .simplify = with_one_affine_pair,
        .after_adding = "layer_norm",
        .make = make_gated_add_op},
+      {.name = "_dropout_add_rms_norm",
+       .options = rms_options,
+       .formulas = {RowFormula::DropoutAddRmsNorm, RowFormula::DropoutRmsNormBackward}},
+      {.name = "_dropout_add_layer_norm",
+       .options = "float eps=1e-05",
+       .formulas = {RowFormula::DropoutAddLayerNorm, RowFormula::DropoutLayerNormBackward}},
       {.name = "gated_rms_norm",
        .options = "str act=\"silu\", bool gate_first=False, float eps=1e-06, "
                   "bool round_before_weight=False",
