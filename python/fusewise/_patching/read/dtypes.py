@@ -13,9 +13,18 @@ from .terms import ARITHMETIC, Term, attribute, has_op, may_be_tensor, substitut
 
 # CUDA's autocast runs these in float32.
 _WIDENED = {"pow", "square", "rsqrt", "exp", "sum", "softmax", "layer_norm"}
-if has_cuda_autocast_rule("rms_norm"):
-    _WIDENED.add("rms_norm")
-_OF_OTHER_KINDS = ("bool", "move", "kernel", "view_as_complex", "view_as_real")
+_WIDENED |= {"group_norm", "normalize"}
+_WIDENED |= {
+    op
+    for op, kernel in (("rms_norm", "rms_norm"), ("interpolate", "upsample_nearest2d"))
+    if has_cuda_autocast_rule(kernel)
+}
+_NARROWED = ("linear", "matmul", "addmm", "conv", "conv_transpose")
+_OF_OTHER_KINDS = (
+    *("bool", "move", "attention", "attention_interface", "view_as_complex", "view_as_real"),
+)
+# The place of an op's mode, and those modes for which autocast's rule is the one here.
+_MODES = {"pad": (2, ("constant",)), "interpolate": (3, ("nearest", "nearest-exact", "bilinear"))}
 
 Absent = Callable[[Term], bool]
 
@@ -82,7 +91,9 @@ class _Sources:
         if value.fusion and value.fusion.dtype is not None:
             return self.of(value.fusion.dtype)
         is_index = value.op == "getitem" and has_op(value.args[0], "topk") and value.args[1] != 0
-        if is_index or value.op in _OF_OTHER_KINDS or callable(value.op):
+        place, modes = _MODES.get(value.op, (0, ()))
+        is_unusual = modes and value.args[place] not in modes
+        if is_index or is_unusual or value.op in _OF_OTHER_KINDS or callable(value.op):
             raise Unsupported("it looks at a dtype that cannot be foreseen")
         if value.op == "to":
             return self.of(value.args[1])
@@ -90,7 +101,7 @@ class _Sources:
         sources = self.of(*filter(may_be_tensor, operands))
         if value.op in _WIDENED and sources != [torch.float32]:
             return self._under_autocast(_widened, value, sources)
-        is_product = value.op in ("linear", "matmul", "addmm")
+        is_product = value.op in _NARROWED
         return self._under_autocast(_narrowed, value, sources) if is_product else sources
 
     def _under_autocast(self, rule: Any, data: Term, sources: list[Any]) -> list[Term]:

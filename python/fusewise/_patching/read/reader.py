@@ -21,7 +21,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._compat.tracing import is_exporting
+from ..._products.checks import FLOAT_DTYPES
 from . import vocabulary
+from .dtypes import is_dtype_of_tensor
 from .facts import Facts, holds_state, path_of
 from .source import Unsupported, definition_of, enclosed
 from .steps import Steps, may_index_tuple
@@ -39,7 +41,7 @@ from .terms import (
     term,
 )
 
-_PURE_FUNCTIONS = (float, int, len, isinstance, min, max, math.sqrt)
+_PURE_FUNCTIONS = (float, int, len, isinstance, min, max, pow, math.sqrt)
 _MOST_NESTED_CALLS = 12
 # In steps. The blocks of a longer loop share one plan, which is sooner made and stays in the cache.
 _LONGEST_UNROLLED = 64
@@ -209,11 +211,16 @@ class Reader:
                         return value
                 return self.evaluate(last)
             case ast.Compare(left, [ast.In() | ast.NotIn() as op], [right]):
+                # A list would be a step, which options could not decide.
+                right = ast.Tuple(right.elts) if isinstance(right, ast.List) else right
                 return self.contains(*each(left, right)) == isinstance(op, ast.In)
             case ast.UnaryOp(op, operand):
                 return self._operation(op, *each(operand))
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
                 return self._operation(op, *each(left, right))
+            case ast.Call(ast.Name("any" | "all" as name), [ast.GeneratorExp() as tests], []):
+                if (function := self._variable(name)) in (any, all):
+                    return function(self._truths(tests))
             case ast.Call(ast.Attribute(ast.Call(ast.Name("super"), []), name), args, keywords):
                 method, own = self._inherited(name)
                 return self.call(method, [own, *self._arguments(args)], self._keywords(keywords))
@@ -227,6 +234,19 @@ class Reader:
                     self.evaluate(callee), self._arguments(args), self._keywords(keywords)
                 )
         raise Unsupported(f"it has an expression of type {type(node).__name__}")
+
+    def _truths(self, node: ast.GeneratorExp) -> Iterator[bool]:
+        """Those of `(test for name in items)`."""
+        match node.generators:
+            case [ast.comprehension(ast.Name(name), container, [])]:
+                function, variables = frame = self._frames[-1]
+                for item in self._items(self.evaluate(container)):
+                    self._frames[-1] = Frame(function, variables | {name: item})
+                    truth = self.decide(node.elt)
+                    self._frames[-1] = frame
+                    yield truth
+            case _:
+                raise Unsupported("it has a generator with a filter or several loops")
 
     def _variable(self, name: str) -> Any:
         function, variables = self._frames[-1]
@@ -294,8 +314,15 @@ class Reader:
             return self.facts.constant(item) in container
         if isinstance(holder, nn.ModuleDict):
             return self.facts.constant(item) in self.facts.names_in(container)
+        is_of_name = has_op(container, str) and type(item) is str
+        if is_of_name and not any(item in str(dtype) for dtype in FLOAT_DTYPES):
+            # A test for rare dtypes, such as `"float8" in str(x.dtype)`, is worth no branch.
+            self.steps.require_float(container.args[0])
+            return False
         found = term("in", item, container)
-        if is_plain(present(item)) and type(holder) in (tuple, list, dict, set, str):
+        # A weight's dtype is asked in each call, so that one plan serves before and after a cast.
+        is_option = is_plain(present(item)) and not is_dtype_of_tensor(item)
+        if is_option and type(holder) in (tuple, list, dict, set, str):
             found.now(present(item) in holder)
         return self.is_true(found)
 
@@ -442,7 +469,10 @@ class Reader:
             return self.attribute(owner, name, *default)
         if function is slice and not keywords:
             return term(slice, *args)
-        if function in _PURE_FUNCTIONS and not keywords:
+        if function is list and len(args) == 1:
+            return self.steps.add(term("list", *self._items(args[0])))
+        is_name = function is str and len(args) == 1 and is_dtype_of_tensor(args[0])
+        if (is_name or function in _PURE_FUNCTIONS) and not keywords:
             return self._call_pure(function, args)
         name = f"{getattr(function, '__module__', '')}:{getattr(function, '__name__', '')}"
         if re.fullmatch(r"(transformers|diffusers)\..*:is_\w+_available", name) and not args:
@@ -483,7 +513,7 @@ class Reader:
             if self.is_true(in_place):
                 raise Unsupported("it works in place")
             return self.steps.add_effect(step)
-        if step.op == "kernel":  # Attention may draw random numbers.
+        if step.op == "attention":  # It may draw random numbers.
             return self.steps.add_effect(step)
         if name in ("relu", "silu"):
             pure = term(name, x, False, is_data=True).spelt("{0}({1})", function, x)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..._products.checks import FLOAT_DTYPES
-from .dtypes import dtype_of, is_dtype_of_tensor, without
+from .dtypes import is_dtype_of_tensor, without
+from .shapes import with_sizes_foreseen
 from .source import Unsupported
 from .terms import Term, attribute, has_op, is_step, may_be_tensor, present, subterms, term
 from .vocabulary import ALIASES, VIEWS
@@ -102,6 +103,9 @@ class Steps:
         if _is_given(value):
             self.conditions.append(term(isinstance, value, kinds))
 
+    def require_float(self, dtype: Term) -> None:
+        self.conditions.append(term("in", without(dtype, self.is_tensor), FLOAT_DTYPES))
+
     def unpack(self, value: Term, count: int) -> list[Term]:
         items = [term("getitem", value, index) for index in range(count)]
         if _is_given(value):
@@ -114,15 +118,14 @@ class Steps:
         return list(map(self.add, items))
 
     def branch(self, condition: Term) -> bool:
-        foreseen = without(condition, self.is_tensor)
+        foreseen = without(with_sizes_foreseen(condition, self), self.is_tensor)
         if not isinstance(foreseen, Term):
             return bool(foreseen)
         if foreseen.key not in self.branches:
             for part in subterms([condition], lambda part: not part.is_data):
                 if is_dtype_of_tensor(part) and self.is_tensor(part.args[0]):
                     # Only among floats is promotion as simple as `dtype_of` has it.
-                    dtype = dtype_of(part.args[0], self.is_tensor)
-                    self.conditions.append(term("in", dtype, FLOAT_DTYPES))
+                    self.require_float(part)
             if (taken := len(self.branches)) == _MOST_BRANCHES:
                 raise Unsupported("it has too many branches")
             choice = self._choices[taken] if taken < len(self._choices) else True

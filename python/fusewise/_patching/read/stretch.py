@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -80,6 +81,16 @@ def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stret
         if way.error is Obstacle:
             stretch.obstacles.append((way.reader.steps.module, way.message))
     return stretch
+
+
+def has_known_end(new_reader: NewReader, statements: Sequence[ast.stmt]) -> bool:
+    """Whether they have unknown code on every way, but begin or end with steps."""
+    ways = _explore(new_reader, statements)
+    if not all(way.error not in (None, Raises) for way in ways):
+        return False
+    # The last statement may only clear a temporary.
+    ends = (way for count in (1, 2) for way in _explore(new_reader, statements[-count:]))
+    return any(way.useful for way in itertools.chain(ways, ends))
 
 
 def _explore(new_reader: NewReader, statements: Sequence[ast.stmt]) -> list[Way]:

@@ -15,6 +15,7 @@ from .source import Unsupported
 from .terms import Term, attribute, call, has_op, present, term
 
 NEEDED = inspect.Parameter.empty
+_CONVOLUTION = {"weight": NEEDED, "bias": None, "stride": 1, "padding": 0}
 
 # The parameters after the first, with their defaults.
 PARAMETERS: dict[str, dict[str, Any]] = {
@@ -50,21 +51,37 @@ PARAMETERS: dict[str, dict[str, Any]] = {
     "dropout": {"p": 0.5, "training": True, "inplace": False},
     "rms_norm": {"normalized_shape": NEEDED, "weight": None, "eps": None},
     "layer_norm": {"normalized_shape": NEEDED, "weight": None, "bias": None, "eps": 1e-5},
+    "group_norm": {"num_groups": NEEDED, "weight": None, "bias": None, "eps": 1e-5},
+    "normalize": {"p": 2.0, "dim": 1, "eps": 1e-12},
+    "conv": _CONVOLUTION | {"dilation": 1, "groups": 1},
+    "conv_transpose": _CONVOLUTION | {"output_padding": 0, "groups": 1, "dilation": 1},
+    "pad": {"pad": NEEDED, "mode": "constant", "value": None},
+    "interpolate": {
+        "size": None,
+        "scale_factor": None,
+        "mode": "nearest",
+        "align_corners": None,
+        "recompute_scale_factor": None,
+        "antialias": False,
+    },
+    "movedim": {"source": NEEDED, "destination": NEEDED},
 }
-# No pattern looks inside these, so their arguments may be any.
-KERNELS = ("conv1d", "conv2d", "conv3d", "group_norm", "scaled_dot_product_attention")
+ATTENTION = "scaled_dot_product_attention"
 _SYNONYMS = {"clip": "clamp", "concat": "cat", "view": "reshape", "type": "to"}
+_SYNONYMS |= {"moveaxis": "movedim"}
+# The weight tells how many dimensions a convolution has.
+_SYNONYMS |= {f"{name}{n}d": name for name in ("conv", "conv_transpose") for n in (1, 2, 3)}
 _CASTS = {name: getattr(torch, name) for name in ("float", "half", "bfloat16", "double", "long")}
 _OF_SIZES = ("reshape", "expand", "permute")
 VIEWS = frozenset(
     (
-        *(*_OF_SIZES, "getitem", "chunk", "split", "unbind", "flatten", "unflatten"),
+        *(*_OF_SIZES, "getitem", "chunk", "split", "unbind", "flatten", "unflatten", "movedim"),
         *("squeeze", "unsqueeze", "transpose", "t", "detach", "view_as_complex", "view_as_real"),
     )
 )
 # These give their first argument, or a view of it, at least sometimes.
 ALIASES = VIEWS | {"to", "move", "contiguous", "dropout"}
-METHODS = {*PARAMETERS, *_SYNONYMS, *_OF_SIZES, *_CASTS, "type_as", "to", "size", "dim"}
+METHODS = {*PARAMETERS, *_SYNONYMS, *_OF_SIZES, *_CASTS, "type_as", "to", "size", "dim", "numel"}
 
 
 def is_torchs_own(function: Any) -> bool:
@@ -82,9 +99,8 @@ def name_of(function: Any) -> str | None:
     else:
         return None
     is_torchs = home in ("torch", "torch._C._nn", "torch.functional", "torch.nn.functional")
-    return (
-        name if is_torchs and name in (*METHODS, *KERNELS, "promote_types", "result_type") else None
-    )
+    is_known = name in (*METHODS, ATTENTION, "promote_types", "result_type")
+    return name if is_torchs and is_known else None
 
 
 def torch_call(name: str, args: list[Any], keywords: dict[str, Any]) -> Term:
@@ -101,12 +117,17 @@ def torch_call(name: str, args: list[Any], keywords: dict[str, Any]) -> Term:
             return term("move", x, *where)
         case "promote_types" | "result_type", [a, b], []:
             return term(getattr(torch, name), a, b)
-        case _, operands, _ if name in KERNELS and args:
-            return term("kernel", *operands, name, *keywords, is_data=True)
+        case _, operands, names if name == ATTENTION:
+            # No pattern looks past Q, K and V, so the other arguments may be any.
+            named = ["query", "key", "value"][len(args) :]
+            if names[: len(named)] == named and not any(has_op(x, "star") for x in args[:3]):
+                return term("attention", *operands, *names, is_data=True)
         case "size", [x], []:
             return attribute(x, "shape")
         case "size", [x, dim], _:
             return term("getitem", attribute(x, "shape"), dim)
+        case "numel", [x], []:
+            return term("numel", attribute(x, "shape"))
         case "dim", [x], []:
             return attribute(x, "ndim")
         case _, [x, *sizes], [] if name in _OF_SIZES:
