@@ -7,6 +7,7 @@ from . import (
     activations,
     add_norm,
     addcmul,
+    attention_copies,
     division_by_one,
     gated_norms,
     gates,
@@ -43,6 +44,7 @@ COMBINATIONS = (
     add_norm.FUSIONS,
     unbind_backward.FUSIONS,
     division_by_one.FUSIONS,
+    attention_copies.FUSIONS,
 )
 
 
