@@ -7,13 +7,23 @@ import functools
 from types import FunctionType
 from typing import Any
 
-from . import peft_lora, projections, transformers_experts, transformers_layers, transformers_loss
+from . import (
+    peft_lora,
+    projections,
+    torchvision_layers,
+    transformers_attention,
+    transformers_experts,
+    transformers_layers,
+    transformers_loss,
+)
 from .signatures import signature as signature
 from .transformers_layers import see_through_call as see_through_call
 
 READERS = (
     peft_lora.read,
     projections.read,
+    torchvision_layers.read,
+    transformers_attention.read,
     transformers_experts.read,
     transformers_layers.read_chunking,
     transformers_layers.read_hub_function,
