@@ -285,8 +285,11 @@ def check(case, checkpointed=False):
             reached.add("checkpointed gradients" if checkpointed else "gradients")
         else:
             # A fused op saves its inputs, and `patch` cannot see what a hook or a helper writes.
-            assert case.helpers_edit, "Only the patched module finds a saved tensor changed"
-            check(case.but(hooks_edit=False, helpers_edit=False))
+            # Nor does a hooked submodule's own plan know of writes outside its parent's forward.
+            is_unseen = case.design.delegates and "self.watch" in case.design.body
+            assert case.helpers_edit or is_unseen, "Only the patched module finds a tensor changed"
+            if case.helpers_edit:
+                check(case.but(hooks_edit=False, helpers_edit=False))
     errors = f"original, error: {expected.error!r}", f"patched, error: {found.error!r}"
     assert found.events == expected.events, "\n".join(
         difflib.unified_diff(expected.events, found.events, *errors, lineterm="")

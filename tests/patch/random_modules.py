@@ -25,6 +25,10 @@ def uneven_turn(x, cos, sin):
 def rotate_halves(x, cos, sin):
     a, b = x.chunk(2, -1)
     return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1)
+def heads(x):
+    return x.unflatten(-1, (2, -1)).transpose(1, 2).contiguous()
+def attend(q, k, v):
+    return F.scaled_dot_product_attention(heads(q), heads(k), heads(v))
 def halve(*tensors):
     return [x.mul_(0.5) for x in tensors][0]
 def negate_gradient(x):
@@ -63,6 +67,13 @@ PATTERNS = [
     "$NORM({$V + {$ROW * $BRANCH}})",
     "{$NORM($TENSOR)} * (1 + $OPERAND) + $OPERAND",
     "{self.layer_norm($X)} * ($ROW + 1) + $ROW",
+    "w = {{$ROW * $BRANCH}.transpose(0, 1)} + $TENSOR.transpose(0, 1); w.transpose(0, 1)",
+    "w = $V.permute(2, 0, 1) + {{$BRANCH * $ROW}.permute(2, 0, 1)}; w.permute(1, 2, 0)",
+    # Branches on sizes.
+    "p = $X + $BRANCH; $NORM(p if p.ndim == 3 else -p)",
+    "p = F.pad($ACT($X), (0, 2)); p[..., 2:] if p.shape[-1] > 16 else $V",
+    # Attention.
+    "w = attend($BRANCH, $TENSOR, $BRANCH); $LINEAR({w.transpose(1, 2).flatten(2)})",
     # Casts.
     "(self.bare_norm($X.float()) * (1 + $ROW) + $OPERAND)$BACK",
     "($X.float() + {$BRANCH$WIDEN * $OPERAND})$BACK",

@@ -33,8 +33,8 @@ from .read.flow import Later, Overwrites, is_quiet, names_read, names_set, root_
 from .read.reader import Frame, Reader, Variables
 from .read.source import Unsupported, definition_of, rebuilt, statements_at, with_body
 from .read.steps import memory_of
-from .read.stretch import Stretch, Way, evaluated, find_stretch
-from .read.terms import UNKNOWN, Term, has_op, may_be_tensor, present, term
+from .read.stretch import Stretch, Way, evaluated, find_stretch, has_known_end
+from .read.terms import UNKNOWN, Term, has_op, may_be_tensor, present, subterms, term
 
 Path = tuple[str, ...]
 
@@ -160,7 +160,7 @@ class Rewrite:
             getattr(original.args.kwarg, "arg", None),
             names.fresh("_sure"),
         )
-        body = self._block(definition.body, later, is_start=True)
+        body = self._block(self._straightened(definition.body), later, is_start=True)
         # A variable that is read but no longer set must not become a global one.
         unset = sorted(names_set(original).difference(*map(names_set, body)))
         start = [f"{name}: object" for name in unset if any(name in names_read(s) for s in body)]
@@ -192,6 +192,34 @@ class Rewrite:
         return value
 
     # Statements.
+
+    def _straightened(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        """Takes the way that the options choose out of its `if`, so that stretches can cross over.
+
+        if self.cross:              if self.cross: pass
+            <cross>           →     else: <rest>
+        <rest>                      <cross>; <rest>
+
+        The test stays, since unknown code may have changed the options.
+        """
+        if not (body and isinstance(body[-1], ast.Return)):
+            return body
+        done, pending = list[ast.stmt](), list(body)
+        while pending:
+            done.append(statement := pending.pop(0))
+            if not isinstance(statement, ast.If):
+                continue
+            taken = self._look_up(functools.partial(Reader.decide, test=statement.test))
+            chosen = statement.body if taken else statement.orelse
+            if taken is None or not chosen or isinstance(chosen[-1], ast.Return):
+                continue
+            if has_known_end(self._new_reader, chosen):
+                stay = statements_at(statement.lineno, "pass")
+                leave = [*(statement.orelse if taken else statement.body), *pending]
+                ways = (stay, leave) if taken else (leave, stay)
+                done[-1] = ast.copy_location(ast.If(statement.test, *ways), statement)
+                pending[:0] = chosen
+        return done
 
     def _block(
         self, statements: list[ast.stmt], later: Later, is_start: bool = False
@@ -323,6 +351,9 @@ class Rewrite:
                 if has_op(base := memory_of(v, views=True), "input")
             }
             outputs = seen | {name: value for name, value in values.items() if name in later.live}
+        # A variable that is read to no purpose must still raise if it is not set.
+        used = set(subterms([*outputs.values(), *steps.all, *steps.conditions]))
+        steps.conditions += [term("tuple", x) for x in steps.inputs.values() if x not in used]
         parameters = self._function.__code__.co_varnames[: self._function.__code__.co_argcount]
         changing = self._overwrites.after(
             line, parameters if self._settings.inputs_may_change else ()

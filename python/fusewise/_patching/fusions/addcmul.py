@@ -9,7 +9,8 @@ from ..match import Found, fusion
 from ..operands import are_floats, converts, is_broadcast_operand, is_row_major
 from ..read.dtypes import dtype_of
 from ..read.steps import memory_of
-from ..read.terms import Term, has_op, may_be_tensor, subterms
+from ..read.terms import Term, call, has_op, is_step, may_be_tensor, subterms
+from ..read.vocabulary import VIEWS
 from ..sites import later
 
 
@@ -17,7 +18,10 @@ def addcmul(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Tensor |
     """`is_first` is whether the addend is on the left, and so decides the result's layout."""
     if (factors := factors_of(addend, a, b, dtype)) is None:
         return None
-    leads = is_first and addend.shape == factors[0].shape and 0 not in addend.stride()
+    x, gate = factors
+    # A vector has no say in the layout, so the product's is the branch's, as in channels last.
+    is_alike = addend.stride() == x.stride() and gate.numel() in gate.shape
+    leads = (is_first or is_alike) and addend.shape == x.shape and 0 not in addend.stride()
     if not (leads or (is_row_major(addend) and is_row_major(a) and is_row_major(b))):
         return None
     return later(ops.addcmul, addend, *factors, out_dtype=dtype)
@@ -41,10 +45,29 @@ def _is_branch(found: Found, factor: Term) -> bool:
     return is_modulation or memory.op == "linear" or len(memory.module) > len(found.root.module)
 
 
-@fusion("(PRODUCT := X * GATE) + ADDEND")
+def _moved(factor: Any, other: Any, view: str, *dims: Any) -> Any:
+    """The factor with its dimensions where that view of the product has them."""
+    if other is None or not are_floats(factor, other):
+        return None
+    if factor.ndim >= other.ndim:
+        return getattr(factor, view)(*dims)
+    moved = getattr(factor[(None,) * (other.ndim - factor.ndim)], view)(*dims)
+    # With the strides that it has now, a vector would pass for an image in channels last.
+    return moved.flatten().view(moved.shape)
+
+
+_PRODUCT = "(PRODUCT := X * GATE)"
+# ConvNeXt scales while its channels are last.
+_MOVES = ["transpose(A, B)", "movedim(A, B)"]
+_MOVES += [f"permute({', '.join('ABCDE'[:count])})" for count in (1, 3, 4, 5)]
+_MOVED = " | ".join(f"{_PRODUCT}.{view}" for view in _MOVES)
+
+
+@fusion(f"({_PRODUCT} | {_MOVED}) + ADDEND")
 def _replace(found: Found) -> Term:
     factors = found["X"], found["GATE"]
     found.require(all(map(may_be_tensor, (*factors, found["ADDEND"]))))
+    found.require(not any(is_step(found[name]) for name in "ABCDE"))
     is_layer_scale = memory_of(found["PRODUCT"]).module != found.root.module
     found.require(is_layer_scale or any(_is_branch(found, factor) for factor in factors))
     total = memory_of(found.root)
@@ -52,8 +75,10 @@ def _replace(found: Found) -> Term:
         total.args[:1], found.inner.__contains__
     )
     dtype = dtype_of(found.root, found.inner.__contains__)
-    operands = found["ADDEND"], found.saved("X"), found.saved("GATE")
-    return found.call("addcmul", addcmul, *operands, is_first, dtype)
+    a, b = found.saved("X"), found.saved("GATE")
+    for view in (step for step in found.inner if step.op in VIEWS):
+        a, b = (call(_moved, *pair, view.op, *view.args[1:]) for pair in ((a, b), (b, a)))
+    return found.call("addcmul", addcmul, found["ADDEND"], a, b, is_first, dtype)
 
 
 FUSIONS = [_replace]

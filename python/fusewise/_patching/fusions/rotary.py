@@ -88,7 +88,8 @@ def _turned(x: str, interleaved: bool) -> str:
     """Each pair (a, b) as (-b, a)."""
     if interleaved:
         pair = f"(-{x}[..., 1::2], {x}[..., ::2] | {x}[..., 0::2])"
-        return f"torch.stack({pair}, -1).flatten(-2)"
+        pairs = f"torch.stack({pair}, -1)"
+        return f"({pairs}.flatten(-2) | {pairs}.reshape({x}.shape) | {pairs}.reshape(*{x}.shape))"
     half = f"{x}.shape[-1] // 2"
     sliced = f"(-{x}[..., {half}:], {x}[..., :{half}])"
     return f"torch.cat({sliced} | (-{x}.chunk(2, -1)[1], {x}.chunk(2, -1)[0]), -1)"
