@@ -15,8 +15,10 @@ std::string parameter_of(const OperandInfo& input, bool with_default) {
 
 std::string Declaration::schema(bool with_outs) const {
   std::string parameters;
+  const bool has_defaults =
+      backward_of.empty() && (inputs.empty() || inputs.back().kind == Kind::Optional);
   for (const OperandInfo& input : inputs) {
-    parameters += (parameters.empty() ? "" : ", ") + parameter_of(input, backward_of.empty());
+    parameters += (parameters.empty() ? "" : ", ") + parameter_of(input, has_defaults);
   }
   if (!options.empty()) parameters += ", " + options;
 

@@ -65,7 +65,7 @@ void check_keep(const Call& call, c10::SymIntArrayRef shape) {
 
 Tensor kept_of(const Tensor& x, const Tensor& keep) {
   static const Op& dropout = registered_op("_dropout");
-  return dropout.dispatch({x, keep, c10::IValue(), c10::IValue(), 1.0, c10::IValue()})[0];
+  return dropout.dispatch({x, c10::IValue(), keep, c10::IValue(), 1.0, c10::IValue()})[0];
 }
 
 Tensor keep_factors(const Tensor& keep, c10::SymIntArrayRef shape, ScalarType dtype) {

@@ -15,7 +15,7 @@ void check_keep(const Call& call, c10::SymIntArrayRef shape);
 
 inline bool holds_draw(const Tensor& keep) { return keep.scalar_type() == at::kLong; }
 
-// `_dropout(x, keep)`
+// x times those factors.
 Tensor kept_of(const Tensor& x, const Tensor& keep);
 
 // The factors themselves.

@@ -24,8 +24,10 @@ def low_rank_linear(
     a: Tensor,
     b: Tensor,
     scaling: float,
+    keep: Tensor | None,
     /,
 ) -> Tensor: ...
+def narrowed(weight: Tensor, dtype: torch.dtype, /) -> Tensor: ...
 def gated_linear(
     x: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None, options: Mapping[str, Any], /
 ) -> Tensor | None: ...

@@ -39,7 +39,7 @@ fingerprint_of_arguments, fingerprint_of_module = (
 )
 linears_node, gated_linear_node, forked_norm_node = _C.linears, _C.gated_linear, _C.forked_norm
 gated_mlp_node, linear_act_node = _C.gated_mlp, _C.linear_act
-low_rank_linear_node = _C.low_rank_linear
+low_rank_linear_node, narrowed = _C.low_rank_linear, _C.narrowed
 
 if _isa := os.environ.get("FUSEWISE_CPU_ISA"):
     _C.use_cpu_isa(_isa)

@@ -1,4 +1,4 @@
-// `_dropout(x, keep, addend)`: keep act(x) + addend, where `keep` comes from `_draw_dropout`.
+// `_dropout(x, addend, keep)`: keep act(x) + addend, where `keep` comes from `_draw_dropout`.
 #include "ops/planes/plane_call.h"
 
 #include "call/checks.h"
@@ -80,7 +80,7 @@ class Dropout final : public PublicOp {
  public:
   Dropout()
       : PublicOp({.name = "_dropout",
-                  .inputs = {operands::kX, math::kKeep, {"addend", Role::Data, Kind::Optional}},
+                  .inputs = {operands::kX, {"addend", Role::Data, Kind::Optional}, math::kKeep},
                   .options = c10::str(kDropoutOptions, ", ScalarType? out_dtype=None"),
                   .results = {kOut},
                   .reduction = kAlongRows}),
@@ -111,7 +111,7 @@ class Dropout final : public PublicOp {
   [[nodiscard]] std::vector<Op*> backward_ops() override { return {&backward_}; }
 
  private:
-  enum Argument : int { kX, kKeep, kAddend, kAct, kBeta, kOutDtype };
+  enum Argument : int { kX, kAddend, kKeep, kAct, kBeta, kOutDtype };
 
   static ScalarType dtype_of(const Call& call) {
     return float_dtype(call, kOutDtype, promoted_dtype(call));

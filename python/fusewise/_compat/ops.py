@@ -47,6 +47,9 @@ addmm_tanh_gelu = functools.partial(torch._addmm_activation, use_gelu=True)
 # The one form of attention that takes the lengths of its sequences on the device.
 flash_attention = torch.ops.aten._flash_attention_forward
 
+# `(x, 1 - p, generator)`, by the kernel of `F.dropout`, which takes no generator.
+dropout_with_generator = torch._fused_dropout
+
 # False only if autocast is off for every device. Asking for one device takes several times as long.
 may_autocast = torch._C._is_any_autocast_enabled
 

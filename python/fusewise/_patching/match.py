@@ -43,7 +43,7 @@ from .read.vocabulary import VIEWS
 # What the steps' result has for data that are not row-major: their strides, none, or others.
 Layout = Literal["kept", "contiguous", "other"]
 RETURNED = "return"
-_SAVE_THEIR_OPERANDS = ("gelu", "silu", "layer_norm", "rms_norm", "mul", "div", "pow", "square")
+_SAVE_THEIR_OPERANDS = ("gelu", "silu", "layer_norm", "rms_norm", "group_norm", "mul", "div", "pow", "square")
 
 
 class Surroundings(NamedTuple):
@@ -94,7 +94,7 @@ class Graph:
         """Its dtype or shape count too, unless only the inner steps use those."""
         return (
             bool(self.names_of(step))
-            or step in self.effects
+            or (step in self.effects and not (step.op == "dropout" and step in inner))
             or any(
                 user not in inner and (user.is_data or self.is_used_outside(user, inner))
                 for user in self.users[step]
@@ -117,6 +117,20 @@ class Graph:
             if step.position > first and step not in inner
         }
         return any(memory_of(operand) in changed for operand in operands if may_be_tensor(operand))
+
+    def changes_order(self, inner: set[Term], position: int) -> bool:
+        """Whether a dropout among these steps would pass an ordered one, if it ran at `position`."""
+        places = [step.position for step in inner if step.op == "dropout"]
+        first, last = min([position, *places]), max([position, *places])
+        return any(first < step.position < last for step in self.ordered - inner)
+
+    def fuse_steps(self, label: str, new: Term, last: Term, inner: set[Term]) -> bool:
+        """For a fusion that no pattern can spell. No inner step but the last has another use."""
+        operands = subterms(new.args, lambda part: has_op(part, "tuple"))
+        if self.is_overwritten(operands, inner):
+            return False
+        self.fuse(label, new, [last], inner, dtype=_foreseen_dtype(last, inner))
+        return True
 
     def fuse(
         self,
@@ -144,6 +158,10 @@ class Graph:
             frozenset(step.module for step in steps).union(*(fused.modules for fused in earlier)),
         )
         new.line, new.position = results[0].line, first
+        if dropouts := [step for step in steps if step.op == "dropout" and step in self.ordered]:
+            drawing = results[0] if len(results) == 1 else new
+            self.effects = [*(step for step in self.effects if step not in dropouts), drawing]
+            self.ordered = self.ordered.difference(dropouts) | {drawing}
         for index, result in enumerate(results):
             result.become(new if len(results) == 1 else term("getitem", new, index))
 
@@ -277,7 +295,7 @@ def _fuse(fusion: Fusion, root: Term, graph: Graph, opaque: frozenset[Term]) -> 
         for option in match.options:
             graph.facts.constant(option)
         if callable(new.op):
-            dtype = _foreseen_dtype(found)
+            dtype = _foreseen_dtype(root, found.inner)
             graph.fuse(found.label, new, found.results, found.inner, conditions, dtype)
         else:
             root.become(new)  # Only another spelling.
@@ -286,17 +304,19 @@ def _fuse(fusion: Fusion, root: Term, graph: Graph, opaque: frozenset[Term]) -> 
 
 
 def _is_early(found: Found, new: Term) -> bool:
-    """Whether an operand cannot be had by the time that the first of the results is needed."""
+    """Whether an operand or a mask cannot be had where the first of the results is needed."""
     first = min(result.position for result in found.results)
+    if found.graph.changes_order(found.inner, first):
+        return True
     later = subterms(new.args, lambda step: step.position > first)
     return any(
         s in found.results or (s.position > first and s in found.graph.ordered) for s in later
     )
 
 
-def _foreseen_dtype(found: Found) -> Any:
+def _foreseen_dtype(result: Term, inner: set[Term]) -> Any:
     try:
-        return dtype_of(found.root, found.inner.__contains__)
+        return dtype_of(result, inner.__contains__)
     except Unsupported:
         return None
 

@@ -71,6 +71,12 @@ def is_row_major(x: Tensor) -> bool:
     return all([strides[i] >= strides[i + 1] > 0 for i in range(len(strides) - 1)])  # noqa: C419
 
 
+def is_channels_last(x: Tensor) -> bool:
+    """Of an image or a video."""
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return x.ndim in formats and x.is_contiguous(memory_format=formats[x.ndim])
+
+
 def laid_out(x: Tensor, layout: Layout) -> Tensor | None:
     """The data for which an op's result has the strides that the steps' result has, if any."""
     if x.is_contiguous() or is_row_major(x):

@@ -6,7 +6,6 @@ is run, and that has no side effect.
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from types import MethodType
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compat.modules import COMPILED_CALL, buffers_of, parameters_of, submodules_of
+from .._isolation import in_plain_eager
 from .read.facts import STATE, Obstacle
 from .read.source import Unsupported
 
@@ -39,15 +39,13 @@ class Samples:
 
 
 def isolated(function: Callable[..., None], *args: Any) -> None:
-    """Runs a probe in plain eager mode, in which any error becomes a reason to leave the module.
-
-    Modes, autocast and a checkpoint's hooks all belong to a thread, so a new thread has none.
-    """
-    with torch.random.fork_rng(devices=()), ThreadPoolExecutor(1) as thread:
-        error = thread.submit(function, *args).exception()
-    if isinstance(error, Unsupported):
-        raise error
-    if error is not None:
+    """Runs a probe, in which any error becomes a reason to leave the module."""
+    try:
+        with torch.random.fork_rng(devices=()):
+            in_plain_eager(function, *args)
+    except Unsupported:
+        raise
+    except Exception as error:
         first_line = str(error).partition("\n")[0]
         raise Obstacle(f"a trial run raised {type(error).__name__}: {first_line}") from error
 

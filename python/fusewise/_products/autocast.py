@@ -1,5 +1,6 @@
 """Autocast, as it acts on `F.linear`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .._compat.ops import may_autocast
+from .._extension import narrowed
+from .plain_autograd import runs_separately
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -38,8 +41,26 @@ def autocast(*operands: Any) -> Sequence[Any]:
         return operands
     dtype = torch.get_autocast_dtype(operands[0].device.type)
     return [
-        t.to(dtype)
+        _cast(t, dtype)
         if isinstance(t, Tensor) and t.dtype is not dtype and t.dtype in _CASTABLE
         else t
         for t in operands
     ]
+
+
+def _cast(t: Tensor, dtype: torch.dtype) -> Tensor:
+    """Our products give the gradient of a float32 weight in float32, which saves its cast."""
+    is_weight = type(t) is torch.nn.Parameter and t.ndim == 2 and t.dtype is torch.float32
+    if not (is_weight and t.is_cuda) or torch.compiler.is_compiling() or runs_separately(t):
+        return t.to(dtype)
+    return narrowed(t, dtype) if has_wide_products(dtype, t.device) else t.to(dtype)
+
+
+def has_wide_products(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether cuBLAS gives a float32 product of 16-bit factors."""
+    if dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return _capability(device) >= (8, 0)
+
+
+_capability = functools.cache(torch.cuda.get_device_capability)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ._checks import checked
 from ._common import DType, Out, evaluate
 
-__all__ = ["add", "addcmul", "div", "maximum", "minimum", "mul", "sub"]
+__all__ = ["add", "add3", "addcmul", "div", "maximum", "minimum", "mul", "sub"]
 
 
 @checked
@@ -17,6 +17,12 @@ def add(
 ) -> Tensor:
     """a + b. One of them may be a number."""
     return evaluate(operator.add, (a, b), out_dtype, out)
+
+
+@checked
+def add3(a: Tensor, b: Tensor, c: Tensor, *, out_dtype: DType = None, out: Out = None) -> Tensor:
+    """a + (b + c), such as a residual, a branch and the branch's bias."""
+    return evaluate(lambda x, y, z: x + (y + z), (a, b, c), out_dtype, out)
 
 
 @checked

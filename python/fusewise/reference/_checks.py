@@ -56,8 +56,8 @@ def checked(formula: Callable[P, R]) -> Callable[P, R]:
     def check_on_meta(*args: Any, **keywords: Any) -> None:
         # A tensor that is given for a number must keep its value.
         args = tuple(
-            on_meta(without_numpy(value)) if i < len(DECLARATIONS[name].inputs) else value
-            for i, value in enumerate(args)
+            on_meta(without_numpy(value)) if key in operands else value
+            for key, value in zip(parameters[: len(args)], args, strict=True)
         )
         keywords = {k: on_meta(v) if k in operands else v for k, v in keywords.items()}
         outs = {key: keywords.pop(key) for key in out_names if key in keywords}

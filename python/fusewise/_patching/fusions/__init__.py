@@ -8,10 +8,16 @@ from . import (
     add_norm,
     addcmul,
     attention_copies,
+    channel_norm,
+    convolutions,
     division_by_one,
+    dropout,
     gated_norms,
     gates,
+    group_norm,
+    joined_heads,
     linear_backward,
+    linear_inputs,
     mlp,
     modulation,
     norm_rope,
@@ -19,6 +25,7 @@ from . import (
     residual_backward,
     rotary,
     routers,
+    transposed_add,
     transposed_linear,
     unbind_backward,
 )
@@ -29,12 +36,17 @@ FORMULAS = (
     routers.FUSIONS,
     gated_norms.FUSIONS,
     norms.FUSIONS,
+    group_norm.FUSIONS,
+    channel_norm.FUSIONS,
     rotary.FUSIONS,
     activations.FUSIONS,
     gates.FUSIONS,
     gates.PACKED,
 )
 COMBINATIONS = (
+    *group_norm.STAGES,
+    channel_norm.ACTIVATED,
+    dropout.AFTER_ACTIVATIONS,
     mlp.GATED,
     mlp.PLAIN,
     mlp.TWO_LAYERS,
@@ -42,14 +54,19 @@ COMBINATIONS = (
     modulation.FUSIONS,
     addcmul.FUSIONS,
     add_norm.FUSIONS,
+    dropout.BEFORE_ADDS,
     unbind_backward.FUSIONS,
     division_by_one.FUSIONS,
     attention_copies.FUSIONS,
+    linear_inputs.FUSIONS,
 )
 
 
 def fuse(graph: Graph, of_libraries: Sequence[Sequence[Fusion]]) -> None:
     for fusions in (*FORMULAS, *of_libraries, *COMBINATIONS):
         apply(fusions, graph)
+    convolutions.fuse(graph)
+    joined_heads.fuse(graph)
     residual_backward.fuse(graph)
     linear_backward.fuse(graph)
+    transposed_add.fuse(graph)

@@ -5,26 +5,21 @@ from typing import Any
 import torch
 
 from ..._ops import functions as ops
+from ..._products.relaid import relaid
 from ..match import Found, fusion
 from ..operands import are_floats, converts, is_row_major
 from ..read.dtypes import promoted
 from ..read.terms import Term, may_be_tensor
 from ..sites import later
+from . import norms
 from .addcmul import addcmul, factors_of
-from .norms import ARGUMENTS, call_of, norm, normed
+from .norms import ARGUMENTS, norm, normed
 from .residual_backward import only_rejoins
 
 
 def add_norm(a: Any, b: Any, gate: Any, in_training: bool, *arguments: Any) -> Any:
     """The norm of `a + b * gate`, and that sum."""
-    if (not in_training and torch.is_grad_enabled()) or b is None or not are_floats(a, b):
-        return None
-    if a.shape != b.shape or not converts(a.dtype, b.dtype):
-        return None
-    # The norm's options may depend on the dtype of the sum, which the wider addend has.
-    dtype = a.dtype if a.dtype is b.dtype else promoted(a, b)
-    like_sum = a if a.dtype is dtype else b
-    if like_sum.dtype is not dtype or (call := call_of(like_sum, *arguments)) is None:
+    if (call := call_of(a, b, in_training, *arguments)) is None:
         return None
     kind, parameters, options = call
     is_transposed = not (a.is_contiguous() or is_row_major(a))
@@ -36,8 +31,25 @@ def add_norm(a: Any, b: Any, gate: Any, in_training: bool, *arguments: Any) -> A
         operands = (*operands[:4], gate, *operands[4:])
     if not is_transposed:
         return later(op, *operands, **options)
+    strides = torch.empty_like(a, device="meta").stride()
+    return later(_with_sum_relaid, op, strides, *operands, **options)
+
+
+def _with_sum_relaid(op: Any, strides: tuple[int, ...], *operands: Any, **options: Any) -> Any:
     y, total = op(*operands, **options)
-    return y, torch.empty_like(a, dtype=dtype).copy_(total)
+    return y, relaid(total, strides)
+
+
+def call_of(a: Any, b: Any, in_training: bool, *arguments: Any) -> Any:
+    """`norms.call_of` for their sum."""
+    if (not in_training and torch.is_grad_enabled()) or b is None or not are_floats(a, b):
+        return None
+    if a.shape != b.shape or not converts(a.dtype, b.dtype):
+        return None
+    # The norm's options may depend on the dtype of the sum, which the wider addend has.
+    dtype = a.dtype if a.dtype is b.dtype else promoted(a, b)
+    like_sum = a if a.dtype is dtype else b
+    return norms.call_of(like_sum, *arguments) if like_sum.dtype is dtype else None
 
 
 def add_gated_norm(

@@ -6,12 +6,12 @@ from torch.compiler import is_compiling
 
 from ..match import Found, Graph, fusion
 from ..operands import are_floats, is_row_major
-from ..read.terms import Term
+from ..read.terms import Term, has_op
 
 LABEL = "no copy before attention"
 # Of heads and tokens.
-_SWAPS: list[Any] = [("transpose", *dims) for dims in ((1, 2), (2, 1), (-3, -2), (-2, -3))]
-_SWAPS += [("permute", 0, 2, 1, 3)]
+SWAPS: list[Any] = [("transpose", *dims) for dims in ((1, 2), (2, 1), (-3, -2), (-2, -3))]
+SWAPS += [("permute", 0, 2, 1, 3)]
 
 
 def uncopied(x: Any, leads: bool) -> Any:
@@ -34,28 +34,37 @@ def _hides_layout(graph: Graph, step: Term) -> bool:
     """Whether all that is made from it has the same strides, whichever it has itself."""
     if step.op == "contiguous":  # It may no longer copy what attention has saved.
         return not graph.may_change_later(step)
-    if step.op == "linear":
+    if step.op == "linear" or (step.fusion and has_op(step.fusion.fallback, "linear")):
         return True
-    readers = _readers(graph, step) if step.op in ("reshape", "flatten") else None
+    readers = _readers(graph, step) if step.op in ("reshape", "flatten", "to", "getitem") else None
     return readers is not None and all(_hides_layout(graph, user) for user in readers)
 
 
 def _puts_heads_back(graph: Graph, step: Term) -> bool:
     """Without the copy its result is contiguous or as it was, so a `view` of it still works."""
-    readers = _readers(graph, step) if (step.op, *step.args[1:]) in _SWAPS else None
+    readers = _readers(graph, step) if (step.op, *step.args[1:]) in SWAPS else None
     return readers is not None and all(_hides_layout(graph, user) for user in readers)
+
+
+def _leads(heads: Term, user: Term) -> bool:
+    return user.op == "attention" and user.args[0] is heads
+
+
+def is_seen_only_by_attention(graph: Graph, heads: Term) -> bool:
+    """So that its heads and tokens may lie in either order."""
+    for user in (users := _readers(graph, heads) or []):
+        if user.op not in ("attention", "attention_interface") or heads in user.args[3:]:
+            return False
+        readers = _readers(graph, user)
+        if _leads(heads, user) and not (readers and all(_puts_heads_back(graph, s) for s in readers)):
+            return False
+    return bool(users) and not graph.may_change_later(heads)
 
 
 @fusion("X.contiguous()", through_casts=False)
 def _replace(found: Found) -> Term:
-    graph, copy, leads = found.graph, found.root, False
-    users = _readers(graph, copy)
-    found.require(users and not graph.may_change_later(copy))
-    for user in users or ():
-        found.require(user.op in ("attention", "attention_interface") and copy not in user.args[3:])
-        if user.op == "attention" and user.args[0] is copy:
-            leads, readers = True, _readers(graph, user)
-            found.require(readers and all(_puts_heads_back(graph, step) for step in readers))
+    found.require(is_seen_only_by_attention(found.graph, found.root))
+    leads = any(_leads(found.root, user) for user in found.graph.users[found.root])
     return found.call(LABEL, uncopied, found["X"], leads)
 
 

@@ -104,9 +104,7 @@ def _bias_in_product(x: Tensor, weight: Tensor, bias: Tensor, act: Act, beta: fl
 @fusion(activated("F.linear(X, W, B)"), activation, through_casts=False)
 def _linear_act(found: Found) -> Term:
     require_matrices(found, "W")
-    # PyTorch keeps only these results, which saves memory if the next layer keeps the same.
-    is_dropped = any(user.op == "dropout" for user in found.graph.users[found.root])
-    found.require(found["B"] is not None and (is_dropped or found["ACT"] not in ONLY_IN_GATES))
+    found.require(found["B"] is not None and found["ACT"] not in ONLY_IN_GATES)
     operands = (found[name] for name in ("X", "W", "B", "ACT", "BETA", "ACT_DTYPE"))
     return found.call(f"linear_act({found['ACT']})", linear_act, *operands)
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._ops import functions as ops
+from ..._products.autocast import autocast_dtype, autocasts
+from ..._products.relaid import contiguous
 from ..match import Found, Layout, fusion
 from ..operands import are_floats, converts, is_broadcast_operand, is_row_major, laid_out
 from ..read.dtypes import dtype_of
@@ -19,6 +21,8 @@ class Kind(NamedTuple):
     eps: float | None
     offset: float
     layout: Layout
+    is_for_products: bool = False
+    """Whether only linear layers use its result, so that it may have autocast's dtype at once."""
 
 
 # The variables for the arguments of `norm` after x.
@@ -41,7 +45,7 @@ def norm(x: Any, *arguments: Any) -> Tensor | None:
 
 
 def _of_copy(op: Any, x: Tensor, *parameters: Any, **options: Any) -> Tensor:
-    return op(x.contiguous(), *parameters, **options)
+    return op(contiguous(x), *parameters, **options)
 
 
 def call_of(
@@ -61,6 +65,8 @@ def call_of(
     row = x.shape[-1:]
     if (weight is not None and weight.shape != row) or (shape is not None and tuple(shape) != row):
         return None
+    if kind.is_for_products and autocasts(x):
+        dtype = autocast_dtype(x, dtype)
     eps = kind.eps
     if eps is None:
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
@@ -110,19 +116,25 @@ def rounding_of(found: Found) -> Any:
     return None
 
 
+def is_for_products(found: Found) -> bool:
+    y, graph = found.root, found.graph
+    layers = {user for user in graph.users[y] if user.op == "linear" and y not in user.args[1:]}
+    return bool(layers) and len(layers) == len(graph.users[y]) and not graph.names_of(y)
+
+
 def _replace(op: str, found: Found) -> Term:
     require_rows(found)
     offset = found.constant("OFFSET", 0.0)
     found.require(is_number(offset))
-    kind = Kind(op, checked_eps(found), offset, found.layout)
+    kind = Kind(op, checked_eps(found), offset, found.layout, is_for_products(found))
     rounding = rounding_of(found) if op == "rms_norm" else None
     operands = found.saved("X"), found["W"], found["B"], None, None
     return found.call(op, norm, *operands, found["SHAPE"], kind, rounding, found.dtype)
 
 
-def normalised(x: str) -> str:
+def normalised(x: str, dim: int = -1) -> str:
     """The pattern for x over its root mean square."""
-    mean = f"(({x} ** 2 | {x}.square() | {x} * {x}).mean(-1, True) + EPS)"
+    mean = f"(({x} ** 2 | {x}.square() | {x} * {x}).mean({dim}, True) + EPS)"
     return f"({x} * ({mean}.rsqrt() | {mean} ** -0.5) | {x} / {mean}.sqrt())"
 
 

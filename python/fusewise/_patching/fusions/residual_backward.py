@@ -31,9 +31,11 @@ def _is_made_from(value: Any, source: Term) -> bool:
 
 def _rejoins(user: Term, x: Term, y: Term) -> bool:
     """Whether it adds x to what is made from y. Only then do their gradients come together."""
-    fused = (user.args[0] if has_op(user, "getitem") else user).fusion
-    if fused and has_op(fused.fallback, "tuple"):
-        user = fused.fallback.args[1]  # The sum of an add and a norm.
+    steps = user.args[0] if has_op(user, "getitem") and user.args[0].fusion else user
+    while steps.fusion and steps.op is not addcmul:
+        steps = steps.fusion.fallback
+    if steps.op == "add" or (steps.op == "tuple" and steps is not user):
+        user = steps if steps.op == "add" else steps.args[1]  # The sum of an add and a norm.
     if has_op(user, "add"):
         return any(a is x and _is_made_from(b, y) for a, b in (user.args, user.args[::-1]))
     is_scaled = has_op(user, addcmul) and user.args[0] is x

@@ -1,7 +1,7 @@
 """PEFT's LoRA layer, with its scaling and its add inside the matrix products.
 
-PEFT widens the input for float32 adapters, and autocast narrows it again. Unless a dropout lies
-between them, both casts go too.
+PEFT widens the input for float32 adapters, and autocast narrows it again. Both casts go too,
+and a dropout between them draws the mask of the wide input.
 """
 
 import functools
@@ -14,7 +14,9 @@ from torch.compiler import is_compiling
 from ..._extension import low_rank_linear_node
 from ..._ops import functions as ops
 from ..._products.autocast import autocast, autocast_dtype, with_autocast
+from ..._products.dropout import can_draw, draw
 from ..._products.plain_autograd import runs_separately
+from ..fusions.dropout import dropped
 from ..fusions.mlp import require_matrices
 from ..match import Found, fusion
 from ..operands import are_floats, converts
@@ -116,12 +118,32 @@ def add_update(base: Any, hidden: Any, b: Any, scaling: Any) -> Tensor | None:
 
 
 def lora_linear(x: Any, weight: Any, bias: Any, dropped: Any, a: Any, b: Any, scaling: Any) -> Any:
-    if not _takes(scaling, x, weight, bias, dropped, a, b):
+    if not _takes_all(scaling, x, a, b, weight, bias, dropped):
         return None
+    node = with_autocast(low_rank_linear_node, x)
+    return later(node, x, weight, bias, dropped, a, b, scaling, None)
+
+
+def lora_with_dropout(
+    x: Any, weight: Any, bias: Any, a: Any, b: Any, scaling: Any, p: Any, dtype: Any
+) -> Any:
+    """`dtype` is the one in which the dropout would have had x, if not its own."""
+    if not (_takes_all(scaling, x, a, b, weight, bias) and dtype in (None, x.dtype, a.dtype)):
+        return None
+    node = with_autocast(low_rank_linear_node, x)
+    operands = x, weight, bias, None, a, b, scaling
+    return later(_drawing, node, p, dtype, *operands) if can_draw(x, p, dtype) else None
+
+
+def _drawing(node: Any, p: float, dtype: Any, x: Tensor, *others: Any) -> Tensor | None:
+    return None if (keep := draw(x, p, dtype)) is None else node(x, *others, keep)
+
+
+def _takes_all(scaling: Any, x: Any, a: Any, b: Any, *others: Any) -> bool:
+    if not _takes(scaling, x, a, b, *others):
+        return False
     # The node takes one dtype, and would keep the input, which a frozen `a` is meant to avoid.
-    if autocast_dtype(x) is not autocast_dtype(a) or (b.requires_grad and not a.requires_grad):
-        return None
-    return later(with_autocast(low_rank_linear_node, x), x, weight, bias, dropped, a, b, scaling)
+    return autocast_dtype(x) is autocast_dtype(a) and (a.requires_grad or not b.requires_grad)
 
 
 @fusion("cast(BASE + F.linear(HIDDEN, UP) * SCALING, BASE.dtype)", through_casts=False)
@@ -144,4 +166,14 @@ def _whole(found: Found) -> Term:
     return found.call("LoRA", lora_linear, *operands)
 
 
-FUSIONS = [_update], [_whole]
+@fusion(
+    f"lora_linear(X, W, B, {dropped('X | cast(X, DTYPE)')}, DOWN, UP, SCALING)",
+    lora_linear,
+    through_casts=False,
+)
+def _with_dropout(found: Found) -> Term:
+    operands = (found[name] for name in ("X", "W", "B", "DOWN", "UP", "SCALING", "P", "DTYPE"))
+    return found.call("LoRA", lora_with_dropout, *operands)
+
+
+FUSIONS = [_update], [_whole], [_with_dropout]

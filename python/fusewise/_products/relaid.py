@@ -1,0 +1,42 @@
+"""A copy in another order of memory. Between transposed tensors, ours is several times as fast."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._ops import functions as ops
+from .plain_autograd import runs_separately
+
+_FEWEST_ELEMENTS = 2**20  # With fewer, the host's time counts more.
+
+
+def relaid(x: Tensor, strides: Sequence[int]) -> Tensor:
+    if x.stride() == tuple(strides):
+        return x
+    is_plain = x.is_cuda and not torch.compiler.is_compiling() and not runs_separately(x)
+    if is_plain and x.numel() >= _FEWEST_ELEMENTS:
+        return _Relaid.apply(x, strides)
+    return x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def strides_of(x: Tensor, memory_format: torch.memory_format) -> tuple[int, ...]:
+    """Those of `torch.empty_like(x, memory_format=...)`."""
+    return torch.empty_like(x, device="meta", memory_format=memory_format).stride()
+
+
+def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    if x.is_contiguous(memory_format=memory_format) or not x.is_cuda or runs_separately(x):
+        return x.contiguous(memory_format=memory_format)
+    return relaid(x, strides_of(x, memory_format))
+
+
+class _Relaid(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, strides: Sequence[int]) -> Tensor:  # noqa: ARG004
+        return ops.mul(x, 1, out=x.new_empty_strided(x.shape, strides))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # noqa: ARG004
+        return grad, None
