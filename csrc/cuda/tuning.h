@@ -87,7 +87,7 @@ constexpr int kPipedRows = 3;
 // That an SM must hold, which limits the registers of a thread.
 constexpr int plane_blocks(int inputs, bool is_double) {
   if (is_double) return 2;
-  return inputs <= 1 ? 8 : inputs <= 4 ? 6 : 4;
+  return inputs <= 4 ? 6 : 4;
 }
 constexpr int64_t kMostSquares = 4;  // Of a block that stores results.
 // Of a transposed map. With less, most of a square would be empty.

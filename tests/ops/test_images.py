@@ -117,7 +117,7 @@ def test_the_layout_and_the_defaults_are_those_of_x_and_torch(device, module, la
 @pytest.mark.parametrize("mean", [1e3, -1e6])
 def test_a_mean_far_from_zero(backend, layout, mean):
     x = LAYOUTS[layout](randn(2, 16, 48, 48, device=backend) + mean)
-    assert_close(fusewise.group_norm(x, 4), F.group_norm(x.double(), 4).float())
+    assert_close(fusewise.group_norm(x, 4), F.group_norm(x.double().contiguous(), 4).float())
     addend = torch.full((16, 1, 1), mean, device=backend)
     assert_close(fusewise.group_norm(x - mean, 4, addend=addend), fusewise.group_norm(x, 4))
 

@@ -103,7 +103,8 @@ void RowOp::link_backward(bool has_all_gradients) {
     // Every addend has the gradient of the sum.
     const bool is_addend = sum_result_ >= 0 && is_data(input.role);
     gradient_of_.push_back(is_addend ? 0 : index_named(backward.results, input.name));
-    TORCH_CHECK(gradient_of_.back() >= 0 || !has_all_gradients, backward.name,
+    const bool needs_none = !has_all_gradients || input.reads == Reads::Drawn;
+    TORCH_CHECK(gradient_of_.back() >= 0 || needs_none, backward.name,
                 " has no gradient of ", input.name);
   }
 }

@@ -92,6 +92,10 @@ class _Line:
     """Empty while it is to go inside the expression that uses it."""
     uses: int = 0
 
+    def replaces(self) -> int:
+        """How many steps its fallback has."""
+        return sum(line.step.is_data + line.replaces() for line in self.fallback)
+
     def reads(self) -> Iterator["_Line"]:
         """The lines with variables that it reads, also in its fallback."""
         for line in (*self.conditions, *self.operands):
@@ -116,6 +120,7 @@ class Emitter:
         self.fused = [line.step for line in self._lines if line.fallback]
         """The calls of fused ops, but for those in fallbacks."""
         self.step_count = sum(line.step.is_data for line in self._lines)
+        self.gain = sum(line.replaces() for line in self._lines)
 
     def _compute(self, values: list[Any], lines: list[_Line], known: dict[Term, _Line]) -> None:
         """Adds what the values need, in the order of the source."""

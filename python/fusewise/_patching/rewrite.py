@@ -299,7 +299,7 @@ class Rewrite:
         splits_sum = self._returns_addends and any(way.returned for way in stretch.ways)
         if not (calls_modules or splits_sum or any(emitter.fused for emitter in emitters)):
             return None
-        self._report(*max(zip(emitters, stretch.ways, strict=True), key=_gain))
+        self._report(*max(zip(emitters, stretch.ways, strict=True), key=lambda pair: pair[0].gain))
 
         line, names, code = statements[0].lineno, self._names, list[ast.stmt]()
         holds = []
@@ -424,10 +424,6 @@ class Rewrite:
         else:
             self._plan.joined.append(path)
         return caller
-
-
-def _gain(pair: tuple[Emitter, Way]) -> int:
-    return sum(len(step.fusion.modules) + len(step.args) for step in pair[0].fused if step.fusion)
 
 
 def _results_of_submodules(definition: ast.FunctionDef, module: str) -> frozenset[str]:

@@ -18,6 +18,10 @@ from .vocabulary import ALIASES, VIEWS
 
 _MOST_BRANCHES = 8
 _OF_SEVERAL_RESULTS = ("tuple", "list", "chunk", "split", "unbind", "topk")
+_KEEP = {
+    "device": ("linear", "to", "dropout", "rms_norm", "cat", "reshape", "unflatten"),
+    "shape": ("to", "dropout"),
+}
 
 
 class Steps:
@@ -64,11 +68,15 @@ class Steps:
     def metadata(self, tensor: Term, name: str) -> Term:
         """Of the earliest tensor that is sure to have the same, so that later ones may be fused."""
         self.require_type(tensor, Tensor)
-        sources = {"device": ("linear", "to", "dropout"), "shape": ("to", "dropout")}
-        while has_op(tensor, *sources.get(name, ())) and may_be_tensor(tensor.args[0]):
+        while has_op(tensor, *_KEEP.get(name, ())):
+            source = tensor.args[0]
+            if tensor.op == "cat":
+                source = source.args[0] if has_op(source, "tuple", "list") and source.args else None
+            if not may_be_tensor(source) or source.op == "star":
+                break
             if tensor.op == "to" and tensor.args[1] is not torch.float32:
                 break  # A cast that narrows is fused with the steps before it.
-            tensor = tensor.args[0]
+            tensor = source
         return self.add(attribute(tensor, name))
 
     def is_tensor(self, value: Any) -> bool:
