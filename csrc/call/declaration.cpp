@@ -15,6 +15,7 @@ std::string parameter_of(const OperandInfo& input, bool with_default) {
 std::string Declaration::schema(bool with_outs) const {
   std::string parameters;
   for (const OperandInfo& input : inputs) {
+    if (last_input_by_keyword && &input == &inputs.back()) parameters += ", *";
     parameters += (parameters.empty() ? "" : ", ") + parameter_of(input, backward_of.empty());
   }
   if (!options.empty()) parameters += ", " + options;

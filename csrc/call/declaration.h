@@ -41,6 +41,7 @@ struct Declaration {
   // Whether it only calls other ops, and so needs no rules of its own for autograd, vmap or
   // DTensor.
   bool composite = false;
+  bool last_input_by_keyword = false;  // Then `options` has no star of its own.
   std::string overload = {};
   std::string backward_of = {};  // Empty unless this is the backward op of the one named.
 
