@@ -37,6 +37,8 @@ constexpr OperandInfo kExpertIndices{"indices", Role::Index, Kind::Tensor, Dtype
 
 // The loss, which takes logits too.
 constexpr OperandInfo kTarget{"target", Role::PerRow, Kind::Tensor, Dtypes::Int64};
+constexpr OperandInfo kClassWeight{"class_weight", Role::PerColumn, Kind::Optional};
+constexpr OperandInfo kArgmax{"argmax", Role::PerRow, Kind::Tensor, Dtypes::Int64};
 constexpr OperandInfo kRowLoss{"loss", Role::PerRow};
 constexpr OperandInfo kStatistics{.name = "statistics", .role = Role::PerRow, .keepdim = true};
 

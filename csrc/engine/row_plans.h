@@ -124,6 +124,10 @@ namespace slot {
 constexpr int kTarget = kInput + 1;
 constexpr int kRowLoss = kInput + 2;     // Backward reads its gradient here.
 constexpr int kStatistics = kInput + 3;  // The two numbers of math::Softmax.
+// These two have the dtype of the loss, and the first is dense. Only smoothing needs the mean.
+constexpr int kClassWeight = kInput + 4;
+constexpr int kMeanWeight = kInput + 5;
+constexpr int kArgmax = kLogitsGradient;  // Forward has no other use for it.
 }  // namespace slot
 
 struct LossPlan : Plan {

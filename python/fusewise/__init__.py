@@ -12,6 +12,7 @@ from ._extension import build_info as build_info
 from ._integrations import other_devices as _other_devices
 from ._integrations import vmap as _vmap
 from ._integrations.import_hook import after_import as _after_import
+from ._loss_only import loss_only as loss_only
 from ._ops import functions as _functions
 from ._ops.unfused import unfused as unfused
 from ._options import Act as Act
@@ -25,6 +26,7 @@ from ._products.gated_linear import gated_linear as gated_linear
 from ._products.gated_mlp import gated_mlp as gated_mlp
 from ._products.linear_act import linear_act as linear_act
 from ._products.loss import linear_cross_entropy as linear_cross_entropy
+from ._products.loss import linear_cross_entropy_argmax as linear_cross_entropy_argmax
 from .export import decompose as decompose
 
 # A function has the signature and the documentation of its reference formula. A type checker
@@ -42,6 +44,7 @@ else:
     globals().update(_functions.FUNCTIONS)
     __all__ = ["build_info", "decompose", "nn", "reference", "unfused"]
     __all__ += ["gated_experts", "gated_linear", "gated_mlp", "linear_act", "linear_cross_entropy"]
+    __all__ += ["linear_cross_entropy_argmax", "loss_only"]
     __all__ += ["Act", "GateOptions", "PatchReport", "graph_report", "patch", "unpatch"]
     __all__ += reference.__all__
 

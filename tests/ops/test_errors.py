@@ -223,6 +223,12 @@ LOSSES = [
         says="label_smoothing is 1.5, but must be from 0 to 1",
     ),
     refused("cross_entropy", X, TARGET, softcap=0.0, says="softcap is 0, but must be from 1e-30"),
+    refused("cross_entropy", X, TARGET, z_loss=-1.0, says="z_loss is -1, but must be from 0"),
+    refused(
+        "cross_entropy", X, TARGET, class_weight=ones(3), says="class_weight has shape [3], but"
+    ),
+    refused("cross_entropy", X, TARGET, class_weight=TARGET, says="class_weight is int64, but"),
+    refused("cross_entropy_argmax", ones(4, 0), TARGET, says="logits has shape [4, 0], but must"),
 ]
 
 EXPERTS = [

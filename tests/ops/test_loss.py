@@ -16,8 +16,11 @@ from support.op_table import (
     FLOATS,
     LOSSES,
     REDUCED_LOSSES,
+    WEIGHTED_LOSSES,
     Draw,
+    as_tuple,
     both_implementations,
+    class_weights,
     each,
     each_dtype,
 )
@@ -27,19 +30,19 @@ each_reduction = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 
 def with_gradient(function, logits, *others, **options):
     logits = logits.detach().requires_grad_()
-    loss = function(logits, *others, **options)
+    loss = as_tuple(function(logits, *others, **options))[0]
     return loss, *torch.autograd.grad(loss, logits, torch.ones_like(loss))
 
 
 @each_dtype(FLOATS)
-@each(LOSSES + REDUCED_LOSSES)
+@each(LOSSES + WEIGHTED_LOSSES + REDUCED_LOSSES)
 def test_few_and_many_classes(case, dtype, backend):
     for shape in [(1,), (300, 2), (70, 10), (33, 200), (9, 1000), (5, 2100), (2, 2, 4099)]:
         check(case, case.make(backend, dtype, shape, grad=True))
 
 
 @each_dtype()
-@each(LOSSES)
+@each(LOSSES + WEIGHTED_LOSSES)
 def test_an_odd_vocabulary_has_the_same_bits_in_any_row(case, dtype, backend):
     logits, target = case.make(backend, dtype, (9, 50258))
     logits = logits[:, :-1].requires_grad_()
@@ -85,6 +88,8 @@ def test_a_target_that_is_no_class(wrong):
     logits, target = Draw("cpu")((3, 7)), torch.tensor([1, wrong, 2])
     with pytest.raises(IndexError, match=f"target holds {wrong}, but must be from 0 to 6"):
         fusewise.cross_entropy(logits, target)
+    with pytest.raises(IndexError, match=f"target holds {wrong}, but must be from 0 to 6"):
+        fusewise.cross_entropy(logits, target, class_weight=class_weights(7))
     for function in (
         fusewise.reference.cross_entropy,
         fusewise.unfused()(fusewise.cross_entropy),
@@ -144,3 +149,89 @@ def test_a_reduced_loss_under_pytorchs_transforms(case, device):
     for mode in (torch.enable_grad, torch.inference_mode):
         with mode():
             torch.testing.assert_close(torch.vmap(case.fused)(logits, target), expected)
+
+
+@each(WEIGHTED_LOSSES + REDUCED_LOSSES)
+def test_the_reference_and_its_exported_form(case, device):
+    inputs = case.make(device, torch.float64, grad=True)
+    expected = with_gradient(case.formula, *inputs)
+    torch.testing.assert_close(with_gradient(case.reference, *inputs), expected)
+
+    class Loss(torch.nn.Module):
+        def forward(self, logits, target):
+            return case.fused(logits, target)
+
+    program = torch.export.export(Loss(), inputs)
+    for each_program in (program, fusewise.decompose(program)):
+        torch.testing.assert_close(each_program.module()(*inputs), expected[0])
+
+
+@both_implementations
+@each_reduction
+@pytest.mark.parametrize("classes", [7, 300])
+@pytest.mark.parametrize("targets", [[0, 1, 2], [0, 0, -100], [-100] * 3], ids=str)
+def test_class_weights_of_zero(module, reduction, classes, targets, backend):
+    logits, target = Draw(backend)((3, classes)), torch.tensor(targets, device=backend)
+    weight = class_weights(classes, backend) - 0.25
+    options = {"reduction": reduction, "label_smoothing": 0.1}
+    found = with_gradient(module.cross_entropy, logits, target, class_weight=weight, **options)
+    expected = with_gradient(F.cross_entropy, logits, target, weight, **options)
+    torch.testing.assert_close(found[0], expected[0], equal_nan=True)
+    if not expected[0].isnan().any():
+        torch.testing.assert_close(found[1], expected[1])
+
+
+@each_dtype(FLOATS)
+def test_class_weights_of_any_dtype_and_stride(dtype, backend):
+    case = WEIGHTED_LOSSES[1]
+    inputs = case.make(backend, shape=(5, 100))
+    weight = class_weights(100, backend).to(dtype).repeat_interleave(2)[::2]
+    found = with_gradient(case.fused, *inputs, class_weight=weight)
+    assert_same_bits(found, with_gradient(case.fused, *inputs))
+
+
+@both_implementations
+def test_class_weights_get_no_gradient(module):
+    logits, target = LOSSES[0].make()
+    with pytest.raises(RuntimeError, match="class_weight is a tensor that needs a gradient"):
+        module.cross_entropy(logits, target, class_weight=class_weights(24).requires_grad_())
+
+
+def test_class_weights_are_not_positional():
+    with pytest.raises((RuntimeError, TypeError), match="positional"):
+        fusewise.cross_entropy(*LOSSES[0].make(), class_weights(24))
+
+
+def test_a_batch_of_class_weights(device):
+    logits, target = LOSSES[0].make(device)
+    weights = torch.stack([class_weights(24, device), class_weights(24, device).flip(0)])
+
+    def loss(weight):
+        return fusewise.cross_entropy(logits, target, class_weight=weight, label_smoothing=0.1)
+
+    torch.testing.assert_close(torch.vmap(loss)(weights), torch.stack([*map(loss, weights)]))
+
+
+@each_dtype(FLOATS)
+@pytest.mark.parametrize("classes", [1, 5, 32, 33, 200, 1031, 2100, 50257])
+def test_the_argmax_has_torchs_rules(classes, dtype, backend):
+    """Few values make many ties, also between 0 and -0. The cap would make more."""
+    draw = Draw(backend, dtype)
+    logits = draw((12, classes)).round()
+    logits[0], logits[1], logits[2] = -math.inf, math.nan, logits[2].clamp(max=0)
+    logits[3, -1] = logits[4, classes // 2 :] = logits[5, ::3] = math.inf
+    logits[5, -1] = logits[6, classes // 3 :: 7] = math.nan
+    logits[7, :-1], logits[8] = -math.inf, logits[8].clamp(max=3)
+    target = draw.targets([12], classes, -100)
+    target[9] = -100
+    for given in (logits, logits.T.contiguous().T):
+        loss, argmax = fusewise.cross_entropy_argmax(given, target, reduction="none", softcap=0.1)
+        assert argmax.tolist() == logits.cpu().argmax(-1).tolist()
+        alone = fusewise.cross_entropy(given, target, reduction="none", softcap=0.1)
+        torch.testing.assert_close(loss, alone, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_overload_that_older_programs_hold(device):
+    logits, target = LOSSES[0].make(device)
+    found = with_gradient(torch.ops.fusewise.cross_entropy.rows, logits, target, softcap=2.0)
+    assert_same_bits(found, with_gradient(LOSSES[0].fused, logits, target, softcap=2.0))

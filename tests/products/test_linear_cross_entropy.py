@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import fusewise
 from fusewise._products import loss as module
 from support import oracle
-from support.op_table import FLOATS, Draw, each_dtype, float_tensors
+from support.op_table import FLOATS, Draw, class_weights, each_dtype, float_tensors
 
 F64 = torch.float64
 each_reduction = pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
@@ -69,6 +69,53 @@ def test_loss_and_gradients(rows, reduction, dtype, device, chunks_of):
     assert_right(inputs, reduction=reduction)
     assert_right(inputs[:3], reduction=reduction, softcap=2.0, label_smoothing=0.1)
     assert fusewise.linear_cross_entropy(*inputs).dtype == torch.promote_types(dtype, torch.float32)
+
+
+@each_dtype(FLOATS)
+@each_reduction
+def test_class_weights_and_z_loss(reduction, dtype, device, chunks_of):
+    chunks_of(20)
+    inputs, options = make(device, dtype), {"class_weight": class_weights(101, device)}
+    assert_right(inputs, reduction=reduction, **options)
+    assert_right(inputs, reduction=reduction, z_loss=0.1)
+    assert_right(inputs, reduction=reduction, z_loss=0.1, label_smoothing=0.2, **options)
+
+
+@each_reduction
+@pytest.mark.parametrize("way", ["eager", "compiled", "unfused"])
+def test_the_argmax(way, reduction, device, chunks_of):
+    chunks_of(20)
+    inputs, function = make(device), fusewise.linear_cross_entropy_argmax
+    if way == "compiled":
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    elif way == "unfused":
+        function = fusewise.unfused()(function)
+    options = {"reduction": reduction, "class_weight": class_weights(101, device), "z_loss": 0.1}
+    assert_right(inputs, lambda *args, **keywords: function(*args, **keywords)[0], **options)
+    x, weight, _, bias = inputs
+    assert torch.equal(function(*inputs, **options)[1], F.linear(x, weight, bias).argmax(-1))
+
+
+def test_second_derivatives_with_class_weights(device):
+    x, weight, target, _ = make(device, rows=(4,), hidden=3, classes=5)
+    options = {"class_weight": class_weights(5, device), "z_loss": 0.1, "label_smoothing": 0.2}
+    loss = functools.partial(fusewise.linear_cross_entropy, target=target, **options)
+    assert torch.autograd.gradgradcheck(loss, (x, weight), fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"class_weight": torch.ones(3)}, r"class_weight is \[3\], but must be \[101\]"),
+        ({"class_weight": torch.ones(101).long()}, "class_weight is torch.int64, but must be"),
+        ({"class_weight": torch.ones(101).requires_grad_()}, "class_weight is a tensor that needs"),
+        ({"z_loss": -1.0}, "z_loss is -1, but must be"),
+    ],
+)
+def test_errors_name_the_option(options, says):
+    with pytest.raises(RuntimeError, match=says):
+        fusewise.linear_cross_entropy(*make(), **options)
 
 
 def test_each_input_alone_gets_its_gradient(device):

@@ -26,9 +26,12 @@ from support.op_table import (
     CASES,
     DIFFERENTIABLE,
     ONE_PER_OP,
+    REDUCED_LOSSES,
+    WEIGHTED_LOSSES,
     WITH_OUT,
     Draw,
     as_tuple,
+    class_weights,
     float_tensors,
     has_rows,
 )
@@ -204,6 +207,23 @@ def two_mesh_dimensions_and_plain_scalars(_):
     assert_same(gathered(result), fusewise.bias_gelu(x, bias) * 2)
 
 
+def class_weights_of_the_loss(mesh):
+    for case in [*WEIGHTED_LOSSES, *(case for case in REDUCED_LOSSES if case.variant)]:
+        plain = case.make(dtype=F64, grad=True)
+        expected = case.formula(*plain)
+        for dim, placement in ((0, Replicate()), (1, Shard(0)), (2, Shard(0))):
+            with naming(f"{case.id} split along {dim}"):
+                logits, target = sharded(plain, mesh, dim)
+                found = case.fused(
+                    logits, target, class_weight=spread(class_weights(24), mesh, placement)
+                )
+                assert_close(gathered(found), expected)
+                assert_close(
+                    gathered(torch.autograd.grad(found.sum(), logits)),
+                    torch.autograd.grad(expected.sum(), plain[0], retain_graph=True),
+                )
+
+
 def errors(mesh):
     x = spread(torch.ones(4, 8), mesh, Shard(0))
     with pytest.raises(RuntimeError, match="bias has shape"):
@@ -254,6 +274,7 @@ def test_values_gradients_and_communication(tmp_path):
         whole_groups_are_quantised_locally,
         inference_ops_refuse_backward,
         two_mesh_dimensions_and_plain_scalars,
+        class_weights_of_the_loss,
     )
 
 

@@ -62,10 +62,13 @@ def test_aot_dispatch_with_dynamic_shapes(op, case_of_overload, device):
         x = torch.randn(3, 8, device=device)
         check(op, (x,), {"out_dtype": E4M3}, test_utils="test_aot_dispatch_dynamic")
         return
-    if op is torch.ops.fusewise.cross_entropy.default:  # It decomposes before any mode sees it.
+    # The first two decompose before any mode sees them, and only older programs hold the third.
+    loss, with_argmax = torch.ops.fusewise.cross_entropy, torch.ops.fusewise.cross_entropy_argmax
+    if op in (loss.default, with_argmax.default, loss.rows):
         logits = torch.randn(3, 8, device=device, requires_grad=True)
         target = torch.tensor([7, -100, 0], device=device)
-        check(op, (logits, target), {}, test_utils="test_aot_dispatch_dynamic")
+        keywords = {} if op is loss.rows else {"class_weight": torch.rand(8, device=device)}
+        check(op, (logits, target), keywords, test_utils="test_aot_dispatch_dynamic")
         return
     if op not in case_of_overload:
         # Their gradient is the incoming one, unless out_dtype differs.

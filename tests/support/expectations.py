@@ -21,7 +21,7 @@ from support.bounds import (
     rounding,
     ulp,
 )
-from support.op_table import Case, Draw, as_tuple, float_tensors, is_float
+from support.op_table import Case, Draw, as_tuple, class_weights, float_tensors, is_float
 
 
 @dataclasses.dataclass
@@ -476,7 +476,7 @@ def cross_entropy(call):
     settings, classes = call.settings, logits.shape[-1]
     counts = target != settings.get("ignore_index", -100)
     divisor = counts.sum() if settings.get("reduction", "mean") == "mean" else 1
-    exact = call.case.formula(logits, target)
+    exact = as_tuple(call.case.formula(logits, target))[0]
     if classes == 0:
         return [_exactly(exact)], call.grads and [_exactly(logits)]
     unit, smoothing = rounding(call.precision, classes), settings.get("label_smoothing", 0)
@@ -487,8 +487,18 @@ def cross_entropy(call):
     log_p = z.log_softmax(-1)
     wanted = (1 - smoothing) * (torch.arange(classes) == target[..., None]).double()
     wanted += smoothing / classes
-    terms = (wanted * log_p.abs()).sum(-1) + 1 + smoothing * z.abs().mean(-1)
-    error = (unit * terms + 2 * z_error[..., 0]) * counts
+    weight, mass = 1, torch.ones_like(z_error)  # The second multiplies p in the gradient.
+    if call.case.variant == "weighted":
+        weight = class_weights(classes).double()
+        if settings.get("reduction", "mean") == "mean":
+            weight = weight / weight[target[counts]].mean()
+        wanted = wanted * weight
+        mass = wanted.sum(-1, keepdim=True)
+    terms = (wanted * log_p.abs()).sum(-1) + mass[..., 0] + smoothing * (weight * z).abs().mean(-1)
+    z_loss, log_total = settings.get("z_loss", 0), z.logsumexp(-1, keepdim=True).abs()
+    terms = terms + z_loss * (log_total * (log_total + 2))[..., 0]
+    mass = mass + 2 * z_loss * (log_total + 1)
+    error = (unit * terms + 2 * (mass * z_error)[..., 0]) * counts
     if settings.get("reduction") != "none":
         error = (error + rounding(call.precision, target.numel()) * terms * counts).sum() / divisor
     values = [Bounded(exact.detach(), error)]
@@ -497,7 +507,7 @@ def cross_entropy(call):
     (gradient,) = torch.autograd.grad(exact, logits, call.grads[0])
     p = _exponential(call, Bounded(log_p, unit + 2 * z_error))
     size = torch.where(counts, call.grads[0].abs() / divisor, 0)[..., None]
-    error = size * (p.error + rounding(call.precision) * (p.exact + wanted))
+    error = size * (mass * p.error + rounding(call.precision) * (mass * p.exact + wanted))
     if "softcap" in settings:  # The derivative of tanh is conditioned by its argument.
         error += (
             rounding(call.precision)
@@ -505,6 +515,12 @@ def cross_entropy(call):
             * (2 + 2 * logits.detach().abs() / settings["softcap"])
         )
     return values, [Bounded(gradient, error)]
+
+
+def cross_entropy_argmax(call):
+    found, expected = call.results[1], call.inputs[0].argmax(-1)
+    assert_none(found != expected, "argmax", got=found, not_=expected)
+    return cross_entropy(call)
 
 
 def _before_quantising(call):

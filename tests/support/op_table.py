@@ -302,13 +302,41 @@ def rotary(name, form="", kind="position", **options):
     return _by_row(name, "rotary", inputs, options, "-".join(filter(None, [form, kind])))
 
 
-def loss(**options):
+class WeightedCase(Case):
+    """Its `class_weight` is no input, since it is a keyword and has no gradient."""
+
+    def _with_weight(self, logits):
+        return {"class_weight": class_weights(logits.shape[-1], logits.device)}
+
+    def fused(self, *inputs, **keywords):
+        return super().fused(*inputs, **self._with_weight(inputs[0]) | keywords)
+
+    def reference(self, *inputs, **keywords):
+        return super().reference(*inputs, **self._with_weight(inputs[0]) | keywords)
+
+    def formula(self, *inputs):
+        return self.oracle_formula(*inputs, **self.settings, **self._with_weight(inputs[0]))
+
+
+def class_weights(classes, device="cpu"):
+    """Exact in every dtype."""
+    return (torch.arange(classes, device=device) * 5 % 7 + 1) / 4
+
+
+def loss(name="cross_entropy", weighted=False, **options):
+    ranks = name == "cross_entropy_argmax"
+
     def inputs(draw, shape):
-        return draw(shape), draw.targets(shape[:-1], shape[-1], options.get("ignore_index", -100))
+        *rows, classes = *shape[:-1], max(shape[-1], int(ranks))
+        return draw((*rows, classes)), draw.targets(
+            rows, classes, options.get("ignore_index", -100)
+        )
 
     flags = {"min_rank": 1, "has_out": False, "has_out_dtype": False, "by_row": True}
-    flags |= {"conditioned": True, "result_dtypes": lambda dtype: (_wide(dtype),)}
-    return Case("cross_entropy", "loss", inputs, oracle.cross_entropy, options, **flags)
+    flags |= {"conditioned": True, "variant": "weighted" * weighted}
+    flags |= {"result_dtypes": lambda dtype: (_wide(dtype), *[torch.int64] * ranks)}
+    cls = WeightedCase if weighted else Case
+    return cls(name, "loss", inputs, getattr(oracle, name), options, **flags)
 
 
 def experts(name, inputs, **fields):
@@ -480,9 +508,20 @@ ROTARY = [
 LOSSES = [
     loss(reduction="none"),
     loss(reduction="none", softcap=3.0, label_smoothing=0.1, ignore_index=1),
+    loss(reduction="none", z_loss=0.05),
+    loss("cross_entropy_argmax", reduction="none", softcap=3.0, z_loss=0.05),
+]
+WEIGHTED_LOSSES = [
+    loss(weighted=True, reduction="none"),
+    loss(weighted=True, reduction="none", label_smoothing=0.3, softcap=3.0, ignore_index=1),
 ]
 # Their result is one number, so the tests that follow rows or layouts leave them out.
 REDUCED_LOSSES = [loss(), loss(reduction="sum", label_smoothing=0.2), loss(softcap=30.0)]
+REDUCED_LOSSES += [
+    loss(weighted=True),
+    loss(weighted=True, label_smoothing=0.2, z_loss=0.05),
+    loss(weighted=True, reduction="sum", z_loss=0.05),
+]
 
 EXPERTS = [
     experts(

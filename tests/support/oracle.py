@@ -231,12 +231,23 @@ def capped(logits, softcap=None, **_):
     return logits if softcap is None else softcap * tanh(logits / softcap)
 
 
-def cross_entropy(logits, target, *, softcap=None, **options):
+def cross_entropy(logits, target, *, softcap=None, class_weight=None, z_loss=0, **options):
     z = capped(logits, softcap).reshape(target.numel(), logits.shape[-1])
     if logits.shape[-1] == 0:  # torch would divide the smoothing by the number of classes.
         options.pop("label_smoothing", None)
-    loss = F.cross_entropy(z, target.flatten(), **options)
-    return loss.view(target.shape) if options.get("reduction") == "none" else loss
+    weight = None if class_weight is None else class_weight.to(z.dtype)
+    loss = F.cross_entropy(z, target.flatten(), weight, **options)
+    reduction = options.get("reduction", "mean")
+    if z_loss:
+        counts = target.flatten() != options.get("ignore_index", -100)
+        terms = z_loss * torch.where(counts, z.logsumexp(-1), 0).square()
+        divisor = counts.sum() if reduction == "mean" else 1
+        loss = loss + (terms if reduction == "none" else terms.sum() / divisor)
+    return loss.view(target.shape) if reduction == "none" else loss
+
+
+def cross_entropy_argmax(logits, target, **options):
+    return cross_entropy(logits, target, **options), logits.argmax(-1)
 
 
 LARGEST = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344}

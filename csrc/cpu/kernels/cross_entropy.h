@@ -7,6 +7,12 @@
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 
+// Of a dense operand, or 1 if it is absent.
+template <class S>
+FUSEWISE_INLINE S weight_at(const BlockOperand& weights, int64_t index) {
+  return weights.data ? reinterpret_cast<const S*>(weights.data)[index] : 1;
+}
+
 template <class Lanes, class M>
 class LossLoop {
  public:
@@ -22,6 +28,7 @@ class LossLoop {
         loop.backward(target, statistics, value);
       } else {
         value = loop.forward(target, statistics);
+        if (plan.has(slot::kArgmax)) *loop.template at<int64_t>(slot::kArgmax, row) = loop.argmax();
       }
       loop.logits_.next_row();
       loop.gradient_.next_row();
@@ -32,19 +39,28 @@ class LossLoop {
   using V = typename Lanes::V;
   using S = typename Lanes::Scalar;
   using Softmax = math::Softmax<V>;
+  using Gradient = math::LossGradient<V>;
   static constexpr int64_t kRun = tuning::kRowRunVectors * Lanes::kCount;
 
   FUSEWISE_INLINE LossLoop(const Block& block, const LossPlan& plan)
       : block_(block),
         logits_(block.operand[slot::kLogits]),
         gradient_(block.operand[slot::kLogitsGradient]),
+        weights_(block.operand[slot::kClassWeight]),
         options_(plan.loss_options.as<S>()),
         per_class_(1 / double(block.columns)),
-        whole_(logits_.takes_whole()) {}
+        whole_(logits_.takes_whole()) {
+    weights_.begin_reading_row();
+  }
 
   template <class T>
   [[nodiscard]] FUSEWISE_INLINE T* at(int slot, int64_t row) const {
     return reinterpret_cast<T*>(block_.operand[slot].data + row * block_.operand[slot].row_stride);
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE math::RowWeights<V> weights_for(int64_t target) const {
+    return {V(weight_at<S>(block_.operand[slot::kClassWeight], target)),
+            V(weight_at<S>(block_.operand[slot::kMeanWeight], 0))};
   }
 
   FUSEWISE_INLINE S forward(int64_t target, S* statistics) const {
@@ -61,7 +77,8 @@ class LossLoop {
     statistics[0] = Lanes::first(top);
     statistics[1] = S(std::log(totals[0]));
     const V z = math::capped<M>(logits_.template read<false>(target, 1), options_);
-    return Lanes::first(Softmax{top, V(statistics[1])}.loss(z, V(totals[1]), per_class_, options_));
+    const Softmax softmax{top, V(statistics[1])};
+    return Lanes::first(softmax.loss(z, V(totals[1]), per_class_, weights_for(target), options_));
   }
 
   [[nodiscard]] FUSEWISE_INLINE S maximum() const {
@@ -81,10 +98,39 @@ class LossLoop {
     tops = clamp_min(tops, kWhole ? x : Lanes::head(x, count, tops));
   }
 
+  // Vectors find the run that has it, and only that run is searched one by one.
+  [[nodiscard]] FUSEWISE_OUTLINE int64_t argmax() const {
+    math::Argmax<S> best_run;
+    S lanes[Lanes::kCount];
+    for (int64_t run = 0; run < block_.columns; run += kRun) {
+      V tops(-math::kInfinity);
+      FUSEWISE_FOR_VECTORS(Lanes, run, std::min(run + kRun, block_.columns), whole_,
+                           raise_keeping_nan, tops);
+      std::memcpy(lanes, &tops, sizeof(V));
+      for (const S lane : lanes) best_run.offer(lane, run);
+    }
+    math::Argmax<S> best;
+    const int64_t end = std::min(best_run.index + kRun, block_.columns);
+    for (int64_t first = best_run.index; first < end; first += Lanes::kCount) {
+      const int64_t count = std::min<int64_t>(Lanes::kCount, end - first);
+      const V x = logits_.template read<false>(first, count);
+      std::memcpy(lanes, &x, sizeof(V));
+      for (int64_t i = 0; i < count; ++i) best.offer(lanes[i], first + i);
+    }
+    return best.index;
+  }
+
+  template <bool kWhole>
+  FUSEWISE_INLINE void raise_keeping_nan(int64_t first, int64_t count, V& tops) const {
+    using math::larger;
+    const V x = logits_.template read<kWhole>(first, count);
+    tops = larger(tops, kWhole ? x : Lanes::head(x, count, tops));
+  }
+
   template <bool kWhole>
   FUSEWISE_INLINE void add_terms(int64_t first, int64_t count, V top, V* sums) const {
     const V z = math::capped<M>(logits_.template read<kWhole>(first, count), options_);
-    const V terms[] = {M::exp_factor(z - top), z};
+    const V terms[] = {M::exp_factor(z - top), z * weights_.template read<kWhole>(first, count)};
     FUSEWISE_EACH(s, 2)
       sums[s] = sums[s] + (kWhole ? terms[s] : Lanes::head(terms[s], count, V(0)));
   }
@@ -95,24 +141,28 @@ class LossLoop {
       std::memset(gradient_.data(), 0, block_.columns * size_of(dtype));
       return;
     }
-    const Softmax softmax{V(statistics[0]), V(statistics[1])};
+    const math::RowWeights<V> weights = weights_for(target);
+    const Gradient gradient({V(statistics[0]), V(statistics[1])}, V(grad), per_class_, weights,
+                            options_);
     // The gradient may take the logits' place.
     const V of_target = logits_.template read<false>(target, 1);
-    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, whole_, emit, softmax, V(grad));
+    FUSEWISE_FOR_VECTORS(Lanes, 0, block_.columns, whole_, emit, gradient);
     gradient_.template write<false>(
-        target, 1, softmax.template gradient<M>(of_target, V(1), V(grad), per_class_, options_));
+        target, 1, gradient.template of<M>(of_target, V(1), weights.of_target, options_));
   }
 
   template <bool kWhole>
-  FUSEWISE_INLINE void emit(int64_t first, int64_t count, const Softmax& softmax, V grad) const {
+  FUSEWISE_INLINE void emit(int64_t first, int64_t count, const Gradient& gradient) const {
     const V x = logits_.template read<kWhole>(first, count);
-    gradient_.template write<kWhole>(
-        first, count, softmax.template gradient<M>(x, V(0), grad, per_class_, options_));
+    const V weight = weights_.template read<kWhole>(first, count);
+    gradient_.template write<kWhole>(first, count,
+                                     gradient.template of<M>(x, V(0), weight, options_));
   }
 
   const Block& block_;
   Cursor<Lanes> logits_;
   Cursor<Lanes> gradient_;
+  Cursor<Lanes> weights_;
   LossOptions<S> options_;
   V per_class_;
   bool whole_;
@@ -125,7 +175,12 @@ class NarrowLossLoop {
   static void run(const Block& block, const LossPlan& plan) {
     for (int64_t first = 0; first < block.rows; first += kWidth) {
       NarrowLossLoop rows(block, plan, first);
-      plan.direction == Direction::Backward ? rows.backward() : rows.forward();
+      if (plan.direction == Direction::Backward) {
+        rows.backward();
+      } else {
+        if (plan.has(slot::kArgmax)) rows.write_argmax(block.operand[slot::kArgmax]);
+        rows.forward();
+      }
     }
   }
 
@@ -162,19 +217,43 @@ class NarrowLossLoop {
     return select(target_ == Vec(double(column)), x, otherwise);
   }
 
+  [[nodiscard]] FUSEWISE_INLINE Vec weight_of(int64_t column) const {
+    return Vec(weight_at<float>(block_.operand[slot::kClassWeight], column));
+  }
+
+  [[nodiscard]] FUSEWISE_INLINE math::RowWeights<Vec> weights() const {
+    Vec of_target(1);
+    for (int64_t column = 0; options_.weighted && column < block_.columns; ++column) {
+      of_target = if_target(column, weight_of(column), of_target);
+    }
+    return {of_target, Vec(weight_at<float>(block_.operand[slot::kMeanWeight], 0))};
+  }
+
+  FUSEWISE_OUTLINE void write_argmax(const BlockOperand& to) const {
+    math::Argmax<float> best[kWidth];
+    for (int64_t column = 0; column < block_.columns; ++column) {
+      float lanes[kWidth];
+      std::memcpy(lanes, &logits_[column], sizeof(Vec));
+      for (int64_t i = 0; i < count_; ++i) best[i].offer(lanes[i], column);
+    }
+    for (int64_t i = 0; i < count_; ++i) {
+      *reinterpret_cast<int64_t*>(to.data + (first_ + i) * to.row_stride) = best[i].index;
+    }
+  }
+
   FUSEWISE_INLINE void forward() {
     Vec top(-math::kInfinity), of_target(0), total(0), sum(0);
     for (int64_t column = 0; column < block_.columns; ++column) {
       const Vec z = logits_[column] = math::capped<M>(logits_[column], options_);
       top = clamp_min(top, z);
       of_target = if_target(column, z, of_target);
-      total = total + z;
+      total = total + z * weight_of(column);
     }
     for (int64_t column = 0; column < block_.columns; ++column) {
       sum = sum + M::exp_factor(logits_[column] - top);
     }
     const Softmax softmax{top, FullMath::log(sum)};
-    const Vec loss = if_counted(softmax.loss(of_target, total, per_class_, options_));
+    const Vec loss = if_counted(softmax.loss(of_target, total, per_class_, weights(), options_));
     const Vec statistics[] = {if_counted(softmax.top), if_counted(softmax.log_sum)};
     rows_of(slot::kRowLoss, 1).write(&loss);
     rows_of(slot::kStatistics, 2).write(statistics);
@@ -184,10 +263,11 @@ class NarrowLossLoop {
     Vec grad, statistics[2];
     rows_of(slot::kRowLoss, 1).read(&grad);
     rows_of(slot::kStatistics, 2).read(statistics);
-    const Softmax softmax{statistics[0], statistics[1]};
+    const math::LossGradient<Vec> gradient({statistics[0], statistics[1]}, grad, per_class_,
+                                           weights(), options_);
     for (int64_t column = 0; column < block_.columns; ++column) {
-      logits_[column] = if_counted(softmax.gradient<M>(
-          logits_[column], if_target(column, Vec(1), Vec(0)), grad, per_class_, options_));
+      logits_[column] = if_counted(gradient.of<M>(
+          logits_[column], if_target(column, Vec(1), Vec(0)), weight_of(column), options_));
     }
     rows_of(slot::kLogitsGradient, block_.columns).write(logits_);
   }

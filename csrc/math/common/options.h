@@ -65,11 +65,14 @@ struct LossOptions {
   S smoothing = 0;
   S softcap = 0;
   S inverse_softcap = 0;
+  S z_loss = 0;
   bool caps = false;
+  bool weighted = false;
 
   template <class To>
   [[nodiscard]] LossOptions<To> as() const {
-    return {ignore_index, To(smoothing), To(softcap), To(inverse_softcap), caps};
+    return {ignore_index, To(smoothing), To(softcap), To(inverse_softcap),
+            To(z_loss),   caps,          weighted};
   }
 };
 

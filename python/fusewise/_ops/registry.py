@@ -8,7 +8,7 @@ import torch
 from .. import reference
 from .._compat.ops import OpOverload, arguments_of
 from .._schemas.declarations import DECLARATIONS, Declaration
-from ..reference._loss import row_losses
+from ..reference._loss import row_losses, row_losses_and_argmax
 
 library = torch.library.Library("fusewise", "FRAGMENT")
 
@@ -65,15 +65,18 @@ def writes_out(op: OpOverload) -> bool:
 
 def formula_of(op: OpOverload) -> Callable[..., Any]:
     """The op in plain PyTorch, which does not check its arguments."""
-    return checked_formula_of(op) if _is_row_losses(op) else checked_formula_of(op).__wrapped__
+    return _row_formula_of(op) or checked_formula_of(op).__wrapped__
 
 
 def checked_formula_of(op: OpOverload) -> Any:
-    return row_losses if _is_row_losses(op) else getattr(reference, name_of(op))
+    return _row_formula_of(op) or getattr(reference, name_of(op))
 
 
-def _is_row_losses(op: OpOverload) -> bool:
-    return op is torch.ops.fusewise.cross_entropy.rows
+def _row_formula_of(op: OpOverload) -> Any:
+    """The loss has overloads that give each row's, and no function of the same name does."""
+    if not op.name().endswith("rows"):
+        return None
+    return row_losses_and_argmax if "argmax" in declaration_of(op).results else row_losses
 
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
