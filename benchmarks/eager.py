@@ -148,6 +148,10 @@ def cross_entropy(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), target)
 
 
+def cross_entropy_argmax(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    return cross_entropy(logits, target), logits.argmax(-1)
+
+
 def linear_cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return cross_entropy(F.linear(x, weight), target)
 

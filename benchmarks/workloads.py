@@ -277,6 +277,8 @@ def _losses() -> Iterator[Workload]:
 
     for name, large in ("cross_entropy", (4096, 128256)), ("cross_entropy, GPT-2", (8192, 50257)):
         yield Workload(name, "cross_entropy", eager.cross_entropy, inputs, large, fixed_width=True)
+    name = "cross_entropy_argmax"
+    yield Workload(name, name, eager.cross_entropy_argmax, inputs, (4096, 128256), fixed_width=True)
 
 
 def _experts() -> Iterator[Workload]:
