@@ -71,6 +71,9 @@ class _Lifter:
         node = copy.copy(original)
         places = _places_of_operands(node)
         last = max((i for i, (get, _) in enumerate(places) if _has_call(get)), default=-1)
+        match node:  # A field of an output cannot be read, but the module that takes it can.
+            case ast.Call(callee, [ast.Attribute(ast.Name(owner))], []) if owner != root_of(callee):
+                last = len(places) - 1 if root_of(callee) == "self" else last
         used = []
         for operand, put in places[: last + 1]:
             if not isinstance(operand, ast.Name | ast.Constant):

@@ -68,6 +68,7 @@ class Reader:
         self.facts, self.steps = Facts(), Steps(choices)
         self.modules_called: list[tuple[str, ...]] = []
         self._frames, self._libraries = [frame], libraries
+        self.outermost = frame.function
 
     # Statements.
 
@@ -281,7 +282,7 @@ class Reader:
             if isinstance(holder, nn.Module):
                 raise Unsupported("it slices a list of modules")
             if may_be_tensor(container):
-                kinds = (tuple, list, Tensor) if may_index_tuple(index) else Tensor
+                kinds = (tuple, list, dict, Tensor) if may_index_tuple(index) else Tensor
                 self.steps.require_type(container, kinds)
             return self.steps.add(term("getitem", container, index))
         if isinstance(container, Term):
@@ -388,6 +389,8 @@ class Reader:
     def call(self, callee: Any, args: list[Any], keywords: Variables) -> Any:
         function = present(callee)
         if function is UNKNOWN:
+            if (found := self._ask_libraries(callee, args, keywords)) is not UNKNOWN:
+                return found
             raise Unsupported("it calls something that is not known beforehand")
         if isinstance(function, nn.Module):
             if (found := self._ask_libraries(callee, args, keywords)) is not UNKNOWN:
