@@ -41,6 +41,21 @@ def test_without_logits_or_a_mask(device):
     assert list(twins.report.recorded) == [""]
 
 
+def test_a_replay_follows_loss_only(device):
+    @torch.no_grad()
+    def step(model, _):
+        output = model(**batch(model), use_cache=False)
+        return output.loss, output.logits
+
+    twins = Twins(tiny("llama"), device, keep_logits=False)
+    for _ in range(2):
+        assert twins.repeat(step) > 0
+        assert step(twins.graphed, None)[1] is not None
+        with fusewise.loss_only():
+            assert twins.repeat(step) > 0
+            assert step(twins.graphed, None)[1] is None
+
+
 def test_experts(device):
     twins = Twins(tiny("qwen3-moe").train().to(torch.bfloat16), device)
     twins.repeat(train, precision=torch.bfloat16)

@@ -1,6 +1,7 @@
 """transformers' causal loss in a forward, with the logits kept and without."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -85,6 +86,33 @@ def test_logits_are_kept_in_evaluation_and_under_a_hook():
     hooked.lm_head.register_forward_hook(lambda _, inputs, y: 2 * y)
     for module in (head().eval(), hooked):
         assert compare(module, False)[0] is not None
+
+
+def test_loss_only_skips_the_logits_in_evaluation():
+    with fusewise.loss_only():
+        with fusewise.loss_only():
+            assert compare(head().eval(), True)[0] is not None
+        assert compare(head().eval(), False)[0] is None
+    assert compare(head().eval(), False)[0] is not None
+
+
+def test_loss_only_is_no_part_of_a_copy_and_is_seen_by_compiled_code():
+    module = head().eval()
+    fusewise.patch(module, keep_logits=False)
+    with fusewise.loss_only():
+        restored = pickle.loads(pickle.dumps(module))
+    torch.compiler.reset()
+    compiled = torch.compile(restored, fullgraph=True, backend="aot_eager")
+    expected = module(*data(1), LABELS)
+    for run in (restored, compiled, compiled):
+        assert_close(run(*data(1), LABELS), expected)
+        with fusewise.loss_only():
+            assert_close(run(*data(1), LABELS), expected | {"logits": None})
+
+
+def test_code_may_read_the_shape_of_logits_that_are_never_made():
+    module = head(steps="logits = logits.tanh()\nlabels = labels.view(logits.shape[:2])")
+    assert compare(module, False)[0] is None
 
 
 def test_logits_in_a_tuple_that_is_read_again():

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from patched_runs import assert_layers_fused, assert_same_gradients, batch, loss_op, patched, step
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import fusewise
@@ -24,9 +24,18 @@ SAVED = ["llama", "qwen3", "qwen3-moe", "gpt-oss"]
 
 def check_fsdp(mesh, folder, family, head, patch_first, keep_logits):
     def shard(model):
-        for unit in [*model.model.layers, *[model.lm_head] * (head == "own unit"), model]:
-            fully_shard(unit, mesh=mesh)
-        return model
+        embedding, tail = model.model.embed_tokens, [model.model.norm, model.lm_head]
+        units = {
+            "in the root": [],
+            "own unit": [model.lm_head],
+            "as accelerate": [embedding, tail],
+            "tied, as accelerate": [[tail[0], embedding, tail[1]]],
+        }[head]
+        if head.startswith("tied"):
+            model.lm_head.weight = embedding.weight
+        for unit in (*model.model.layers, *units):
+            fully_shard(unit, mesh=mesh, reshard_after_forward=type(unit) is not list)
+        return fully_shard(model, mesh=mesh)
 
     model = shard(patched(tiny(family), keep_logits=keep_logits) if patch_first else tiny(family))
     if not patch_first:
@@ -42,10 +51,28 @@ def check_fsdp(mesh, folder, family, head, patch_first, keep_logits):
     assert_close(found.loss, expected.loss)
     assert_same_gradients(found_gradients, expected_gradients)
     assert_layers_fused(calls)
-    # The root's weights are whole while it runs.
-    has_logits = keep_logits or head == "own unit"
-    assert_close(found.logits, expected.logits if has_logits else None)
-    assert calls[loss_op(has_logits)], calls
+    assert_close(found.logits, expected.logits if keep_logits else None)
+    assert calls[loss_op(keep_logits)], calls
+
+
+def check_fsdp_in_bfloat16(mesh, folder, family):
+    """The policy would round a loss that the head returned."""
+
+    def outcome(model):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.bfloat16)
+        fully_shard(model.get_output_embeddings(), mesh=mesh, mp_policy=policy)
+        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        return step(model, batch(seed=mesh.get_rank()))
+
+    model = tiny(family, tie_word_embeddings=False)
+    found, gradients = outcome(patched(model, keep_logits=False))
+    expected, expected_gradients = outcome(model)
+    assert found.logits is None
+    assert_close(found.loss, expected.loss, torch.bfloat16)
+    head = next(
+        name for name, p in model.named_parameters() if p is model.get_output_embeddings().weight
+    )
+    assert_close(gradients[head], expected_gradients[head], torch.bfloat16)
 
 
 def load_in_parallel(folder, plan):
@@ -90,6 +117,10 @@ CASES = [
     (check_fsdp, "llama", "in the root", True, True),
     (check_fsdp, "llama", "in the root", True, False),
     (check_fsdp, "llama", "own unit", True, False),
+    (check_fsdp, "llama", "as accelerate", True, False),
+    (check_fsdp, "llama", "tied, as accelerate", False, False),
+    (check_fsdp_in_bfloat16, "llama"),
+    (check_fsdp_in_bfloat16, "bert"),
     (check_fsdp, "qwen3", "own unit", False, True),
     (check_fsdp, "qwen3-moe", "in the root", False, False),
     (check_plan, "llama", "tensor", False),

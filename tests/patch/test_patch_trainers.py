@@ -55,6 +55,17 @@ def assert_trained_alike(found, expected, *names):
     assert_close(dict(found.model.named_parameters()), dict(expected.model.named_parameters()))
 
 
+def test_evaluation_that_wants_only_the_loss(tmp_path):
+    def evaluate(model):
+        arguments = transformers.TrainingArguments(tmp_path, **ARGUMENTS, prediction_loss_only=True)
+        with FusedCalls() as calls, fusewise.loss_only():
+            return transformers.Trainer(model, arguments).evaluate(examples())["eval_loss"], calls
+
+    found, calls = evaluate(patched(tiny("llama"), keep_logits=False))
+    assert calls["_linear_cross_entropy"] and not calls["cross_entropy"]
+    assert found == pytest.approx(evaluate(tiny("llama"))[0], rel=2e-5)
+
+
 @both_losses
 @pytest.mark.parametrize(
     ("family", "changes", "reentrant"),

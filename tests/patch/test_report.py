@@ -118,7 +118,6 @@ def test_a_class_without_source_is_listed(name):
     assert name in str(report)
 
 
-@pytest.mark.parametrize("family", ["t5", "bert"])
-def test_keep_logits_is_named_where_it_has_no_effect(family):
-    assert "keep_logits" in str(fusewise.patch(tiny(family), keep_logits=False))
-    assert "keep_logits" not in str(fusewise.patch(tiny(family)))
+def test_keep_logits_is_named_where_it_has_no_effect():
+    assert "keep_logits" in str(fusewise.patch(tiny("clip"), keep_logits=False))
+    assert "keep_logits" not in str(fusewise.patch(tiny("clip")))

@@ -13,6 +13,7 @@ from .._compat.autograd import may_hook_saved_tensors
 from .._compat.modules import has_global_hooks
 from .._compat.tracing import count_function_modes, only_sets_default_device
 from .._extension import ModuleRules, fingerprint_of_arguments, fingerprint_of_module, signature
+from .._loss_only import is_loss_only
 from .._products.plain_autograd import needs_plain_autograd
 
 
@@ -76,9 +77,9 @@ def _compared(fingerprint: Any) -> tuple[int, list[Tensor], Any]:
 
 
 def modes() -> tuple[Any, ...]:
-    """Of grad mode, autocast and the back ends."""
+    """Of grad mode, autocast, `loss_only` and the back ends."""
     device = torch.get_default_device() if count_function_modes() else None
-    return signature(()), device, *[setting() for setting in compat.SETTINGS]
+    return signature(()), device, is_loss_only(), *[setting() for setting in compat.SETTINGS]
 
 
 def obstacle() -> str | None:

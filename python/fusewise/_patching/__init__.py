@@ -28,9 +28,9 @@ def patch(
     left and why.
 
     `model` is a module, or a pipeline of transformers or diffusers. With `keep_logits=False`, a
-    language model in training mode that is given labels never makes its logits, and returns None
-    for them. `exclude` holds names of modules, with wildcards, and classes: those modules, and all
-    inside them, run their own code.
+    model that computes its cross-entropy in training mode, or under `loss_only()`, never makes its
+    logits, and returns None for them. `exclude` holds names of modules, with wildcards, and
+    classes: those modules, and all inside them, run their own code.
 
     With `graphs=True`, calls that recur and that keep the GPU waiting are recorded as CUDA graphs,
     and replayed. A replay runs none of the model's Python, so it misses a global that has changed.

@@ -56,7 +56,7 @@ def explain(modules: Mapping[str, nn.Module], walk: Walk, keep_logits: bool) -> 
         and not keep_logits
         and not any(re.search("linear_cross|keep_logits", t) for t in said)
     ):
-        note = "keep_logits=False has no effect, since it has no causal loss of transformers"
+        note = "keep_logits=False has no effect, since it has no cross-entropy that can be fused"
         findings.notes[next(iter(modules.values()))].append(note)
 
     for name, module in modules.items():

@@ -7,19 +7,34 @@ import functools
 from types import FunctionType
 from typing import Any
 
-from . import peft_lora, projections, transformers_experts, transformers_layers, transformers_loss
+from . import (
+    loss_head,
+    peft_lora,
+    projections,
+    torch_loss,
+    transformers_experts,
+    transformers_layers,
+    transformers_loss,
+)
 from .signatures import signature as signature
 from .transformers_layers import see_through_call as see_through_call
 
 READERS = (
+    loss_head.read_sharded,
     peft_lora.read,
     projections.read,
+    torch_loss.read,
     transformers_experts.read,
     transformers_layers.read_chunking,
     transformers_layers.read_hub_function,
     transformers_loss.read,
 )
-FUSIONS = (*peft_lora.FUSIONS, *transformers_experts.FUSIONS, *transformers_loss.FUSIONS)
+FUSIONS = (
+    *peft_lora.FUSIONS,
+    *transformers_experts.FUSIONS,
+    *torch_loss.FUSIONS,
+    *transformers_loss.FUSIONS,
+)
 
 
 def methods_of(cls: type) -> tuple[str, ...]:

@@ -105,14 +105,19 @@ class Later(NamedTuple):
         return left is not None and not left & (self.live_at_end | self.always_live)
 
     def only_returns_logits(self, name: str) -> bool:
-        """As `return Output(logits=name)`, or at the head of a tuple that is only returned."""
+        """As `logits` of an output or a dict, or in a tuple that is only returned."""
         allowed: set[ast.AST] = set()
         nodes = [node for statement in self.statements for node in ast.walk(statement)]
         kept = frozenset().union(*(names_read(node) for node in nodes if _uses_values(node)))
         for node in nodes:
             match node:
                 case ast.Return(ast.Call(ast.Name(), _, keywords)):
-                    allowed.update(k.value for k in keywords if k.arg == "logits")
+                    allowed.update(k.value for k in keywords if str(k.arg).endswith("logits"))
+                case ast.Return(ast.Dict(keys, values)):
+                    pairs = zip(keys, values, strict=True)
+                    allowed.update(v for k, v in pairs if getattr(k, "value", None) == "logits")
+                case ast.Return(ast.Tuple([_, _, *_] as items)):
+                    allowed.update(items)
                 case ast.Assign([ast.Name(result)], ast.BinOp(ast.Tuple([first]), ast.Add())):
                     allowed.update([] if result in kept else [first])
         reads = {node for node in nodes if isinstance(node, ast.Name) and node.id == name}
