@@ -18,6 +18,7 @@ std::string Declaration::schema(bool with_outs) const {
   const bool has_defaults =
       backward_of.empty() && (inputs.empty() || inputs.back().kind == Kind::Optional);
   for (const OperandInfo& input : inputs) {
+    if (last_input_by_keyword && &input == &inputs.back()) parameters += ", *";
     parameters += (parameters.empty() ? "" : ", ") + parameter_of(input, has_defaults);
   }
   if (!options.empty()) parameters += ", " + options;

@@ -8,8 +8,10 @@ from types import FunctionType
 from typing import Any
 
 from . import (
+    loss_head,
     peft_lora,
     projections,
+    torch_loss,
     torchvision_layers,
     transformers_attention,
     transformers_experts,
@@ -20,16 +22,23 @@ from .signatures import signature as signature
 from .transformers_layers import see_through_call as see_through_call
 
 READERS = (
+    loss_head.read_sharded,
     peft_lora.read,
     projections.read,
     torchvision_layers.read,
     transformers_attention.read,
+    torch_loss.read,
     transformers_experts.read,
     transformers_layers.read_chunking,
     transformers_layers.read_hub_function,
     transformers_loss.read,
 )
-FUSIONS = (*peft_lora.FUSIONS, *transformers_experts.FUSIONS, *transformers_loss.FUSIONS)
+FUSIONS = (
+    *peft_lora.FUSIONS,
+    *transformers_experts.FUSIONS,
+    *torch_loss.FUSIONS,
+    *transformers_loss.FUSIONS,
+)
 
 
 def methods_of(cls: type) -> tuple[str, ...]:
