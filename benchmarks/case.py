@@ -36,13 +36,18 @@ class Case:
             self.gradients = [torch.empty_like(y).normal_(generator=generator) for y in floats]
             read = [] if self.workload.flat else self.gradients
             self.least_bytes += backward_bytes(self.specs, self.inputs, read)
+        if self.workload.two_passes:
+            self.least_bytes += size_in_bytes(self.inputs[:1] * (1 + row.backward) + self.gradients)
 
     def step(self, contender: str) -> Step | None:
         """The call to time, or None if the contender lacks this op."""
         workload = self.workload
         if contender in ("fusewise", "torch.ops"):
             op = getattr(fusewise if contender == "fusewise" else torch.ops.fusewise, workload.op)
-            return self._bound(functools.partial(op, **workload.options))
+            call = functools.partial(op, **workload.options)
+            if workload.after_x:
+                return self._bound(lambda x, *others: call(x, *workload.after_x, *others))
+            return self._bound(call)
         if contender == "eager":
             return self._bound(workload.eager)
         if contender == "compile":

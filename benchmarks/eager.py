@@ -119,6 +119,15 @@ def layer_norm(
     return y if scale is None or shift is None else y * (1 + scale) + shift
 
 
+def group_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.silu(F.group_norm(x, 32, weight, bias))
+
+
+def channel_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    n = x.float() * (x.float().square().mean(1, keepdim=True) + 1e-6).rsqrt()
+    return F.silu(n.to(x.dtype) * weight[:, None, None])
+
+
 def add_layer_norm(
     x: Tensor,
     residual: Tensor,

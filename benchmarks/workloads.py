@@ -34,6 +34,8 @@ class Workload:
     fixed_width: bool = False  # the width is part of the workload, as a count of experts is
     ties: bool = False  # its gradient depends on how ties are broken, which torch leaves open
     images: bool = False
+    after_x: tuple[Any, ...] = ()  # options that come between its tensors
+    two_passes: bool = False  # each pass reads x, and in backward the incoming gradient
     shorthand: bool = False  # or an activation: these have the tighter target for a call
 
 
@@ -112,6 +114,25 @@ def _biased() -> Iterator[Workload]:
     )
 
 
+def _image_norms() -> Iterator[Workload]:
+    norm = functools.partial(
+        Workload, large=(1024**2, 128), options={"act": "silu"}, fixed_width=True, images=True
+    )
+
+    def inputs(is_last: bool, vectors: int) -> Inputs:
+        def one_image(pixels: int, channels: int) -> list[Input | None]:
+            shape = (1, channels, *[math.isqrt(pixels)] * 2)
+            return [Input(shape, channels_last=is_last), *[Input((channels,))] * vectors]
+
+        return one_image
+
+    for layout, is_last in (("NCHW", False), ("channels-last", True)):
+        name, op = f"group_norm, {layout}", "group_norm"
+        yield norm(name, op, eager.group_norm, inputs(is_last, 2), after_x=(32,), two_passes=True)
+    op = "channel_rms_norm"
+    yield norm(op, op, eager.channel_rms_norm, inputs(False, 1), two_passes=True)
+
+
 def _addend(shape: tuple[int, ...]) -> Input:
     return Input(shape, reread=False, own_gradient=False)
 
@@ -133,6 +154,7 @@ def _arithmetic() -> Iterator[Workload]:
         return Workload(name, op, getattr(torch, op), inputs, large)
 
     yield like_torch("add", lambda *size: [_addend(size)] * 2)
+    yield Workload("add3", "add3", lambda a, b, c: a + (b + c), lambda *size: [_addend(size)] * 3)
     yield like_torch("sub", lambda *size: [_addend(size), Input(size, reread=False)])
     yield like_torch("div", lambda *size: [Input(size), Input(size, between=POSITIVE)])
     for name in ("mul", "maximum", "minimum"):
@@ -320,7 +342,7 @@ def _experts() -> Iterator[Workload]:
 
 
 _ELEMENTWISE = (_activations, _gated, _biased, _arithmetic, _quantised)
-_BY_ROW = (_norms, _layer_norms, _heads, _experts, _losses)
+_BY_ROW = (_norms, _layer_norms, _image_norms, _heads, _experts, _losses)
 WORKLOADS = {workload.name: workload for family in _ELEMENTWISE + _BY_ROW for workload in family()}
 
 HEADLINE = (

@@ -2,6 +2,7 @@
 // last section. The widths of packs are in common/variant.h.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace fusewise::cuda::tuning {
@@ -89,7 +90,8 @@ constexpr int plane_blocks(int inputs, bool is_double) {
   if (is_double) return 2;
   return inputs <= 4 ? 6 : 4;
 }
-constexpr int64_t kMostSquares = 4;  // Of a block that stores results.
+// That a block takes, of so many. It takes more only while enough blocks are left.
+constexpr int64_t stored_squares(int64_t all) { return std::clamp<int64_t>(all / 2048, 1, 4); }
 // Of a transposed map. With less, most of a square would be empty.
 constexpr int64_t kNarrowestPlane = 16;
 
@@ -226,9 +228,10 @@ constexpr int column_sum_threads(bool narrow_dtype, int outputs) {
   return narrow_dtype && outputs <= 2 ? 640 : 512;
 }
 
-// The sums of planes. A block takes more squares only while so many blocks are left.
-constexpr int64_t kPlaneBlocksToFill = 2048;
-constexpr int64_t kMostSummedSquares = 16;
+// The sums of planes. The number of samples has no say, so that it changes no sample's bits.
+constexpr int64_t summed_squares(int64_t of_a_sample) {
+  return std::clamp<int64_t>(of_a_sample / 1024, 2, 16);
+}
 constexpr int kMostGroupThreads = 1024;
 
 // The sums of the loss. A thread loads 64 bytes in each turn.

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .reference._arithmetic import *
     from .reference._experts import *
     from .reference._gated import *
+    from .reference._images import *
     from .reference._loss import *
     from .reference._norms import *
     from .reference._quantised import *

@@ -321,6 +321,8 @@ def check_non_finite(case, inputs, results):
             differ &= ~(found.isnan() & may_be_nan(case, inputs, r, expected))
         if case.name.endswith("layer_norm") and differ.any():
             differ &= ~(found.isnan() & expected.isinf() & has_infinite_factor(case, inputs))
+        if case.name == "group_norm":  # It too multiplies its factors out first.
+            differ &= ~(found.isnan() & expected.isinf())
         assert_none(differ & ~near_overflow, "non-finite values", got=found, reference=expected)
 
 

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 import fusewise
 from support.expectations import gradients_of
 from support.layouts import LAYOUTS
-from support.op_table import CASES, ELEMENTWISE, as_tuple, each, float_tensors, has_rows
+from support.op_table import CASES, ELEMENTWISE, IMAGES, as_tuple, each, float_tensors, has_rows
 
 SHAPE = (16, 128, 256)
 # A GPU's scratch grows with its number of threads, and is small only beside a larger input.
@@ -50,7 +50,9 @@ def test_memory(case, device):
     smallest_copy = 2 * math.prod(SHAPE) * REPEATS[device]
     for inputs in views_of(case, device, REPEATS[device]):
         results, taken = bytes_allocated(lambda x=inputs: as_tuple(case.fused(*x)), device)
-        assert 0 <= taken - sum(r.nbytes for r in results) <= smallest_copy // 32
+        # The norms of images have some numbers for each channel, which here is only 512 bytes.
+        scratch = smallest_copy // (8 if case in IMAGES else 32)
+        assert 0 <= taken - sum(r.nbytes for r in results) <= scratch
         # torch sums a broadcast addend's gradient, and on a GPU takes scratch of its own for that.
         if case.differentiable and (case.id, device) != ("add_rms_norm-broadcast", "cuda"):
             arguments = inputs, results, [torch.ones_like(r) for r in float_tensors(results)]
@@ -72,8 +74,11 @@ def test_each_forward_is_one_kernel():
     names = [e.name for e in recorded.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     if not names:
         pytest.skip("the profiler cannot see the GPU")
+    launches = {"group_norm": 3, "channel_rms_norm": 2}  # Their sums come first.
     assert {name for name in names if "at::" in name or name.startswith("Mem")} == set()
-    assert sum("fusewise" in name for name in names) == len(calls)
+    assert sum("fusewise" in name for name in names) == sum(
+        launches.get(c.name, 1) for c, _ in calls
+    )
 
 
 def test_memory_for_a_narrowed_bias_is_taken_once(device):

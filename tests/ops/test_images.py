@@ -51,7 +51,9 @@ def group_formula(x, weight, bias, addend, scale, shift, *, groups, act="silu"):
 
 
 def channel_formula(x, weight, bias, *, act="silu"):
-    return activation(act)(F.rms_norm(x.movedim(1, -1), weight.shape, weight, 1e-6) + bias).movedim(-1, 1)
+    return activation(act)(F.rms_norm(x.movedim(1, -1), weight.shape, weight, 1e-6) + bias).movedim(
+        -1, 1
+    )
 
 
 def check(fused, formula, inputs, grad_layout="first"):
@@ -65,14 +67,19 @@ def check(fused, formula, inputs, grad_layout="first"):
     for a, b in zip(ours, theirs, strict=True):
         # One rounding. The gradient of an addend may cancel to nothing.
         noise = 2e-13 if found.dtype is torch.float64 else 2e-5
-        allowed = (torch.finfo(a.dtype).eps + noise) * max(b.abs().max().item(), 8 * (b.numel() < found.numel()), 1)
+        allowed = (torch.finfo(a.dtype).eps + noise) * max(
+            b.abs().max().item(), 8 * (b.numel() < found.numel()), 1
+        )
         torch.testing.assert_close(a.double(), b, rtol=0, atol=allowed)
     return found
 
 
 @each_dtype(FLOATS)
 @pytest.mark.parametrize(("shape", "groups"), SHAPES, ids=str)
-@pytest.mark.parametrize(("layout", "channels_last"), [*itertools.product(["first", "last"], [False, True]), ("spaced", None), ("offset", None)])
+@pytest.mark.parametrize(
+    ("layout", "channels_last"),
+    [*itertools.product(["first", "last"], [False, True]), ("spaced", None), ("offset", None)],
+)
 def test_values_gradients_and_layouts(backend, dtype, shape, groups, layout, channels_last):
     x, *others = group_inputs(shape, backend, dtype)
     x, options = LAYOUTS[layout](x), {"act": "silu", "channels_last": channels_last}
@@ -189,7 +196,9 @@ def both_ops(x, weight, bias, *others):
 
 def test_higher_orders_and_forward_mode(device):
     inputs = [x.requires_grad_() for x in group_inputs((2, 4, 3), device, torch.float64)]
-    assert torch.autograd.gradcheck(both_ops, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        both_ops, inputs, check_forward_ad=True, check_batched_grad=True
+    )
     assert torch.autograd.gradgradcheck(both_ops, inputs, fast_mode=True)
 
 

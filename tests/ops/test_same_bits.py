@@ -31,8 +31,9 @@ def run(case, inputs, relay=lambda x: x):
     return [*results, *[g for g in gradients if g is not None and g.numel() == size]]
 
 
+# The sums of an image follow the order of its memory.
 @each_dtype()
-@each(CASES)
+@each([case for case in CASES if case.family != "image"])
 def test_layouts(case, dtype, backend):
     inputs = case.make(backend, dtype, (2, 8, 40), grad=case.differentiable)
     usual = run(case, inputs)

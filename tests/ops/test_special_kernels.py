@@ -15,7 +15,9 @@ def transposed(x):
 
 
 @each_dtype(FLOATS)
-@pytest.mark.parametrize("shape", [(3, 256, 136), (2, 197, 200), (1, 1500, 77), (400, 200)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 256, 136), (2, 197, 200), (1, 1500, 77), (400, 200)], ids=str
+)
 @pytest.mark.parametrize("name", ["add", "mul", "add3", "addcmul"])
 def test_arithmetic_across_layouts(dtype, shape, name):
     op, count = getattr(fusewise, name), 2 if name in ("add", "mul") else 3
@@ -43,12 +45,18 @@ def test_the_gradient_of_a_bias(dtype, shape):
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"])
 def test_a_norms_backward_of_dense_rows(dtype, width, rows, name):
     def gradients(place):
-        data = [randn(rows, width, seed=i, device="cuda", dtype=dtype) for i in range(1 + ("add" in name))]
+        data = [
+            randn(rows, width, seed=i, device="cuda", dtype=dtype)
+            for i in range(1 + ("add" in name))
+        ]
         vectors = [randn(width, seed=5 + i, device="cuda") for i in range(1 + ("layer" in name))]
         inputs = [x.requires_grad_() for x in (*data, *vectors)]
         results = getattr(fusewise, name)(*inputs)
         results = results if "add" in name else [results]
-        grads = [place(randn(rows, width, seed=8 + i, device="cuda", dtype=dtype)) for i in range(len(results))]
+        grads = [
+            place(randn(rows, width, seed=8 + i, device="cuda", dtype=dtype))
+            for i in range(len(results))
+        ]
         return torch.autograd.grad(results, inputs, grads)
 
     def misaligned(x):

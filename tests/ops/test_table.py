@@ -26,7 +26,8 @@ def test_the_declaration_says_what_the_op_does(case):
     assert (declared.reduced_axis == -1) == case.by_row
     inputs = case.make()
     assert len(as_tuple(case.fused(*inputs))) == len(declared.results)
-    for role, x in zip(declared.inputs.values(), inputs, strict=False):
+    tensors = [x for x in inputs if type(x) is not int]
+    for role, x in zip(declared.inputs.values(), tensors, strict=False):
         if role == "per_column" and x is not None:
             assert x.ndim == 1
 

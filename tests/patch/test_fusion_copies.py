@@ -142,7 +142,10 @@ def test_a_transposed_residual_stream_stays_so(device, loop, tokens):
 @pytest.mark.parametrize("bias", [False, True])
 def test_autocast_with_float32_weights(device, body, dtype, bias):
     layers = {name: nn.Linear(WIDTH, WIDTH, bias) for name in ("a", "b", "c", "down")}
-    module, inputs = block(body, **layers).to(device), [randn(2, 6, WIDTH, seed=s, device=device, grad=True) for s in range(2)]
+    module, inputs = (
+        block(body, **layers).to(device),
+        [randn(2, 6, WIDTH, seed=s, device=device, grad=True) for s in range(2)],
+    )
 
     def gradients(module, penalised):
         with torch.autocast(device, dtype):
@@ -152,18 +155,24 @@ def test_autocast_with_float32_weights(device, body, dtype, bias):
         return results_and_gradients(module, *inputs, call=lambda *_: y)
 
     for penalised in (False, True):
-        assert_close(gradients(patched(module), penalised), gradients(module, penalised), torch.bfloat16)
+        assert_close(
+            gradients(patched(module), penalised), gradients(module, penalised), torch.bfloat16
+        )
 
 
 def test_a_norm_before_linear_layers_has_autocasts_dtype_at_once(device):
-    twin = patched(block("return self.a(self.norm(x))", a=nn.Linear(WIDTH, WIDTH, False))).to(device)
+    twin = patched(block("return self.a(self.norm(x))", a=nn.Linear(WIDTH, WIDTH, False))).to(
+        device
+    )
     with torch.autocast(device, torch.bfloat16), AllOps() as names:
         twin(*streams(device))
     assert names.count("_to_copy") == 1  # The weight's.
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available() or not torch.cuda.is_bf16_supported(False), reason="needs sm_80")
+@pytest.mark.skipif(
+    not torch.cuda.is_available() or not torch.cuda.is_bf16_supported(False), reason="needs sm_80"
+)
 def test_under_autocast_a_weights_gradient_is_not_rounded():
     twin = patched(block("return self.a(self.norm(x))", a=nn.Linear(WIDTH, WIDTH, False)).cuda())
     with torch.autocast("cuda", torch.bfloat16):

@@ -105,7 +105,9 @@ def test_it_has_torchs_mask_and_leaves_the_generator_there(device, dtype, body, 
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", [(1, 8), (33, 520), (8200, 768), (1500, 4096), (3, 8200), (5, 12)])
+@pytest.mark.parametrize(
+    "shape", [(1, 8), (33, 520), (8200, 768), (1500, 4096), (3, 8200), (5, 12)]
+)
 @each_dtype()
 @pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
 def test_sizes_at_which_torchs_threads_take_several_turns(shape, dtype, norm):
@@ -165,7 +167,9 @@ def test_the_order_of_draws_and_other_layouts(device, body):
 def test_lora_draws_the_mask_of_its_float32_copy_without_making_one(device, dtype):
     peft = pytest.importorskip("peft")
     module = block("return self.down(self.a(x) * self.b(x)) + y").to(device, dtype)
-    config = peft.LoraConfig(target_modules=["a", "b", "down"], lora_dropout=0.2, init_lora_weights=False)
+    config = peft.LoraConfig(
+        target_modules=["a", "b", "down"], lora_dropout=0.2, init_lora_weights=False
+    )
     peft.get_peft_model(module, config)
 
     def narrowed(module, x, y):

@@ -33,7 +33,13 @@ def same(module, *inputs, precision=None):
         found = results_and_gradients(twin, *leaves)
         # A bias before a norm has a gradient that mostly cancels, so all are compared as one.
         assert_close(found[0], expected[0], precision)
-        assert_close(*(torch.cat([g.flatten() for g in each[1:] if g is not None]) for each in (found, expected)), precision)
+        assert_close(
+            *(
+                torch.cat([g.flatten() for g in each[1:] if g is not None])
+                for each in (found, expected)
+            ),
+            precision,
+        )
         assert found[0].stride() == expected[0].stride()
         with torch.no_grad():
             assert_close(y := twin(*inputs), expected[0].detach(), precision)
@@ -44,7 +50,11 @@ def same(module, *inputs, precision=None):
 
 
 def with_norm(body, device):
-    parts = {"norm": nn.GroupNorm(4, CHANNELS), "act": nn.SiLU(), "bare": nn.GroupNorm(2, CHANNELS, affine=False)}
+    parts = {
+        "norm": nn.GroupNorm(4, CHANNELS),
+        "act": nn.SiLU(),
+        "bare": nn.GroupNorm(2, CHANNELS, affine=False),
+    }
     parts |= {name: nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1) for name in ("a", "b")}
     parts |= {"plain": nn.Conv2d(CHANNELS, CHANNELS, 3, padding="same", bias=False, groups=2)}
     return written(body, "x, t", **parts).to(device)
@@ -63,7 +73,9 @@ def with_norm(body, device):
     ],
 )
 def test_a_group_norm_takes_in_its_neighbours(device, layout, body):
-    ops = same(with_norm(body, device), image(device, layout), image(device, shape=(2, CHANNELS, 1, 1)))
+    ops = same(
+        with_norm(body, device), image(device, layout), image(device, shape=(2, CHANNELS, 1, 1))
+    )
     assert dict(ops) == {"group_norm": 1}
 
 
@@ -136,7 +148,10 @@ def test_diffusers_resnet_block(device, channels, kind):
 @pytest.mark.cuda
 def test_a_vae_in_training_with_large_images():
     diffusers = pytest.importorskip("diffusers")
-    kinds = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    kinds = {
+        "down_block_types": ["DownEncoderBlock2D"] * 2,
+        "up_block_types": ["UpDecoderBlock2D"] * 2,
+    }
     torch.manual_seed(0)
     decoder = diffusers.AutoencoderKL(block_out_channels=(64, 128), **kinds).decoder.cuda()
     assert same(decoder, image("cuda", shape=(2, 4, 64, 64)))["group_norm"] == 14

@@ -71,6 +71,8 @@ def is_coupled(case, inputs, dim):
     settings = case.settings
     if case.name == "multi_add":
         return dim == rank - 2
+    if case.family == "image":
+        return dim > 0
     gated = case.family == "gated" or settings.get("gated")
     packed = gated and not any(map(is_tensor, inputs[1:2]))
     if packed and dim == settings.get("dim", -1) % rank and not settings.get("interleaved"):

@@ -70,6 +70,10 @@ def test_aot_dispatch_with_dynamic_shapes(op, case_of_overload, device):
         keywords = {} if op is loss.rows else {"class_weight": torch.rand(8, device=device)}
         check(op, (logits, target), keywords, test_utils="test_aot_dispatch_dynamic")
         return
+    if op is torch.ops.fusewise.group_norm.default:
+        x = torch.randn(3, 4, 5, device=device, requires_grad=True)
+        check(op, (x, 2), {}, test_utils="test_aot_dispatch_dynamic")
+        return
     if op not in case_of_overload:
         # Their gradient is the incoming one, unless out_dtype differs.
         assert op.name().startswith(("fusewise::_add_backward.", "fusewise::_sub_backward."))

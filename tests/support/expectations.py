@@ -171,6 +171,8 @@ def arithmetic(call):
     operands = [x.expand(shape) if is_float(x) else x for x in call.inputs]
     exact = call.case.formula(*operands)
     terms = exact.abs()
+    if call.case.name == "add3":
+        terms = sum(map(abs, operands))
     if call.case.name in ("add", "sub", "addcmul"):
         first = abs(operands[0])
         terms = first + (exact - operands[0]).abs()
@@ -285,7 +287,7 @@ def gated_rms_norm(call, dtype):
     )
 
 
-def _layer_norm(call, x, weight, bias, scale, shift):
+def _layer_norm(call, x, weight, bias, scale, shift, grad=None):
     """y, the gradient of x, and the other inputs with their gradients at each element."""
     unit = rounding(call.precision, x.shape[-1])
     centred = x - x.mean(-1, keepdim=True)
@@ -296,7 +298,7 @@ def _layer_norm(call, x, weight, bias, scale, shift):
     zero = torch.zeros_like(x)
     b, s, t = (_exactly(zero if v is None else zero + v) for v in (bias, scale, shift))
     factor = _sum(call, _exactly(zero + 1), s)
-    grad = call.grads and _exactly(call.grads[0])
+    grad = grad or (call.grads and _exactly(call.grads[0]))
     daffine = grad and _product(grad, factor)
     weighted, dcentred, dweight = _norm(call, Bounded(centred, error), weight, None, daffine)
     affine = _sum(call, weighted, b)
@@ -332,6 +334,52 @@ def add_layer_norm(call):
     dh = Bounded(exact, error + ulp(exact, h.dtype))
     pairs += [(x, _product(dh, factor)), (residual, dh), (gate, _product(dh, _exactly(x)))]
     return values, _of_given(call, h.shape, *pairs)
+
+
+def _activated_rows(call, as_rows, norm):
+    """`norm(call, gradient)` gives its bounded result, and pairs of an operand and its gradient."""
+    forward = dataclasses.replace(call, grads=[])
+    value, slope = _act(call, *norm(forward, None)[0])
+    shape = call.inputs[0].shape
+    places = as_rows(torch.arange(shape.numel()).view(shape)).flatten().argsort()
+    y = Bounded(*[t.flatten()[places].view(shape) for t in value])
+    if not call.grads:
+        return [y], []
+    pairs = norm(call, _product(_exactly(as_rows(call.grads[0])), slope))[1]
+    return [y], call.gradients(*zip(*[pair for pair in pairs if pair[0] is not None], strict=True))
+
+
+def group_norm(call):
+    x, groups, weight, bias, addend, scale, shift = call.padded(7)
+
+    def as_rows(t):
+        return t if t is None else oracle.as_groups(t.expand(x.shape), groups)
+
+    total = as_rows(x if addend is None else x + addend)
+    others = [
+        *map(as_rows, (oracle.by_channel(weight, x), oracle.by_channel(bias, x), scale, shift))
+    ]
+
+    def norm(call, grad):
+        z, dx, pairs = _layer_norm(call, total.detach(), *others, grad)
+        return z, grad and [(total, dx), *pairs]
+
+    return _activated_rows(call, as_rows, norm)
+
+
+def channel_rms_norm(call):
+    def as_rows(t):
+        return t if t is None else t.expand(call.inputs[0].shape).movedim(1, -1)
+
+    x, *vectors = call.padded(3)
+    x, weight, bias = map(as_rows, (x, *(oracle.by_channel(v, x) for v in vectors)))
+
+    def norm(call, grad):
+        z, dx, dweight = _norm(call, x.detach(), weight, None, grad)
+        z = z if bias is None else _sum(call, z, _exactly(bias))
+        return z, [(x, dx), (weight, dweight), (bias, grad)]
+
+    return _activated_rows(call, as_rows, norm)
 
 
 def _turned(call, x, columns):

@@ -10,6 +10,7 @@ Activations come from the extension's own table, so a new one is tested without 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import pytest
@@ -68,7 +69,7 @@ class Draw:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
     name: str  # Of the op.
-    family: str  # unary, bias, gated, arithmetic, norm, rotary, experts, loss or quantised.
+    family: str  # unary, bias, gated, arithmetic, norm, image, rotary, experts, loss, quantised.
     inputs: Callable  # (draw, shape of the first result) -> the positional arguments.
     oracle_formula: Callable  # (*inputs, **settings) -> the results, from oracle.py.
     options: dict = dataclasses.field(default_factory=dict)  # The op's keywords.
@@ -223,13 +224,13 @@ def arithmetic(name, form="", **options):
 
     def inputs(draw, shape):
         last = {"broadcast": shape[-1:], "per_row": (*shape[:-1], 1)[: len(shape)], "0d": ()}
-        operands = [draw(shape) for _ in range(2 if name == "addcmul" else 1)]
+        operands = [draw(shape) for _ in range(2 if name in ("addcmul", "add3") else 1)]
         operands.append((draw.positive if name == "div" else draw)(last.get(form, shape)))
         if form.startswith("number"):
             operands[0 if form == "number_first" else 1] = 2.5
         return tuple(operands)
 
-    oracle_formula = oracle.addcmul if name == "addcmul" else getattr(torch, name)
+    oracle_formula = getattr(oracle if name in ("addcmul", "add3") else torch, name)
     return Case(name, "arithmetic", inputs, oracle_formula, options, variant=form)
 
 
@@ -287,6 +288,28 @@ def gated_norm(form="", **options):
 
     fields = {"implied": {"act": "silu"}, "conditioned": True}
     return _by_row("gated_rms_norm", "norm", inputs, options, form, **fields)
+
+
+def image_norm(name, form="", **options):
+    """`form` names the inputs beside x."""
+    given = set(form.split("-"))
+
+    def inputs(draw, shape):
+        channels = [shape[1], *[1] * len(shape[2:])]
+        shapes = dict.fromkeys(["weight", "bias"], shape[1:2])
+        if name == "group_norm":
+            shapes |= {"addend": channels} | dict.fromkeys(
+                ["scale", "shift"], (shape[0], *channels)
+            )
+        groups = [math.gcd(shape[1], 20)] if name == "group_norm" else []
+        return (
+            draw(shape),
+            *groups,
+            *(draw(s) if key in given else None for key, s in shapes.items()),
+        )
+
+    flags = {"min_rank": 2, "has_out": False, "conditioned": True}
+    return Case(name, "image", inputs, getattr(oracle, name), options, variant=form, **flags)
 
 
 def rotary(name, form="", kind="position", **options):
@@ -467,6 +490,8 @@ ARITHMETIC = [
     ],
     arithmetic("mul", "per_row"),
     arithmetic("div", "0d"),
+    arithmetic("add3"),
+    arithmetic("add3", "broadcast"),
     arithmetic("addcmul"),
     arithmetic("addcmul", "broadcast", value=-0.3),
 ]
@@ -494,6 +519,14 @@ NORMS = [
     gated_norm(act="sigmoid", round_before_weight=True),
     gated_norm(gate_first=True),
     gated_norm("no_weight", act="sigmoid", gate_first=True, eps=0.5),
+]
+
+IMAGES = [
+    image_norm("group_norm", "weight-bias", act="silu"),
+    image_norm("group_norm", eps=0.5),
+    image_norm("group_norm", "weight-bias-addend-scale-shift", act="gelu"),
+    image_norm("channel_rms_norm", "weight-bias", act="swish", beta=0.7),
+    image_norm("channel_rms_norm", eps=0.5),
 ]
 
 ROTARY = [
@@ -583,7 +616,7 @@ QUANTISED = [
 ]
 
 ELEMENTWISE = [*UNARY, *BIASED, *GATED, *ARITHMETIC]
-CASES = [*ELEMENTWISE, *NORMS, *ROTARY, *EXPERTS, *LOSSES, *QUANTISED]
+CASES = [*ELEMENTWISE, *NORMS, *IMAGES, *ROTARY, *EXPERTS, *LOSSES, *QUANTISED]
 ROUNDING_ONCE = [case for case in CASES if "round_steps" not in case.options]
 DIFFERENTIABLE = [case for case in CASES if case.differentiable]
 WITH_OUT = [case for case in CASES if case.has_out]

@@ -117,6 +117,10 @@ def gated_act(*inputs, **options):
     return activated * linear
 
 
+def add3(a, b, c):
+    return a + (b + c)
+
+
 def addcmul(x, a, b, value=1.0):
     return x + value * a * b
 
@@ -163,6 +167,31 @@ def layer_norm(x, weight=None, bias=None, scale=None, shift=None, *, eps=1e-5, *
 def add_layer_norm(x, residual, weight=None, bias=None, gate=None, *modulation, **options):
     h = _rounded(residual + (x if gate is None else gate * x), **options)
     return layer_norm(h, weight, bias, *modulation, **options), h
+
+
+def as_groups(x, groups):
+    """[samples, groups, their elements]"""
+    return x.reshape(x.shape[0], groups, x.shape[1:].numel() // groups)
+
+
+def by_channel(vector, x):
+    return vector if vector is None else vector.view(-1, *[1] * (x.ndim - 2))
+
+
+def _then(y, x, weight, bias, scale=None, shift=None, **options):
+    y = y if weight is None else y * by_channel(weight, x)
+    y = y if bias is None else y + by_channel(bias, x)
+    y = y if scale is None else y + y * scale
+    return act_of(**options)(y if shift is None else y + shift)
+
+
+def group_norm(x, groups, weight=None, bias=None, addend=None, *modulation, eps=1e-5, **options):
+    n = layer_norm(as_groups(x if addend is None else x + addend, groups), eps=eps)
+    return _then(n.reshape(x.shape), x, weight, bias, *modulation, **options)
+
+
+def channel_rms_norm(x, weight=None, bias=None, *, eps=1e-6, **options):
+    return _then(rms_norm(x.movedim(1, -1), eps=eps).movedim(-1, 1), x, weight, bias, **options)
 
 
 def pairs(columns, interleaved=False, **_):

@@ -45,10 +45,10 @@ PlaneOperand plane_operand(const PlanePlan& plan, int s) {
 
 int64_t choose_plane_slice(const PlanePlan& given) {
   const PlanePlan plan = oriented(given);
-  const int64_t squares = ceil_div(plan.dim[0].size, kPlaneColumns) *
-                          ceil_div(plan.dim[1].size, kPlaneColumns) * plan.dim[2].size;
-  const int64_t most = plan.sum_dim >= 0 ? tuning::kMostSummedSquares : tuning::kMostSquares;
-  return kPlaneColumns * std::clamp<int64_t>(squares / tuning::kPlaneBlocksToFill, 1, most);
+  const int64_t squares =
+      ceil_div(plan.dim[0].size, kPlaneColumns) * ceil_div(plan.dim[1].size, kPlaneColumns);
+  return kPlaneColumns * (plan.sum_dim >= 0 ? tuning::summed_squares(squares)
+                                            : tuning::stored_squares(squares * plan.dim[2].size));
 }
 
 void launch_planes(const PlanePlan& given, Stream stream) {

@@ -33,7 +33,8 @@ def geometry(op: Declaration, arguments: dict[str, Any]) -> Geometry:
     ranks = {name: arguments[name].ndim for name in op.inputs if hasattr(arguments[name], "ndim")}
     rank = max(ranks[name] for name in op.data if name in ranks)
     space = tuple(range(rank))
-    dim = arguments.get("dim", -1) % max(rank, 1)
+    is_image = op.reduced_axis == 1
+    dim = arguments.get("dim", 1 if is_image else -1) % max(rank, 1)
     operands: dict[str, Axes] = {}
     parameters: dict[str, Axes] = {}
     for name, n in ranks.items():
@@ -56,7 +57,7 @@ def geometry(op: Declaration, arguments: dict[str, Any]) -> Geometry:
         },
         broadcasts=all(op.inputs[name] == "broadcast" for name in operands),
         result=tuple(axis for axis in space if op.keepdim or axis != rank + op.reduced_axis),
-        units=_units(op, arguments, rank, dim),
+        units=dict.fromkeys(space[1:]) if is_image else _units(op, arguments, rank, dim),
     )
 
 

@@ -38,7 +38,9 @@ def _rule(op: OpOverload, *args: Any, **keywords: Any) -> Any:
     by_column = sample.pop("scale_layout", "row") != "row"
     if _fits_one_call(shape, sample, set(batches)):
         with level.suspended():
-            results = op(**_with_batch_first(shape, sample, batches))
+            arguments = _with_batch_first(shape, sample, batches)
+            is_image = declaration_of(op).reduced_axis == 1
+            results = _as_more_samples(op, shape, arguments) if is_image else op(**arguments)
         results = (
             level.wrap(results) if isinstance(results, Tensor) else (*map(level.wrap, results),)
         )
@@ -82,6 +84,16 @@ def _with_batch_first(
     if arguments.get("dim", -1) >= 0:
         arguments["dim"] += 1
     return arguments
+
+
+def _as_more_samples(op: OpOverload, shape: Geometry, arguments: dict[str, Any]) -> Any:
+    """The channels of an image must stay second."""
+    sizes = arguments["x"].shape[:2]
+    for name in shape.operands:
+        arguments[name] = arguments[name].expand(*sizes, *arguments[name].shape[2:]).flatten(0, 1)
+    if isinstance(results := op(**arguments), Tensor):
+        return results.unflatten(0, sizes)
+    return [result.unflatten(0, sizes) for result in results]
 
 
 def _refusing_gradients(value: Any) -> Any:

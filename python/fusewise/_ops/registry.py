@@ -8,6 +8,7 @@ import torch
 from .. import reference
 from .._compat.ops import OpOverload, arguments_of
 from .._schemas.declarations import DECLARATIONS, Declaration
+from ..reference._images import group_norm_and_statistics
 from ..reference._loss import row_losses, row_losses_and_argmax
 
 library = torch.library.Library("fusewise", "FRAGMENT")
@@ -65,15 +66,17 @@ def writes_out(op: OpOverload) -> bool:
 
 def formula_of(op: OpOverload) -> Callable[..., Any]:
     """The op in plain PyTorch, which does not check its arguments."""
-    return _row_formula_of(op) or checked_formula_of(op).__wrapped__
+    return _inner_formula_of(op) or checked_formula_of(op).__wrapped__
 
 
 def checked_formula_of(op: OpOverload) -> Any:
-    return _row_formula_of(op) or getattr(reference, name_of(op))
+    return _inner_formula_of(op) or getattr(reference, name_of(op))
 
 
-def _row_formula_of(op: OpOverload) -> Any:
-    """The loss has overloads that give each row's, and no function of the same name does."""
+def _inner_formula_of(op: OpOverload) -> Any:
+    """Of the overloads that also give what backward needs, as no function of the same name does."""
+    if op.name().endswith(".statistics"):
+        return group_norm_and_statistics
     if not op.name().endswith("rows"):
         return None
     return row_losses_and_argmax if "argmax" in declaration_of(op).results else row_losses

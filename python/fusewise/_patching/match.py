@@ -43,7 +43,17 @@ from .read.vocabulary import VIEWS
 # What the steps' result has for data that are not row-major: their strides, none, or others.
 Layout = Literal["kept", "contiguous", "other"]
 RETURNED = "return"
-_SAVE_THEIR_OPERANDS = ("gelu", "silu", "layer_norm", "rms_norm", "group_norm", "mul", "div", "pow", "square")
+_SAVE_THEIR_OPERANDS = (
+    "gelu",
+    "silu",
+    "layer_norm",
+    "rms_norm",
+    "group_norm",
+    "mul",
+    "div",
+    "pow",
+    "square",
+)
 
 
 class Surroundings(NamedTuple):

@@ -14,7 +14,7 @@ from .._ops.registry import define_private
 from .._options import Reduction
 from .._schemas.arguments import as_number, check_constant
 from ..reference._loss import weight_for_mean
-from .autocast import autocast
+from .autocast import autocast, has_wide_products
 from .checks import Checks
 from .plain_autograd import differentiable_gradients, distinct, needs_formula, runs_separately
 
@@ -158,17 +158,10 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _widens_results(a: Tensor) -> bool:
-    """Whether cuBLAS gives a float32 product of such factors."""
-    if a.dtype is torch.float16:
-        return not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return torch.cuda.get_device_capability(a.device) >= (8, 0)
-
-
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total` may be float32 beside 16-bit factors. With `first` it is not read."""
     beta = int(not first)
-    if total.dtype != a.dtype and total.is_cuda and _widens_results(a):
+    if total.dtype != a.dtype and total.is_cuda and has_wide_products(a.dtype, a.device):
         torch.addmm(total, a, b, total.dtype, beta=beta, out=total)
     else:
         total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)

@@ -34,9 +34,9 @@ def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_
 
 class _Relaid(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, strides: Sequence[int]) -> Tensor:  # noqa: ARG004
+    def forward(ctx: Any, x: Tensor, strides: Sequence[int]) -> Tensor:
         return ops.mul(x, 1, out=x.new_empty_strided(x.shape, strides))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # noqa: ARG004
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None

@@ -13,7 +13,7 @@ class Declaration(NamedTuple):
     """By their keywords in the `out` overload; a backward op's by the inputs they belong to."""
     has_out: bool
     reduced_axis: int
-    """Counted from the end, or 0 for none."""
+    """Counted from the end, or 0 for none. 1 stands for all but the first."""
     keepdim: bool
     differentiable: bool
     has_gate: bool

@@ -5,7 +5,17 @@ A formula finishes before it writes to `out`, so it does not refuse an `out` tha
 
 from typing import TYPE_CHECKING
 
-from . import _activations, _arithmetic, _experts, _gated, _images, _loss, _norms, _quantised, _rotary
+from . import (
+    _activations,
+    _arithmetic,
+    _experts,
+    _gated,
+    _images,
+    _loss,
+    _norms,
+    _quantised,
+    _rotary,
+)
 from ._activations import *
 from ._arithmetic import *
 from ._experts import *
@@ -20,5 +30,15 @@ from ._rotary import *
 if TYPE_CHECKING:
     __all__: list[str]
 else:
-    _MODULES = _activations, _gated, _arithmetic, _quantised, _norms, _images, _rotary, _experts, _loss
+    _MODULES = (
+        _activations,
+        _gated,
+        _arithmetic,
+        _quantised,
+        _norms,
+        _images,
+        _rotary,
+        _experts,
+        _loss,
+    )
     __all__ = [name for module in _MODULES for name in module.__all__]

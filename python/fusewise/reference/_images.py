@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from .._options import Act
+from .._schemas.arguments import check_kinds
+from .._schemas.declarations import DECLARATIONS
 from ._activations import activation
 from ._checks import checked
 from ._common import DType, along, evaluate
@@ -70,9 +72,11 @@ def group_norm_and_statistics(
     x: Tensor, *operands: Any, num_groups: int, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """The overload `group_norm.statistics`. Only the kernels' backward reads its second result."""
+    names = DECLARATIONS["group_norm"].operands
+    check_kinds("group_norm", names, dict(zip(names, (x, *operands), strict=False)) | options)
     y = vars(group_norm)["__wrapped__"](x, num_groups, *operands, **options)
-    is_double = any(getattr(t, "dtype", None) is torch.float64 for t in (y, x, *operands))
-    dtype = torch.float64 if is_double else torch.float32
+    dtypes = [getattr(t, "dtype", None) for t in (y, x, *operands, *options.values())]
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
     return y, x.new_zeros(x.shape[0], 5, x.shape[1], dtype=dtype)
 
 

@@ -56,7 +56,9 @@ def is_seen_only_by_attention(graph: Graph, heads: Term) -> bool:
         if user.op not in ("attention", "attention_interface") or heads in user.args[3:]:
             return False
         readers = _readers(graph, user)
-        if _leads(heads, user) and not (readers and all(_puts_heads_back(graph, s) for s in readers)):
+        if _leads(heads, user) and not (
+            readers and all(_puts_heads_back(graph, s) for s in readers)
+        ):
             return False
     return bool(users) and not graph.may_change_later(heads)
 

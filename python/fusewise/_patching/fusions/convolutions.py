@@ -117,7 +117,9 @@ def _trains(*tensors: Tensor) -> bool:
 
 
 def _upsampled(x: Tensor, size: Any, factor: Any, mode: str, *others: Any) -> Tensor:
-    is_doubled = size is None and factor == 2 and mode == "nearest" and others == (None, None, False)
+    is_doubled = (
+        size is None and factor == 2 and mode == "nearest" and others == (None, None, False)
+    )
     if not (is_doubled and x.ndim == 4 and is_channels_last(x)) or _trains(x):
         return F.interpolate(x, size, factor, mode, *others)
     # A copy that broadcasts is four times as fast.

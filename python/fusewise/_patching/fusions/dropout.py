@@ -47,7 +47,9 @@ def _takes(x: Any, p: Any, residual: Any) -> bool:
     return residual.shape == x.shape and residual.is_contiguous() and can_draw(x, p)
 
 
-def _dropping(op: Any, x: Tensor, p: float, *operands: Any, like: Any = None, **options: Any) -> Any:
+def _dropping(
+    op: Any, x: Tensor, p: float, *operands: Any, like: Any = None, **options: Any
+) -> Any:
     """`like` is the dtype of what the dropout would have had, if that is not x."""
     return None if (keep := draw(x, p, like)) is None else op(x, *operands, keep, **options)
 

@@ -79,7 +79,9 @@ def _found(x: str = "X") -> str:
 def _call(found: Found, dtype: Any, **changes: Any) -> Term:
     x, *operands = (changes.get(name, found[name]) for name in ("X", *ARGUMENTS))
     act = operands[-1].act
-    return found.call(f"group_norm({act})" if act else "group_norm", group_norm, x, *operands, dtype)
+    return found.call(
+        f"group_norm({act})" if act else "group_norm", group_norm, x, *operands, dtype
+    )
 
 
 @fusion("F.group_norm(X, GROUPS, W, B, EPS)")

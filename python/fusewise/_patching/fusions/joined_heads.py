@@ -42,7 +42,9 @@ def _write(out: Tensor, op: Any, operands: tuple[Any, ...], options: dict[str, A
 
 
 def _turn(out: Tensor, x: Tensor, tables: Any, weight: Any, tokens: slice, options: Any) -> None:
-    ops.rms_norm_rope(x, *[table[..., tokens, :, :] for table in tables], weight, **options, out=out)
+    ops.rms_norm_rope(
+        x, *[table[..., tokens, :, :] for table in tables], weight, **options, out=out
+    )
 
 
 def projected(x: Any, weight: Any, bias: Any, heads: Any, width: Any) -> Part | None:

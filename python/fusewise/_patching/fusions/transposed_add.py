@@ -17,7 +17,11 @@ def _plus(stream: Tensor, branch: Any) -> Any:
     if stream.is_contiguous() or not stream.is_cuda or stream.numel() < _FEWEST_ELEMENTS:
         return stream + branch
     fits = branch is not None and are_floats(stream, branch) and branch.shape == stream.shape
-    return ops.add(stream, branch) if fits and converts(stream.dtype, branch.dtype) else stream + branch
+    return (
+        ops.add(stream, branch)
+        if fits and converts(stream.dtype, branch.dtype)
+        else stream + branch
+    )
 
 
 def fuse(graph: Graph) -> None:
