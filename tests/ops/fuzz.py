@@ -227,7 +227,11 @@ def any_gated_mlp(dice, draw):
 def any_linear_loss(dice, draw):
     rows, hidden, classes, _ = dice.product_sizes()
     options = loss_options(dice)
-    return products.linear_cross_entropy(draw, rows, hidden, classes, dice.chance(0.5), **options)
+    product = products.linear_cross_entropy(
+        draw, rows, hidden, classes, dice.chance(0.5), **options
+    )
+    ranks = classes > 0 and dice.chance(0.5)
+    return dataclasses.replace(product, name=f"{product.name}_argmax") if ranks else product
 
 
 def any_gated_experts(dice, draw):

@@ -15,13 +15,14 @@ from fuzz import (
 
 import fusewise
 from support import products
-from support.op_table import Draw
+from support.op_table import Draw, as_tuple
 
 CASES = 8 * CASES_A_BATCH
 NOT_ARITHMETIC = {
     "build_info",
     "decompose",
     "graph_report",
+    "loss_only",
     "nn",
     "patch",
     "reference",
@@ -72,7 +73,11 @@ def test_wrong_product_is_caught(maker, dtype, factor, wrong, monkeypatch):
     grad, expected = products.expectations(product, draw)
     if wrong == "result":
         right = getattr(fusewise, product.name)
-        monkeypatch.setattr(fusewise, product.name, lambda *a, **k: right(*a, **k) * factor)
+
+        def scaled(*args, **keywords):
+            return as_tuple(right(*args, **keywords))[0] * factor
+
+        monkeypatch.setattr(fusewise, product.name, scaled)
     else:
         product.inputs[0].requires_grad_().register_hook(lambda gradient: gradient * factor)
     with pytest.raises(AssertionError, match=f"{wrong}: wrong in"):

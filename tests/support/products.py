@@ -31,7 +31,7 @@ class Product:
         return f"{self.name} around {self.op.id}"
 
     def fused(self, *inputs):
-        return getattr(fusewise, self.name)(*inputs, **self.op.options)
+        return table.as_tuple(getattr(fusewise, self.name)(*inputs, **self.op.options))[0]
 
 
 def ternary(draw, shape, scale=1.0):
