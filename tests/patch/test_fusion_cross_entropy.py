@@ -117,6 +117,14 @@ def test_unknown_code_after_the_module_is_built(between, fused):
     assert compare(model(body))[1]["cross_entropy"] == fused
 
 
+def test_a_module_that_was_built_before_unknown_code_compiles_whole():
+    body = "loss_fct = nn.CrossEntropyLoss()\ny = torch.where(y == 0, -100, y)\n"
+    module = model(f"{body}loss = loss_fct({FLAT})")
+    torch.compiler.reset()
+    compiled = torch.compile(patched(module), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*inputs_for(module)), module(*inputs_for(module)))
+
+
 @both_ways
 @pytest.mark.parametrize("cast", ["", ".float()"])
 @pytest.mark.parametrize("way", ["bfloat16", "float64", "autocast"])
@@ -247,9 +255,8 @@ def test_compiled_and_exported(keep_logits, device):
 
 
 @pytest.mark.compiles
-def test_inductor_with_loss_only_and_a_module_that_was_built_earlier(device):
+def test_inductor_with_loss_only(device):
     body = f"""loss_fct = nn.CrossEntropyLoss(self.weights, label_smoothing=0.1)
-y = torch.where(y == 0, -100, y)
 logits = self.head(x) + self.offset
 loss = loss_fct({FLAT})"""
     module = model(body).to(device).eval()
