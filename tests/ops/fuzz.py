@@ -306,9 +306,12 @@ def may_be_nan(case, inputs, result, expected):
 
 
 def has_infinite_factor(case, inputs):
-    """Where a LayerNorm's weight, bias or scale is infinite: it multiplies these out first."""
-    first = 2 if case.name == "add_layer_norm" else 1
-    factors = float_tensors([*inputs[first : first + 2], inputs[-2]])
+    """Where a norm's weight, bias or scale is infinite: it multiplies these out first."""
+    first = 1 if case.name == "layer_norm" else 2
+    affine = inputs[first : first + 2]
+    if case.name == "group_norm":
+        affine = [oracle.by_channel(vector, inputs[0]) for vector in affine]
+    factors = float_tensors([*affine, inputs[-2]])
     return sum((x.detach().cpu().isinf() for x in factors), torch.tensor(0)).bool()
 
 
@@ -325,8 +328,8 @@ def check_non_finite(case, inputs, results):
             differ &= ~(found.isnan() & may_be_nan(case, inputs, r, expected))
         if case.name.endswith("layer_norm") and differ.any():
             differ &= ~(found.isnan() & expected.isinf() & has_infinite_factor(case, inputs))
-        if case.name == "group_norm":  # It too multiplies its factors out first.
-            differ &= ~(found.isnan() & expected.isinf())
+        if case.name == "group_norm":
+            differ &= ~(found.isnan() & has_infinite_factor(case, inputs))
         assert_none(differ & ~near_overflow, "non-finite values", got=found, reference=expected)
 
 

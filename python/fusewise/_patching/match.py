@@ -129,7 +129,7 @@ class Graph:
         return any(memory_of(operand) in changed for operand in operands if may_be_tensor(operand))
 
     def changes_order(self, inner: set[Term], position: int) -> bool:
-        """Whether a dropout among these steps would pass an ordered one, if it ran at `position`."""
+        """Whether a dropout among these would pass an ordered step, if it ran at `position`."""
         places = [step.position for step in inner if step.op == "dropout"]
         first, last = min([position, *places]), max([position, *places])
         return any(first < step.position < last for step in self.ordered - inner)

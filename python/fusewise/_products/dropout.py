@@ -16,11 +16,10 @@ from .._isolation import in_plain_eager
 from .._schemas.overloads import with_fast_call
 from .plain_autograd import runs_separately
 
-_ops = torch.ops.fusewise
-_draw = _ops._draw_dropout.default
-drop = with_fast_call("_dropout", _ops._dropout)
+_draw = torch.ops.fusewise._draw_dropout.default
+drop = with_fast_call("_dropout", torch.ops.fusewise._dropout)
 DROP_ADD_NORM = {
-    norm: with_fast_call(name := f"_dropout_add_{norm}", getattr(_ops, name))
+    norm: with_fast_call(name := f"_dropout_add_{norm}", getattr(torch.ops.fusewise, name))
     for norm in ("rms_norm", "layer_norm")
 }
 _MOST_ELEMENTS = 2**28

@@ -1,8 +1,8 @@
 """Q, K or V of several streams, such as image and text, that `cat` joins along their tokens.
 
-In inference the kernel that makes each part writes it into the joined tensor, and a rotary embedding
-after that joins the parts' norms. If only attention sees the result, its tokens come before its
-heads in memory, as they do in the parts.
+In inference the kernel that makes each part writes it into the joined tensor, and a rotary
+embedding after that joins the parts' norms. If only attention sees the result, its tokens come
+before its heads in memory, as they do in the parts.
 """
 
 import contextlib

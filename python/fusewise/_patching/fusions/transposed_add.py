@@ -1,4 +1,4 @@
-"""The add that ends a block whose residual stream is transposed in memory, as after a convolution."""
+"""The add that ends a block whose residual stream is transposed, as after a convolution."""
 
 from typing import Any
 
