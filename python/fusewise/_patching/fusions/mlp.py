@@ -12,6 +12,7 @@ from ..._products.autocast import autocast, autocasts
 from ..._products.gated_linear import unchecked_gated_linear
 from ..._products.gated_mlp import unchecked_gated_mlp
 from ..._products.linear_act import in_epilogue, may_run_in_epilogue, route_of
+from ..._products.linears import linears
 from ..._stock_linear import is_stock_weight
 from ..match import Found, fusion
 from ..operands import are_floats, converts
@@ -115,8 +116,18 @@ def mlp(x: Any, weight: Any, bias: Any, act: Act, beta: float, down: Any, down_b
     if not (are_floats(x, down, down_bias) and x.is_cuda):
         return None
     if (layer := _layer(x, weight, bias)) and may_run_in_epilogue(*layer, down, down_bias):
-        return later(in_epilogue, *layer, act, beta, down, down_bias)
+        return later(_two_layers, *layer, act, beta, *autocast(down, down_bias))
     return None
+
+
+def _two_layers(x: Tensor, weight: Tensor, bias: Tensor, *others: Any) -> Tensor | None:
+    act, beta, down, down_bias = others
+    if (y := in_epilogue(x, weight, bias, *others)) is not None:
+        return y
+    if down.ndim != 2 or down_bias is None or down_bias.shape != down.shape[:1]:
+        return None
+    hidden = route_of(x, weight, bias, act=act)(x, weight, bias, act, beta)
+    return linears(hidden, [down], [down_bias])[0]  # For its column sum.
 
 
 @fusion(
