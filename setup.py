@@ -29,7 +29,7 @@ DEFAULT_ARCHITECTURES = ("7.5", "8.0", "8.9", "9.0+PTX", "10.0", "12.0")
 # Each of these is compiled as one file, since its sources take less time than their headers do.
 UNITY_BUILDS = {
     "op_layer.cpp": ("call", "tensor", "dispatch", "ops", "products", "python"),
-    "small_kernels.cu": ("cuda/common", "cuda/moe", "cuda/loss", "cuda/dropout"),
+    "small_kernels.cu": ("cuda/common", "cuda/moe", "cuda/loss", "cuda/dropout", "cuda/fp8"),
 }
 
 # Its instructions exist on sm_90 alone, so it is compiled for that, whatever the other targets.

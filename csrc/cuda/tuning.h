@@ -120,6 +120,19 @@ constexpr int most_quant_row_threads(int pack_elements, bool narrow_dtype, int i
 constexpr int64_t kLongestQuantRow = 1 << 17;
 constexpr int64_t kFewQuantRows = 32;
 
+// The operands of FP8 products.
+
+// Of a gate's block. One that takes more shared memory has fewer others beside it.
+constexpr int kMostFp8GateThreads = 512;
+constexpr int fp8_gate_threads(size_t shared_bytes) {
+  return shared_bytes <= (32 << 10) ? 256 : kMostFp8GateThreads;
+}
+
+constexpr int kTransposeWarpsAcross = 2;
+constexpr int kTransposeWarpsDown = 2;
+constexpr int kTransposeBlocks =
+    5;  // That an SM must hold, which limits the registers of a thread.
+
 // Mixture of experts.
 
 constexpr int kWeightedSumThreads = 128;

@@ -16,6 +16,14 @@ struct RotaryPairs {
 
 constexpr int64_t kMostRowGroups = 65535;  // A grid's limit.
 
+// The first output once more, in e4m3 with a scale for each row. Both are dense, and that output
+// has 16 bits. An engine need not write them.
+struct Fp8Copy {
+  char* values;
+  float* scales;
+  int64_t rows_written = 0;
+};
+
 // A formula of math/rowwise/rows.h. Its inputs have the first slots, and its outputs follow them.
 struct RowPlan : Plan {
   RowFormula row_formula = {};
@@ -27,6 +35,7 @@ struct RowPlan : Plan {
   // dimensions within a group come before the others.
   unsigned sum_slots = 0;
   char* scratch = nullptr;  // Of as many bytes as Engine::row_scratch_bytes() asks for.
+  Fp8Copy* fp8 = nullptr;
 
   // The first dimension that leads from group to group, or the rank.
   [[nodiscard]] int first_group_dim() const {

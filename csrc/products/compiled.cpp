@@ -1,13 +1,11 @@
 // gated_mlp for a compiler. It traces through `_gated_mlp`, and so through the nodes that eager
 // mode runs. Those leave the two other ops in its graph, for the products that may hold the gate.
-#include <torch/library.h>
-
+#include "products/fp8/fp8_matmul.h"
+#include "products/gated_op.h"
 #include "products/matmul.h"
 
 namespace fusewise::products {
 namespace {
-
-using ops::Args;
 
 c10::IValue flattened(GateResults results) {
   if (results.product.defined()) results.arguments.push_back(results.product);
@@ -43,27 +41,6 @@ c10::IValue linear_backward(Args args, const Gate& gate) {
   return flattened(results);
 }
 
-// The op's last arguments are gated_act's options.
-template <c10::IValue (*kRun)(Args, const Gate&)>
-void with_gate(const c10::OperatorHandle& handle, Stack* stack) {
-  const ops::Op& gated_act = ops::registered_op("gated_act");
-  const size_t count = handle.schema().arguments().size();
-  const Args options = torch::jit::last(*stack, gated_act.arguments() - gated_act.inputs());
-  c10::IValue result = kRun(torch::jit::last(*stack, count), {Gate::Kind::Gated, options.vec()});
-  torch::jit::drop(*stack, count);
-  stack->push_back(std::move(result));
-}
-
-template <c10::IValue (*kRun)(Args, const Gate&)>
-void define_gated(torch::Library& library, const char* name, const char* operands,
-                  const char* returns, c10::DispatchKey key) {
-  const std::string& options = ops::registered_op("gated_act").declaration().options;
-  library.def(c10::str(name, "(", operands, ", ", options, ") -> ", returns).c_str(),
-              {at::Tag::pt2_compliant_tag});
-  library.impl(name,
-               torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<&with_gate<kRun>>()));
-}
-
 }  // namespace
 
 void define_compiled_ops() {
@@ -81,6 +58,8 @@ void define_compiled_ops() {
       library, "_gated_linear_backward",
       "Tensor grad, Tensor down, Tensor x, Tensor? up, bool wants_product", "Tensor[]",
       CompositeExplicitAutograd);
+  fp8::define_operand_ops(library);
+  fp8::define_node_ops(library);
 }
 
 }  // namespace fusewise::products

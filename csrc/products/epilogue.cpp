@@ -36,24 +36,11 @@ bool is_chosen(Direction direction, const Gate& gate, int64_t rows, int64_t colu
              gate.option("round_steps").toBool(), rows, columns, depth));
 }
 
-cuda::GateForm form_of(const Gate& gate, const Options<double>& options) {
-  using enum cuda::GateForm;
-  if (gate.is_biased()) return Biased;
-  if (options.rounds_steps) return Rounded;
-  return options.limit_at == Limit::None ? Plain : Clamped;
-}
-
 template <Direction kDirection>
-void launch(const Gate& gate, const GateCall& call, const Tensor& x, const Tensor& weight,
-            const Operands& values, const Tensor& product, const Operands& grads = {}) {
-  const Options<double>& options = call.settings().options;
-  const cuda::GateGemm gemm{
-      int(x.size(1)),
-      matrix_of(x),
-      matrix_of(weight),
-      {int(x.size(0)), int(values[0].size(-1)), matrix_of(values[0]), matrix_of(values[1]),
-       matrix_of(product), matrix_of(grads[0]), matrix_of(grads[1]), form_of(gate, options),
-       call.activation(), options.as<float>()}};
+void launch(const GateCall& call, const Tensor& x, const Tensor& weight, const Operands& values,
+            const Tensor& product, const Operands& grads = {}) {
+  const cuda::GateGemm gemm{int(x.size(1)), matrix_of(x), matrix_of(weight),
+                            call.for_kernel(x.size(0), values, product, grads)};
   if constexpr (kHasKernels) {
     cuda::launch_gate_gemm<kDirection>(gemm, ops::engine_dtype(x.scalar_type()), call.stream());
   }
@@ -102,11 +89,11 @@ std::optional<GateResults> gate_in_forward(const Tensor& x, at::TensorList weigh
   }
   if (gate.is_biased()) {
     values = {bias, keeps_arguments ? values[0] : Tensor()};
-    launch<Direction::Forward>(gate, call, rows, weights[0], values, results.product);
+    launch<Direction::Forward>(call, rows, weights[0], values, results.product);
   } else {
     const Operands matrices = call.operands(weights, 0);
     at::mm_out(values[0], rows, matrices[0].t());
-    launch<Direction::Forward>(gate, call, rows, matrices[1], values, results.product);
+    launch<Direction::Forward>(call, rows, matrices[1], values, results.product);
   }
   for (Tensor& argument : results.arguments) argument = from_rows(argument, x);
   return results;
@@ -142,7 +129,7 @@ std::optional<GateResults> gate_in_backward(const Tensor& grad, const Tensor& we
 
   GateResults results{wants_product ? call.empty(grad.size(0), columns) : Tensor(),
                       call.empty_arguments(grad.size(0), columns)};
-  launch<Direction::Backward>(gate, call, grad, matrix, values, results.product,
+  launch<Direction::Backward>(call, grad, matrix, values, results.product,
                               call.operands(results.arguments, 1));
   for (Tensor& argument : results.arguments) argument = from_rows(argument, x);
   return results;

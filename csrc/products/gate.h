@@ -22,6 +22,15 @@ class Gate {
     ctx->saved_data["options"] = as_list(options_);
   }
 
+  // bias_act, with the options of this gated unit.
+  [[nodiscard]] Gate as_biased() const {
+    Gate biased(Kind::Biased, {});
+    for (int i = biased.op().inputs(); i < biased.op().arguments(); ++i) {
+      biased.options_.push_back(option(biased.op().name_of(i)));
+    }
+    return biased;
+  }
+
   [[nodiscard]] bool is_biased() const { return kind_ == Kind::Biased; }
   [[nodiscard]] const ops::MapOp& op() const { return handles().forward; }
 

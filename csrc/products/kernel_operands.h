@@ -31,9 +31,9 @@ inline bool is_aligned(const Tensor& matrix) {
   const int64_t rows = matrix.size(0), columns = matrix.size(1), stride = matrix.stride(0);
   // Libraries that shard or offload weights free a storage and keep its tensor.
   const int64_t end = matrix.storage_offset() + (rows - 1) * stride + columns;
-  return matrix.numel() > 0 && matrix.stride(1) == 1 && stride >= columns &&
-         stride % kElements == 0 && columns % kElements == 0 &&
-         matrix.storage().nbytes() >= size_t(2 * end) &&
+  const int64_t bytes = matrix.element_size(), pack = cuda::kGemmAlignment / bytes;
+  return matrix.numel() > 0 && matrix.stride(1) == 1 && stride >= columns && stride % pack == 0 &&
+         columns % pack == 0 && matrix.storage().nbytes() >= size_t(bytes * end) &&
          reinterpret_cast<uintptr_t>(matrix.const_data_ptr()) % cuda::kGemmAlignment == 0;
 }
 
@@ -46,7 +46,7 @@ inline bool is_usable_bias(const Tensor& bias, const Tensor& like, int64_t colum
 inline cuda::Matrix matrix_of(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
-          tensor.dim() == 1 ? 0 : 2 * tensor.stride(0)};
+          tensor.dim() == 1 ? 0 : tensor.element_size() * tensor.stride(0)};
 }
 
 // The two operands of a gate, in the order of its formula: the activated one first.
@@ -85,6 +85,20 @@ class GateCall {
     return two;
   }
 
+  [[nodiscard]] cuda::GateOperands for_kernel(int64_t rows, const Operands& values,
+                                              const Tensor& product, const Operands& grads) const {
+    return {int(rows),
+            int(values[0].size(-1)),
+            matrix_of(values[0]),
+            matrix_of(values[1]),
+            matrix_of(product),
+            matrix_of(grads[0]),
+            matrix_of(grads[1]),
+            form(),
+            activation(),
+            settings_.options.as<float>()};
+  }
+
   [[nodiscard]] Tensor empty(int64_t rows, int64_t columns) const {
     // Through the dispatcher, where a capture learns which tensors a call has made.
     return at::empty({rows, columns}, call_.tensor(0)->options());
@@ -98,6 +112,13 @@ class GateCall {
   }
 
  private:
+  [[nodiscard]] cuda::GateForm form() const {
+    using enum cuda::GateForm;
+    if (is_biased_) return Biased;
+    if (settings_.options.rounds_steps) return Rounded;
+    return settings_.options.limit_at == Limit::None ? Plain : Clamped;
+  }
+
   Stack stack_;
   ops::Call call_;
   ops::DeviceContext context_;

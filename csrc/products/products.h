@@ -52,9 +52,11 @@ OptionalTensor linear_act(const Tensor& x, const Tensor& weight, const Tensor& b
 
 // LoRA: linear(input, weight, bias) + scaling * linear(linear(dropped_input, a), b). Without that,
 // a gets the input times `keep` (tensor/keep.h), or the input itself. All others have one dtype.
+// With `fp8_input`, which is `_fp8_input` of the input, the products with `weight` are in FP8.
 Tensor low_rank_linear(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                        const OptionalTensor& dropped_input, const Tensor& a, const Tensor& b,
-                       double scaling, const OptionalTensor& keep);
+                       double scaling, const std::optional<std::vector<Tensor>>& fp8_input,
+                       const OptionalTensor& keep);
 
 // A float32 weight as autocast casts it. The nodes give its gradient in float32 at once.
 Tensor narrowed(const Tensor& weight, at::ScalarType dtype);

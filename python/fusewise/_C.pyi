@@ -24,6 +24,7 @@ def low_rank_linear(
     a: Tensor,
     b: Tensor,
     scaling: float,
+    fp8_input: Sequence[Tensor] | None,
     keep: Tensor | None,
     /,
 ) -> Tensor: ...

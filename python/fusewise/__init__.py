@@ -22,6 +22,7 @@ from ._patching import graph_report as graph_report
 from ._patching import patch as patch
 from ._patching import unpatch as unpatch
 from ._products.experts import gated_experts as gated_experts
+from ._products.fp8 import fp8_linear as fp8_linear
 from ._products.gated_linear import gated_linear as gated_linear
 from ._products.gated_mlp import gated_mlp as gated_mlp
 from ._products.linear_act import linear_act as linear_act
@@ -45,7 +46,7 @@ else:
     globals().update(_functions.FUNCTIONS)
     __all__ = ["build_info", "decompose", "nn", "reference", "unfused"]
     __all__ += ["gated_experts", "gated_linear", "gated_mlp", "linear_act", "linear_cross_entropy"]
-    __all__ += ["linear_cross_entropy_argmax", "loss_only"]
+    __all__ += ["fp8_linear", "linear_cross_entropy_argmax", "loss_only"]
     __all__ += ["Act", "GateOptions", "PatchReport", "graph_report", "patch", "unpatch"]
     __all__ += reference.__all__
 

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import CALLS, WIDTH, Net, Twins, around, gradients, rows, train
 
 import fusewise
+from support.fp8 import require_fp8
 
 
 @pytest.fixture
@@ -374,3 +375,17 @@ def test_a_recurrent_layer(device):
     twins.both(lambda model: model.rnn.flatten_parameters())
     assert twins.repeat(train) == CALLS - 2
     assert list(twins.report.recorded) == [""]
+
+
+def test_fp8(device):
+    require_fp8(device)
+    twins = Twins(Net().to(torch.bfloat16), device, fp8="always")
+
+    def step(model, x):
+        model.zero_grad()
+        found = train(model, x.bfloat16())
+        for parameter in model.parameters():
+            parameter.data.mul_(0.9)  # A replay must quantise the weights again.
+        return found
+
+    assert twins.repeat(step) > 0

@@ -27,10 +27,14 @@ def forced(in_epilogue):
         _C.force_epilogue(None)
 
 
-def epilogues_run(function):
+def kernels_run(function):
     if os.environ.get("UNDER_SANITIZER"):
         pytest.skip("the profiler cannot run beside compute-sanitizer")
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         function()
         torch.cuda.synchronize()
-    return sum("gate_gemm" in event.name for event in profiler.events())
+    return [event.name for event in profiler.events() if event.device_type.name == "CUDA"]
+
+
+def epilogues_run(function):
+    return sum("gate_gemm" in name for name in kernels_run(function))

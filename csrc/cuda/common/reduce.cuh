@@ -1,6 +1,8 @@
 // Reductions across the threads of a block, each in a fixed order.
 #pragma once
 
+#include "cuda/common/primitives.cuh"
+
 #include "cuda/common/tile.cuh"
 
 namespace fusewise::cuda {
@@ -15,6 +17,10 @@ struct Plus {
   FUSEWISE_INLINE S operator()(S a, S b) const {
     return a + b;
   }
+};
+
+struct Larger {
+  FUSEWISE_INLINE float operator()(float a, float b) const { return math::larger(a, b); }
 };
 
 // Reduces each run of `lanes` threads, a power of two, and gives all of them the result. Neighbours

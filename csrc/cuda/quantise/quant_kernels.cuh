@@ -10,10 +10,6 @@ constexpr int most_row_threads(int inputs, int variant) {
   return tuning::most_quant_row_threads(width, is_fixed(storage), inputs);
 }
 
-struct Larger {
-  FUSEWISE_INLINE float operator()(float a, float b) const { return math::larger(a, b); }
-};
-
 // A flat grid of teams, each with a few chunks of one row. A chunk is a group.
 template <int kInputs, int kVariant, bool kFastPath>
 __global__ void __launch_bounds__(tuning::kQuantThreads)

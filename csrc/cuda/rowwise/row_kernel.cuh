@@ -7,6 +7,7 @@
 
 #include "cuda/common/row_fragment.cuh"
 #include "cuda/dropout/keep.cuh"
+#include "cuda/fp8/e4m3.cuh"
 #include "cuda/rowwise/partners.cuh"
 #include "cuda/rowwise/row_config.h"
 #include "math/rowwise/rows.h"
@@ -35,6 +36,7 @@ struct RowArguments {
   unsigned sum_slots;
   uint32_t group_rows;  // blockIdx.z is a group of rows with column sums of its own.
   int64_t slice_elements;
+  Fp8Copy fp8;
 };
 
 template <class F, class Traits = math::RowTraits<F>>
@@ -47,7 +49,8 @@ FUSEWISE_INLINE Draw draw_of(const Walk& walk) {
   return *reinterpret_cast<const Draw*>(walk.map.operand[math::RowTraits<F>::kDrawnInput].data);
 }
 
-template <class F, int kVariant, Length kLength, Partners kPartners>
+// With kCopiesToFp8, a block has one row, and holds it.
+template <class F, int kVariant, Length kLength, Partners kPartners, bool kCopiesToFp8>
 class RowThread {
  public:
   FUSEWISE_INLINE explicit RowThread(const RowArguments<F>& args) : args_(args) {
@@ -190,6 +193,7 @@ class RowThread {
     } else {
       pass([&](const Fragment& fragment) { emit(start, fragment, held, factors); });
     }
+    if constexpr (kCopiesToFp8) copy_to_fp8(start, fragment_at(0));
   }
 
   FUSEWISE_INLINE void load(const Start& start, [[maybe_unused]] uint32_t row,
@@ -294,6 +298,7 @@ class RowThread {
         FUSEWISE_UNROLL(m, kOutputs) out[m][i] = y[m];
       }
     });
+    if constexpr (kCopiesToFp8) memcpy(first_output_, out[0], sizeof(out[0]));
     FUSEWISE_UNROLL(m, kStored) {
       const int p = kInputs + m;
       if (Traits::kOutputsMayBeAbsent && operand(p).form == Form::Absent) continue;
@@ -313,7 +318,7 @@ class RowThread {
   // One share at a time, so that few registers are needed and more rows fit an SM.
   template <class Factors>
   FUSEWISE_INLINE void resume_and_emit(const Start& start, const Fragment& fragment,
-                                       const Held* held, const Factors& factors) const {
+                                       const Held* held, const Factors& factors) {
     constexpr int kPacks = Fragment::kPacksInShare;
     FUSEWISE_UNROLL(share, kHeld / kShare) {
       const auto packs_of = [&](int p) {
@@ -334,12 +339,33 @@ class RowThread {
         F::outputs(F::resume(held[share * kShare + i].x, x, options_), factors, options_, y);
         FUSEWISE_UNROLL(m, kOutputs) out[m][i] = y[m];
       }
+      if constexpr (kCopiesToFp8) memcpy(first_output_ + share * kShare, out[0], sizeof(out[0]));
       FUSEWISE_UNROLL(m, kOutputs) {
         Tile<kStorage, kWidth, kPacks>::store(
             operand(kInputs + m).dtype, packs_of(kInputs + m),
             [&](int u) { return fragment.inside(share * kPacks + u); }, out[m]);
       }
     }
+  }
+
+  FUSEWISE_INLINE void copy_to_fp8(const Start& start, const Fragment& fragment) const {
+    const uint32_t first = start.offset[0][kInputs] / 2;
+    with_dtype<kStorage>(operand(kInputs).dtype, [&]<DType kType>(Typed<kType>) {
+      if constexpr (kBytesOf<kType> == 2) {
+        uint32_t words[Fragment::kPacks][kWidth / 2];
+        RowMaximum<kType> maximum;
+        FUSEWISE_UNROLL(u, Fragment::kPacks) {
+          encode<kType, kWidth>(first_output_ + u * kWidth, words[u]);
+          if (fragment.inside(u)) maximum.template add<kWidth>(words[u]);
+        }
+        const auto found = maximum.scale();
+        if (thread_ == 0) args_.fp8.scales[first / uint32_t(args_.walk.width)] = found.scale;
+        FUSEWISE_UNROLL(u, Fragment::kPacks) {
+          char* const to = args_.fp8.values + first + fragment.column(u);
+          if (fragment.inside(u)) store_e4m3<kType, kWidth>(to, words[u], found.inverse);
+        }
+      }
+    });
   }
 
   template <class Packs = Data>
@@ -408,7 +434,8 @@ class RowThread {
   int thread_;     // Within its row.
   int place_ = 0;  // Of its row, within the block.
   RowOptions<S> options_;
-  int turn_ = 0;  // Which set of `handed` this round uses.
+  int turn_ = 0;           // Which set of `handed` this round uses.
+  S first_output_[kHeld];  // With kCopiesToFp8.
   S column_sums_[std::max(kColumnSums, 1)][kHeld] = {};
 };
 
@@ -434,11 +461,11 @@ constexpr int bound_blocks([[maybe_unused]] int resident) {
 #endif
 }
 
-template <class F, int kVariant, Length kLength, Partners kPartners>
+template <class F, int kVariant, Length kLength, Partners kPartners, bool kCopiesToFp8 = false>
 __global__ void __launch_bounds__(bound_threads(resident_threads<F>(kLength, kVariant)),
                                   bound_blocks(resident_threads<F>(kLength, kVariant)))
     row_kernel(const __grid_constant__ RowArguments<F> args) {
-  RowThread<F, kVariant, kLength, kPartners>(args).run();
+  RowThread<F, kVariant, kLength, kPartners, kCopiesToFp8>(args).run();
 }
 
 }  // namespace fusewise::cuda

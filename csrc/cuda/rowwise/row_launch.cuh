@@ -55,6 +55,25 @@ const void* row_kernel_for(const RowArguments<F>& args, int variant) {
                                           : row_kernel_of<F, Length::Held>(variant);
 }
 
+template <class F>
+constexpr bool kHasFp8Copy =
+    std::is_same_v<F, math::RmsNorm> || std::is_same_v<F, math::AddRmsNorm<1>> ||
+    std::is_same_v<F, math::LayerNorm<false>> || std::is_same_v<F, math::AddLayerNorm<false>>;
+
+// Null if there is none for this call.
+template <class F>
+const void* copying_kernel_for(const RowArguments<F>& args, int variant) {
+  static const ByVariant kernels = by_variant([]<class V>(V) {
+    if constexpr (kHasFp8Copy<F> && kVariants[V::value].width >= 4) {
+      return &row_kernel<F, V::value, Length::Held, Partners::Loaded, true>;
+    } else {
+      return static_cast<const void*>(nullptr);
+    }
+  });
+  const bool holds_one_row = args.config.rows == 1 && length_of(args.walk.width) == Length::Held;
+  return holds_one_row ? kernels[variant] : nullptr;
+}
+
 // The widest pack whose columns are all paired alike.
 inline int widest_paired_pack(const RowPlan& plan) {
   const auto [columns, interleaved] = plan.pairs;
@@ -116,6 +135,13 @@ void launch_row_formula(const RowPlan& plan, const Plan& subplan, Stream stream)
       grid.shared_bytes = piped_bytes<F>(grid.threads);
       return launch(dense, grid, &args, stream);
     }
+  }
+  if (const void* copying = plan.fp8 ? copying_kernel_for(args, binder.variant()) : nullptr) {
+    const int64_t skipped =
+        (subplan.operand[Traits::kInputs].data - plan.operand[Traits::kInputs].data) / 2;
+    args.fp8 = {plan.fp8->values + skipped, plan.fp8->scales + skipped / width};
+    plan.fp8->rows_written += args.group_rows;
+    return launch(copying, grid, &args, stream);
   }
   const void* const kernel = row_kernel_for(args, binder.variant());
   if (grid.blocks_y > 1 && F::kSums > 0) {

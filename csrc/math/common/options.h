@@ -76,6 +76,9 @@ struct LossOptions {
   }
 };
 
+// Keeps every scale, and its reciprocal, a normal float32.
+constexpr double kLeastAmax = 1e-30;
+
 struct QuantOptions {
   float qmin = -127;
   float qmax = 127;

@@ -47,4 +47,7 @@ constexpr bool is_quantised(ScalarType dtype) {
   return dtype == at::kChar || dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2;
 }
 
+// An operand of an FP8 product: act_quant's two results as dense matrices, with the least scales.
+Tensors fp8_rows(const Tensor& x);
+
 }  // namespace fusewise::ops

@@ -1,4 +1,6 @@
 // The two store stages: with the caller's scale, and with scales found on the way.
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include <cmath>
 
 #include "call/checks.h"
@@ -90,9 +92,6 @@ class ScaledAct final : public QuantOp {
     return {.qmin = float(bounds[0]), .qmax = float(bounds[1]), .rounds_away = away};
   }
 };
-
-// Keeps every scale, and its reciprocal, a normal float32.
-constexpr double kLeastAmax = 1e-30;
 
 constexpr int kLargestGroup = 128;
 
@@ -197,6 +196,19 @@ class ActQuant final : public QuantOp {
 };
 
 }  // namespace
+
+Tensors fp8_rows(const Tensor& x) {
+  static const auto kOp =
+      c10::Dispatcher::singleton().findSchemaOrThrow("fusewise::act_quant", "typed");
+  Stack stack{x.sym_stride(-1) == 1 ? x : x.contiguous()};
+  kOp.schema().checkAndNormalizeInputs(
+      stack, {{"out_dtype", at::kFloat8_e4m3fn}, {"min_amax", kLeastAmax}});
+  kOp.callBoxed(stack);
+  const auto as_matrix = [](const Tensor& t) {
+    return t.contiguous().view_symint({-1, t.sym_size(-1)});
+  };
+  return {as_matrix(stack[0].toTensor()), as_matrix(stack[1].toTensor())};
+}
 
 void add_quant_ops(Ops& ops) {
   ops.push_back(std::make_unique<ScaledAct>());

@@ -62,6 +62,7 @@ void RowCall::run(const DeviceContext& context, c10::IntArrayRef shape, const Or
   plan.row_formula = formula;
   plan.row_options = options;
   plan.pairs = {paired_columns().expect_int(), interleaved};
+  plan.fp8 = fp8;
   plan.first_output = int(inputs.size());
   plan.sum_slots = sums.summed() << plan.first_output;
 

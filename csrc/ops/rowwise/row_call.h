@@ -14,6 +14,7 @@ struct RowCall {
   Tensors inputs;
   c10::SymInt width;
   bool interleaved = false;  // Of a rotary formula's pairs.
+  Fp8Copy* fp8 = nullptr;
 
   // An output that is no data must be dense, and so must its rows.
   void run(const DeviceContext& context, c10::IntArrayRef shape, const Order& order,

@@ -2,6 +2,7 @@
 
 #include "call/checks.h"
 #include "dispatch/backward_op.h"
+#include "ops/rowwise/fp8_norm.h"
 #include "tensor/keep.h"
 #include "tensor/plan_builder.h"
 
@@ -114,6 +115,10 @@ ScalarType RowOp::dtype_of_result(const Call& call, int r, ScalarType usual) con
 }
 
 Tensors RowOp::run(const Call& call, const DeviceContext& context) const {
+  return run(call, context, /*copies_to_fp8=*/false);
+}
+
+Tensors RowOp::run(const Call& call, const DeviceContext& context, bool copies_to_fp8) const {
   RowParser::Parsed parsed = parser_.parse(call);
   const Order order = result_order(call, int64_t(parsed.shape.size()));
   const Shape strides = strides_like(call.tensor(0), parsed.shape, order);
@@ -122,7 +127,10 @@ Tensors RowOp::run(const Call& call, const DeviceContext& context) const {
     made.push_back(
         context.result(r, parsed.shape, strides, dtype_of_result(call, r, parsed.dtype)));
   }
+  std::optional<Fp8Results> copy;
+  if (copies_to_fp8) parsed.row.fp8 = copy.emplace(context, made[0]).for_engine();
   parser_.run(std::move(parsed), context, order, made);
+  if (copy) made.append(copy->finished());
   return made;
 }
 

@@ -75,6 +75,9 @@ class RowOp : public PublicOp {
   RowOp(const RowOpEntry& entry, const Ops& earlier);
 
   [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context) const final;
+  // With `copies_to_fp8`, two more results follow: act_quant's of the first, as rows.
+  [[nodiscard]] Tensors run(const Call& call, const DeviceContext& context,
+                            bool copies_to_fp8) const;
   [[nodiscard]] Tensors decompose(const Call& call) const final;
   [[nodiscard]] InputMask saves(const Call& call, InputMask output_mask) const override;
   [[nodiscard]] Tensors gradients(const Call& call, const Tensors& results, const Tensors& grads,

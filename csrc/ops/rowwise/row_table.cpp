@@ -1,5 +1,5 @@
 // The declarations of the row ops.
-#include "ops/rowwise/row_op.h"
+#include "ops/rowwise/fp8_norm.h"
 
 namespace fusewise::ops {
 namespace {
@@ -86,6 +86,9 @@ void add_row_ops(Ops& ops) {
   };
   for (const RowOpEntry& entry : entries) {
     ops.push_back(entry.make ? entry.make(entry, ops) : std::make_unique<RowOp>(entry, ops));
+  }
+  for (const char* norm : {"rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"}) {
+    ops.push_back(make_fp8_norm(dynamic_cast<const RowOp&>(find_op(ops, norm))));
   }
 }
 

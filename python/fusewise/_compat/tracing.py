@@ -44,7 +44,7 @@ def exports_our_ops() -> bool:
     return is_exporting() and not exports_to_onnx()
 
 
-def as_constant(function: Callable[[], bool]) -> Callable[[], bool]:
+def as_constant(function: Callable[..., bool]) -> Callable[..., bool]:
     """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -7,12 +7,13 @@ from torch import nn
 
 from .install import leave, new_patched
 from .libraries import methods_of
+from .rewrite import Settings
 from .selection import EXCLUDED
 
 
 def new_fused(cls: type, keep_logits: bool = True, excluded: tuple[str, ...] = ()) -> nn.Module:
     """`excluded` has the names of submodules, which arrive later with the module's state."""
-    module = new_patched(cls, keep_logits, False, methods_of(cls), False)
+    module = new_patched(cls, *Settings(keep_logits), methods_of(cls), False)
     vars(module)["__setstate__"] = functools.partial(_set_state, module, excluded)
     return module
 

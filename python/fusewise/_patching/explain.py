@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .fusions.fp8 import LABEL as FP8_LABEL
 from .read.facts import STATE
 from .report import Entry, PatchReport
 from .rewrite import Path, Plan
@@ -22,6 +23,7 @@ class _Findings:
         self.ops: dict[nn.Module, list[str]] = defaultdict(list)
         self.part_of: dict[nn.Module, str] = {}
         self.notes: dict[nn.Module, list[str]] = defaultdict(list)
+        self.fp8: dict[nn.Module, int] = {}
         self._walk, self._inlined = walk, set[nn.Module]()
 
     def add(self, module: nn.Module) -> None:
@@ -37,6 +39,9 @@ class _Findings:
 
         self._inlined.update(map(at, plan.inlined))
         for op in plan.ops:
+            self.fp8 |= {at(path): tokens for path, tokens in op.fp8_layers.items()}
+            if op.label == FP8_LABEL:
+                continue
             self.ops[at(op.module)].append(op.label)
             for part in op.parts:
                 for length in range(len(op.module) + 1, len(part) + 1):
@@ -46,7 +51,13 @@ class _Findings:
                 self.notes[at(path)].append(note)
 
 
-def explain(modules: Mapping[str, nn.Module], walk: Walk, keep_logits: bool) -> PatchReport:
+def explain(
+    modules: Mapping[str, nn.Module],
+    walk: Walk,
+    keep_logits: bool,
+    for_fp8: Mapping[nn.Module, str],
+) -> PatchReport:
+    """`for_fp8` is what `fp8_layers.mark` gave."""
     findings, report = _Findings(walk), PatchReport()
     for module in modules.values():
         findings.add(module)
@@ -64,7 +75,10 @@ def explain(modules: Mapping[str, nn.Module], walk: Walk, keep_logits: bool) -> 
         ops, notes = (
             list(dict.fromkeys(found[module])) for found in (findings.ops, findings.notes)
         )
-        is_listed = any(plan.function for plan in plans) or _looks_fusable(module)
+        if (tokens := findings.fp8.get(module)) is not None:
+            report.fp8[name] = Entry(kind, f"from {tokens:,} tokens" if tokens else "at any size")
+        has_plan = any(plan.function for plan in plans) and not isinstance(module, nn.Linear)
+        is_listed = has_plan or _looks_fusable(module)
         if not ops and module in findings.part_of and is_listed:
             ops = [f"part of {findings.part_of[module]}"]
         if not ops and plans and plans[0].joined:
@@ -73,6 +87,8 @@ def explain(modules: Mapping[str, nn.Module], walk: Walk, keep_logits: bool) -> 
             report.replaced[name] = Entry(kind, "; ".join([", ".join(ops), *notes]))
         elif reason := _reason(module, plans, notes):
             report.left[name] = Entry(kind, reason)
+        elif isinstance(module, nn.Linear) and module in for_fp8 and tokens is None:
+            report.left[name] = Entry(kind, for_fp8[module])
         if code := "\n\n".join(plan.code for plan in plans if plan.code and not _is_left(module)):
             report.code[name] = code
     return report

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._compat.modules import REPLICATE
 from .._compat.tracing import as_constant
+from .fp8_layers import Fp8
 from .plans import State, plans_of
 from .read.facts import STATE
 from .read.source import Unsupported, innermost
@@ -207,10 +208,11 @@ def _install_copy(
     module: nn.Module,
     keep_logits: bool,
     inputs_may_change: bool,
+    fp8: Fp8,
     names: Sequence[str],
     graphs: bool,
 ) -> None:
-    install(module, Settings(keep_logits, inputs_may_change), names)
+    install(module, Settings(keep_logits, inputs_may_change, fp8), names)
     if graphs:
         allow_graphs(module)
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from .._products.checks import FLOAT_DTYPES
+from .fp8_layers import Fp8
 from .pattern import Match, Matcher, parse
 from .read.dtypes import dtype_of, is_dtype_of_tensor, without
 from .read.flow import Later, Names
@@ -65,6 +66,7 @@ class Surroundings(NamedTuple):
     branches: Names
     """Those that are set to the result of a submodule."""
     keep_logits: bool
+    fp8: Fp8
 
 
 class Graph:

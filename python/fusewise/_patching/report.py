@@ -20,22 +20,26 @@ class PatchReport:
     """`replaced` and `left` map the names of modules to entries. It prints a summary.
 
     `code` maps the name of each module whose `forward` was rewritten to the new source. With
-    `graphs=True`, `graphs` is the model's `graph_report`.
+    `graphs=True`, `graphs` is the model's `graph_report`. `fp8` has the layers that use FP8, and
+    says from how many tokens in a call.
     """
 
     def __init__(self) -> None:
         self.replaced: dict[str, Entry] = {}
         self.left: dict[str, Entry] = {}
         self.code: dict[str, str] = {}
+        self.fp8: dict[str, Entry] = {}
         self.graphs: GraphReport | None = None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PatchReport) and all(
-            vars(self)[part] == vars(other)[part] for part in ("replaced", "left", "code")
+            vars(self)[part] == vars(other)[part] for part in ("replaced", "left", "code", "fp8")
         )
 
     def __repr__(self) -> str:
-        lines = _section("Replaced", self.replaced) + _section("Left", self.left)
+        lines = _section("Replaced", self.replaced)
+        lines += _section("FP8 in", self.fp8) if self.fp8 else []
+        lines += _section("Left", self.left)
         return "\n".join([*lines, repr(self.graphs)] if self.graphs else lines)
 
 

@@ -25,6 +25,7 @@ from .._compat.tracing import WithoutDefaultDevice, only_sets_default_device
 from .._recomputation import as_in_forward
 from . import blocks, fusions, libraries
 from .emit import Emitter, Namespace
+from .fp8_layers import Fp8
 from .guard import Guard, guard_of
 from .match import RETURNED, Graph, Surroundings
 from .read.facts import Facts, holds_state, path_of
@@ -43,6 +44,7 @@ class Settings(NamedTuple):
     keep_logits: bool = True
     inputs_may_change: bool = False
     """Whether a caller changes the module's inputs in place before backward."""
+    fp8: Fp8 = False
 
 
 class FusedOp(NamedTuple):
@@ -52,6 +54,7 @@ class FusedOp(NamedTuple):
     module: Path
     """The innermost module that has all its steps."""
     parts: frozenset[Path]
+    fp8_layers: dict[Path, int]
 
 
 @dataclass(eq=False)
@@ -362,7 +365,9 @@ class Rewrite:
         graph = Graph(
             way.reader,
             outputs,
-            Surroundings(later, changing, self._branches, self._settings.keep_logits),
+            Surroundings(
+                later, changing, self._branches, self._settings.keep_logits, self._settings.fp8
+            ),
         )
         fusions.fuse(graph, libraries.FUSIONS)
         self._plan.notes += graph.notes
@@ -375,7 +380,7 @@ class Rewrite:
         for fusion in (step.fusion for step in emitter.fused):
             assert fusion is not None and fusion.label is not None
             owner = tuple(os.path.commonprefix(list(fusion.modules)))  # noqa: RUF071
-            self._plan.ops.append(FusedOp(fusion.label, owner, fusion.modules))
+            self._plan.ops.append(FusedOp(fusion.label, owner, fusion.modules, fusion.fp8_layers))
 
     # Calls of functions that have plans of their own.
 

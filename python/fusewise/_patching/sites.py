@@ -61,31 +61,34 @@ def site(helper: Callable[..., Any]) -> Callable[..., Any]:
 
 def _route(call: "partial[Any]", operands: tuple[Any, ...]) -> Route | None:
     """None if it takes a tensor that the helper made, or if two operands cannot be told apart."""
-    places = {id(x): place for place, x in enumerate(operands) if isinstance(x, Tensor)}
-    is_foreign = (id(x) not in places for x in _tensors_in(call.args))
-    if any(is_foreign) or len(places) < sum(isinstance(x, Tensor) for x in operands):
+    holders = [place for place, x in enumerate(operands) if _tensors_in(x, {})]
+    places = {id(operands[place]): place for place in holders}
+    is_foreign = (id(x) not in places for x in _tensors_in(call.args, places))
+    if any(is_foreign) or len(places) < len(holders):
         return None
     function = call.func if is_unfused() else DIRECT.get(call.func, call.func)
     function = partial(function, **call.keywords)
-    if any(_tensors_in(x) for x in call.args if isinstance(x, tuple)):
+    if any(_tensors_in(x, places) for x in call.args if id(x) not in places):
         return function, _builder(call.args, places), ()
     order = [places.get(id(x), len(operands) + i) for i, x in enumerate(call.args)]
     pick = operator.itemgetter(*order if order[1:] else [slice(order[0], order[0] + 1)])
-    constants = tuple(None if isinstance(x, Tensor) else x for x in call.args)
+    constants = tuple(None if id(x) in places else x for x in call.args)
     return function, pick, constants
 
 
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, tuple):
-        return [x for item in value for x in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+def _tensors_in(value: Any, places: dict[int, int]) -> list[Any]:
+    """A tuple of tensors that is an operand counts as one."""
+    if isinstance(value, Tensor) or id(value) in places:
+        return [value]
+    items = value if isinstance(value, tuple) else ()
+    return [x for item in items for x in _tensors_in(item, places)]
 
 
 def _builder(value: Any, places: dict[int, int]) -> Callable[[tuple[Any, ...]], Any]:
     """What makes the same value of other operands."""
-    if isinstance(value, Tensor):
+    if id(value) in places:
         return operator.itemgetter(places[id(value)])
-    if not _tensors_in(value):
+    if not _tensors_in(value, places):
         return lambda _: value
     make, items = getattr(value, "_make", tuple), [_builder(item, places) for item in value]
     return lambda operands: make([item(operands) for item in items])

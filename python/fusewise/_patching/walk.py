@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.tracing import WithoutDefaultDevice
+from .fp8_layers import gains_alone
 from .fusions.activations import SPELLINGS
 from .install import Patched, allow_graphs, has_own_method, install, leave, uninstall
 from .libraries import methods_of, stand_in
@@ -27,12 +28,12 @@ _FORMULAS = (*SPELLINGS, "rms_norm", "layer_norm", "gated_rms_norm")
 
 class Walk:
     def __init__(
-        self, roots: Iterable[nn.Module], keep_logits: bool, graphs: bool, excluded: set[nn.Module]
+        self, roots: Iterable[nn.Module], settings: Settings, graphs: bool, excluded: set[nn.Module]
     ) -> None:
         self.plans: dict[nn.Module, list[Plan]] = {}
         """For each module, that of its forward, and those of the other functions that it runs."""
         self.as_blocks: dict[nn.Module, list[Plan]] = {}
-        self._keep_logits, self._excluded = keep_logits, excluded
+        self._settings, self._excluded = settings, excluded
         roots = list(roots)
         self._recorded = {m for root in roots for m in recordable(root)} if graphs else set()
         self._probed: set[Any] = set()
@@ -56,7 +57,7 @@ class Walk:
         uninstall(module)
         if module in self._excluded:
             return leave(module, EXCLUDED)
-        settings = Settings(self._keep_logits, inputs_may_change)
+        settings = self._settings._replace(inputs_may_change=inputs_may_change)
         try:
             if type(module).__module__ != "fusewise.nn":
                 self._patch(module, settings)
@@ -70,7 +71,10 @@ class Walk:
     def _patch(self, module: nn.Module, settings: Settings) -> None:
         cls: Any = type(module)
         _require_usual_class(cls)
-        if cls.forward is nn.Module.forward or cls.forward is nn.Linear.forward:
+        is_linear = cls.forward is nn.Linear.forward
+        if cls.forward is nn.Module.forward or (
+            is_linear and not gains_alone(module, settings.fp8)
+        ):
             return
         all_plans = [plans_of(getattr(cls, name), settings) for name in methods_of(cls)]
         if any(has_own_method(module, name) for name in methods_of(cls)):

@@ -1,6 +1,6 @@
 """The checks of the arguments of a function with a matrix product."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -39,15 +39,25 @@ class Checks:
         if tensor.ndim != len(sizes) or any(not isinstance(b, str) and a != b for a, b in pairs):
             self.fail(name, list(tensor.shape), f"[{', '.join(map(str, sizes))}]")
 
-    def floats(self, **tensors: Tensor | None) -> None:
+    def floats(
+        self,
+        dtype_of: Callable[[Tensor], torch.dtype] = lambda t: t.dtype,
+        /,
+        **tensors: Tensor | None,
+    ) -> None:
         """That they have one float dtype."""
         first = next(iter(tensors))
-        dtypes = {name: t.dtype for name, t in tensors.items() if t is not None}
+        dtypes = {name: dtype_of(t) for name, t in tensors.items() if t is not None}
         if dtypes[first] not in FLOAT_DTYPES:
             self.fail(first, dtypes[first], "float32, float16, bfloat16 or float64")
         for name, dtype in dtypes.items():
             if dtype != dtypes[first]:
                 self.fail(name, dtype, f"{dtypes[first]} like {first}")
+
+    def flag(self, name: str, value: object) -> bool:
+        if not isinstance(value, bool):
+            raise TypeError(f"fusewise.{self.function}: {name} is {value!r}, but must be a bool")
+        return value
 
     def indices(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype != torch.int64:

@@ -11,9 +11,11 @@ from typing_extensions import Unpack
 from .._extension import gated_linear_node
 from .._ops import functions as ops
 from .._options import GateOptions
-from .autocast import autocasts
+from . import fp8 as in_fp8
+from .autocast import autocast_dtype, autocasts
+from .checks import Checks
 from .gate import checked_gate_options
-from .plain_autograd import needs_plain_autograd
+from .plain_autograd import needs_plain_autograd, runs_separately
 
 
 def gated_linear(
@@ -21,14 +23,20 @@ def gated_linear(
     up: Tensor | None,
     weight: Tensor,
     bias: Tensor | None = None,
+    *,
+    fp8: bool = False,
     **gate_options: Unpack[GateOptions],
 ) -> Tensor:
     """`F.linear(gated_act(x, up, **gate_options), weight, bias)`, in less memory.
 
     Backward recomputes the gate's result from x and up instead of saving it. With `up=None`, x is
-    packed. `bias` is the linear layer's, and autocast acts as on `F.linear`.
+    packed. `bias` is the linear layer's, and autocast acts as on `F.linear`. With `fp8`, that
+    layer is `fp8_linear`.
     """
     gate_options = checked_gate_options("gated_linear", gate_options)
+    if fp8 is not False:
+        Checks("gated_linear").flag("fp8", fp8)
+        return fp8_gated_linear(x, up, weight, bias, gate_options)
     if isinstance(x, torch.fx.Proxy):
         return F.linear(ops.gated_act(x, up, **gate_options), weight, bias)
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
@@ -42,6 +50,28 @@ def gated_linear(
         # The compiler would merge a Function's recomputation with the first one, and save that.
         return checkpoint(_composed, x, up, weight, bias, gate_options, use_reentrant=False)
     return _through_node(x, up, weight, bias, gate_options)
+
+
+def fp8_gated_linear(
+    x: Tensor, up: Any, weight: Tensor, bias: Tensor | None, options: Any
+) -> Tensor:
+    if not isinstance(x, torch.fx.Proxy):
+        checks = Checks("gated_linear")
+        checks.tensors({"x": x, "weight": weight}, {"bias": bias})
+        in_fp8.check_operands(checks, x, {"weight": weight}, {"bias": bias})
+        checks.shape("bias", bias, weight.shape[0])
+        if _is_one_fp8_node(x, up, weight, options) and not runs_separately(x, up, weight, bias):
+            return in_fp8.mlp_end(x, up, None, weight, bias, options)
+    return in_fp8.fp8_linear(ops.gated_act(x, up, **options), weight, bias)
+
+
+def _is_one_fp8_node(x: Tensor, up: Any, weight: Tensor, options: Any) -> bool:
+    """Whether the gate keeps its dtype, broadcasts nothing, and gives rows that fit the weight."""
+    if x.ndim == 0 or x.dtype is not autocast_dtype(x) or options.get("dim", -1) != -1:
+        return False
+    is_alike = up is None or (isinstance(up, Tensor) and (up.shape, up.dtype) == (x.shape, x.dtype))
+    width = weight.shape[1] * (2 if up is None else 1)
+    return is_alike and x.shape[-1] == width and options.get("out_dtype") in (None, x.dtype)
 
 
 def unchecked_gated_linear(

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from .._extension import gated_mlp_node
 from .._options import GateOptions
+from . import fp8 as in_fp8
 from .autocast import autocast, autocasts
 from .checks import Checks
 from .gate import checked_gate_options, may_have_epilogue
@@ -23,18 +24,33 @@ def gated_mlp(
     gate_weight: Tensor,
     up_weight: Tensor | None,
     down_weight: Tensor,
+    *,
+    fp8: bool = False,
     **gate_options: Unpack[GateOptions],
 ) -> Tensor:
     """`F.linear(gated_act(F.linear(x, gate_weight), F.linear(x, up_weight)), down_weight)`.
 
     With `up_weight=None`, `gate_weight` is packed. Backward keeps the gate's inputs and not its
-    result. Autocast acts as on `F.linear`.
+    result. Autocast acts as on `F.linear`. With `fp8`, the layers are `fp8_linear`.
     """
     gate_options = checked_gate_options("gated_mlp", gate_options, without=("dim",))
+    operands = x, gate_weight, up_weight, down_weight
+    Checks("gated_mlp").flag("fp8", fp8)
     if isinstance(x, torch.fx.Proxy):
-        return _composed(x, gate_weight, up_weight, down_weight, gate_options)
-    _check(x, gate_weight, up_weight, down_weight, gate_options.get("out_dtype"))
-    return unchecked_gated_mlp(x, gate_weight, up_weight, down_weight, gate_options)
+        return _composed(*operands, gate_options, fp8)
+    _check(*operands, gate_options.get("out_dtype"))
+    return (_in_fp8 if fp8 else unchecked_gated_mlp)(*operands, gate_options)
+
+
+def _in_fp8(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, options: Any
+) -> Tensor:
+    weights = {"gate_weight": gate_weight, "up_weight": up_weight, "down_weight": down_weight}
+    in_fp8.check_operands(Checks("gated_mlp"), x, weights, {})
+    if runs_separately(x, *weights.values()) or options.get("out_dtype") is not None:
+        return _composed(x, gate_weight, up_weight, down_weight, options, fp8=True)
+    shared = in_fp8.input_of(x, [gate_weight, up_weight])
+    return in_fp8.mlp(shared, x, gate_weight, up_weight, None, down_weight, None, options)
 
 
 def unchecked_gated_mlp(
@@ -57,11 +73,17 @@ def unchecked_gated_mlp(
 
 
 def _composed(
-    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, options: Any
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor | None,
+    down_weight: Tensor,
+    options: Any,
+    fp8: bool = False,
 ) -> Tensor:
-    gate = F.linear(x, gate_weight)
-    up = None if up_weight is None else F.linear(x, up_weight)
-    return gated_linear(gate, up, down_weight, **options)
+    linear: Any = in_fp8.fp8_linear if fp8 else F.linear
+    gate = linear(x, gate_weight)
+    up = None if up_weight is None else linear(x, up_weight)
+    return gated_linear(gate, up, down_weight, fp8=fp8, **options)
 
 
 def _check(

@@ -12,7 +12,8 @@ from .._extension import linear_act_node
 from .._ops import functions as ops
 from .._options import Act
 from .._schemas.arguments import check_constant
-from .autocast import autocast
+from . import fp8 as in_fp8
+from .autocast import autocast, autocast_dtype
 from .checks import Checks
 from .gate import may_have_epilogue
 from .plain_autograd import runs_separately
@@ -21,21 +22,39 @@ _ACTS = get_args(Act)
 
 
 def linear_act(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, act: Act = "gelu", beta: float = 1.0
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    act: Act = "gelu",
+    beta: float = 1.0,
+    fp8: bool = False,
 ) -> Tensor:
     """`act(F.linear(x, weight, bias))`. Autocast acts as on `F.linear`.
 
     The bias's gradient comes out of the activation's backward pass. At 16 bits, the activation runs
-    inside a large matrix product on sm_90, and in inference `"gelu_tanh"` does on any GPU.
+    inside a large matrix product on sm_90, and in inference `"gelu_tanh"` does on any GPU. With
+    `fp8`, the layer is `fp8_linear`.
     """
     is_traced = isinstance(x, torch.fx.Proxy)
     if not is_traced:
-        x, weight, bias = _checked(x, weight, bias, act, beta)
+        _check(x, weight, bias, act, beta, fp8)
     if bias is None:
         bias = weight.new_zeros(weight.shape[0])
-    return (_in_steps if is_traced else route_of(x, weight, bias, act=act))(
-        x, weight, bias, act, beta
-    )
+    if fp8:
+        return _in_fp8(x, weight, bias, act, beta)
+    if is_traced:
+        return _in_steps(x, weight, bias, act, beta)
+    x, weight, bias = autocast(x, weight, bias)
+    return route_of(x, weight, bias, act=act)(x, weight, bias, act, beta)
+
+
+def _in_fp8(x: Tensor, weight: Tensor, bias: Tensor, act: Act, beta: float) -> Tensor:
+    if isinstance(x, torch.fx.Proxy) or runs_separately(x, weight, bias):
+        product = in_fp8.fp8_linear(x, weight)
+        return ops.bias_act(product, bias.to(product.dtype), act=act, beta=beta)
+    options = {"act": act, "beta": beta}
+    return in_fp8.mlp(in_fp8.input_of(x, [weight]), x, weight, None, bias, None, None, options)
 
 
 def route_of(
@@ -104,9 +123,9 @@ def in_epilogue(
     return linear_act_node(x, weight, bias, down, down_bias, {"act": act, "beta": beta})
 
 
-def _checked(
-    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, beta: float
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def _check(
+    x: Tensor, weight: Tensor, bias: Tensor | None, act: Act, beta: float, fp8: bool
+) -> None:
     check = Checks("linear_act")
     check_constant("linear_act", "beta", beta)
     if act not in _ACTS:
@@ -114,13 +133,13 @@ def _checked(
     if not (0 < beta < float("inf") if act == "swish" else beta == 1):
         check.fail("beta", beta, "positive and finite for 'swish', and 1 for any other act")
     check.tensors({"x": x, "weight": weight}, {"bias": bias})
-    x, weight, bias = autocast(x, weight, bias)
-    check.floats(x=x, weight=weight, bias=bias)
+    check.floats(autocast_dtype, x=x, weight=weight, bias=bias)
     if x.ndim == 0:
         check.fail("x", "0-d", "at least 1-d")
     check.shape("weight", weight, "outputs", x.shape[-1])
     check.shape("bias", bias, weight.shape[0])
-    return x, weight, bias
+    if check.flag("fp8", fp8):
+        in_fp8.check_operands(check, x, {"weight": weight}, {"bias": bias})
 
 
 def _is_inference(*tensors: Tensor) -> bool:

@@ -12,6 +12,7 @@ from . import (
     convolutions,
     division_by_one,
     dropout,
+    fp8,
     gated_norms,
     gates,
     group_norm,
@@ -70,3 +71,4 @@ def fuse(graph: Graph, of_libraries: Sequence[Sequence[Fusion]]) -> None:
     residual_backward.fuse(graph)
     linear_backward.fuse(graph)
     transposed_add.fuse(graph)
+    fp8.fuse(graph)

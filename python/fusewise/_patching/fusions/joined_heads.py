@@ -24,6 +24,7 @@ from ..read.terms import Term, attribute, call, has_op, is_step, term
 from ..sites import later
 from . import norms, rotary
 from .attention_copies import SWAPS, is_seen_only_by_attention
+from .fp8 import may_gain
 from .linear_inputs import MOST_SAMPLES, project_each_sample
 from .mlp import is_matrix
 
@@ -165,6 +166,8 @@ def _fuse(graph: Graph, cat: Term, is_swapped: bool) -> None:
             inner.add(last := rope)
             of_rope = term("tuple", *rope.args[1:])
     if any(graph.is_used_outside(step, inner) for step in inner - {last}):
+        raise Unsupported
+    if any(step.op == "linear" and may_gain(graph, step.args[1]) for step in inner):
         raise Unsupported
     arguments = (term("tuple", *parts), is_swapped, of_rope)
     new = call(joined_heads, *(without(x, inner.__contains__) for x in arguments))

@@ -8,15 +8,20 @@ import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from ..._extension import low_rank_linear_node
 from ..._ops import functions as ops
+from ..._products import fp8
 from ..._products.autocast import autocast, autocast_dtype, with_autocast
 from ..._products.dropout import can_draw, draw
+from ..._products.fp8 import Fp8Input
 from ..._products.plain_autograd import runs_separately
 from ..fusions.dropout import dropped
+from ..fusions.fp8 import FORMS, Form
+from ..fusions.fp8_forms import is_layer, takes
 from ..fusions.mlp import require_matrices
 from ..match import Found, fusion
 from ..operands import are_floats, converts
@@ -117,26 +122,78 @@ def add_update(base: Any, hidden: Any, b: Any, scaling: Any) -> Tensor | None:
     return ops.add(base, update.view(base.shape), out_dtype=base.dtype)
 
 
-def lora_linear(x: Any, weight: Any, bias: Any, dropped: Any, a: Any, b: Any, scaling: Any) -> Any:
+def lora_linear(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    dropped: Any,
+    a: Any,
+    b: Any,
+    scaling: Any,
+    shared: Fp8Input | None = None,
+) -> Any:
     if not _takes_all(scaling, x, a, b, weight, bias, dropped):
         return None
     node = with_autocast(low_rank_linear_node, x)
-    return later(node, x, weight, bias, dropped, a, b, scaling, None)
+    return later(node, x, weight, bias, dropped, a, b, scaling, shared, None)
 
 
 def lora_with_dropout(
-    x: Any, weight: Any, bias: Any, a: Any, b: Any, scaling: Any, p: Any, dtype: Any
+    x: Any,
+    weight: Any,
+    bias: Any,
+    a: Any,
+    b: Any,
+    scaling: Any,
+    p: Any,
+    dtype: Any,
+    shared: Fp8Input | None = None,
 ) -> Any:
     """`dtype` is the one in which the dropout would have had x, if not its own."""
     if not (_takes_all(scaling, x, a, b, weight, bias) and dtype in (None, x.dtype, a.dtype)):
         return None
     node = with_autocast(low_rank_linear_node, x)
-    operands = x, weight, bias, None, a, b, scaling
+    operands = x, weight, bias, None, a, b, scaling, shared
     return later(_drawing, node, p, dtype, *operands) if can_draw(x, p, dtype) else None
 
 
 def _drawing(node: Any, p: float, dtype: Any, x: Tensor, *others: Any) -> Tensor | None:
     return None if (keep := draw(x, p, dtype)) is None else node(x, *others, keep)
+
+
+def fp8_lora(shared: Fp8Input, x: Tensor, weight: Any, bias: Any, *others: Any) -> Any:
+    if not (takes(x, (weight,), bias) and is_layer(x.shape[-1], weight, bias)):
+        return None
+    dropped, a, b, scaling = others
+    return lora_linear(x, weight, bias, dropped, a, b, scaling, shared) or later(
+        _in_steps, shared, x, weight, bias, *others
+    )
+
+
+def fp8_lora_with_dropout(shared: Fp8Input, x: Tensor, weight: Any, bias: Any, *others: Any) -> Any:
+    if not (takes(x, (weight,), bias) and is_layer(x.shape[-1], weight, bias)):
+        return None
+    a, b, scaling, p, dtype = others
+    return lora_with_dropout(x, weight, bias, a, b, scaling, p, dtype, shared) or later(
+        _in_steps, shared, x, weight, bias, None, a, b, scaling, p
+    )
+
+
+def _in_steps(
+    shared: Fp8Input,
+    x: Tensor,
+    weight: Any,
+    bias: Any,
+    dropped: Any,
+    a: Any,
+    b: Any,
+    scaling: Any,
+    p: float = 0,
+) -> Tensor:
+    """For a compiler, and for an adapter of another dtype than its layer."""
+    base = fp8.linear(shared, x, weight, bias)
+    source = F.dropout(x.to(a.dtype), p) if dropped is None else dropped
+    return (base + F.linear(F.linear(source, a), b) * scaling).to(base.dtype)
 
 
 def _takes_all(scaling: Any, x: Any, a: Any, b: Any, *others: Any) -> bool:
@@ -177,3 +234,5 @@ def _with_dropout(found: Found) -> Term:
 
 
 FUSIONS = [_update], [_whole], [_with_dropout]
+FORMS[lora_linear] = Form(fp8_lora, slice(1, 2))
+FORMS[lora_with_dropout] = Form(fp8_lora_with_dropout, slice(1, 2))

@@ -108,6 +108,8 @@ class Fused:
     conditions: tuple[Term, ...]
     dtype: Any
     modules: frozenset[tuple[str, ...]]
+    fp8_layers: dict[tuple[str, ...], int] = dataclasses.field(default_factory=dict)
+    """The layers that it runs in FP8, and from how many tokens."""
 
 
 def term(op: Any, *args: Any, is_data: bool | None = None) -> Term:

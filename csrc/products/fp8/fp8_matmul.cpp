@@ -1,0 +1,79 @@
+#include "products/fp8/fp8_matmul.h"
+
+#include <ATen/ops/_scaled_mm.h>
+
+#include "cuda/fp8/fp8.h"
+
+namespace fusewise::products::fp8 {
+namespace {
+
+// (left × left_scale) (right × right_scale)ᵀ + bias
+struct ScaledProduct {
+  Tensor left, right, left_scale, right_scale;
+  OptionalTensor bias = {};
+  bool accumulates_fast = false;
+
+  [[nodiscard]] bool is_emulated() const {
+    return !left.is_cuda() || TORCH_GUARD_OR_FALSE(left.sym_numel().sym_eq(0));
+  }
+
+  [[nodiscard]] Tensor as(at::ScalarType dtype) const {
+    if (!is_emulated()) {
+      return at::_scaled_mm(left, right.t(), left_scale, right_scale, bias, {}, dtype,
+                            accumulates_fast);
+    }
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Tensor sums = left.to(at::kFloat).mm(right.to(at::kFloat).t()) * left_scale * right_scale;
+    return (bias ? sums + *bias : sums).to(dtype);
+  }
+
+  void into(Tensor& out) const {
+    if (is_emulated()) return static_cast<void>(out.copy_(as(out.scalar_type())));
+    at::_scaled_mm_out(out, left, right.t(), left_scale, right_scale, bias, {}, out.scalar_type(),
+                       accumulates_fast);
+  }
+};
+
+ScaledProduct forward_product(const Rows& x, const Rows& weight, const OptionalTensor& bias) {
+  return {x.values,
+          weight.values,
+          x.scales,
+          weight.scales.view({1, -1}),
+          bias ? bias->contiguous() : bias,
+          /*accumulates_fast=*/true};
+}
+
+Tensor one_scale(const Transposed& matrix) { return matrix.scales.as_strided({}, {}); }
+
+}  // namespace
+
+Tensor linear(const Rows& x, const Rows& weight, const OptionalTensor& bias, at::ScalarType dtype) {
+  return forward_product(x, weight, bias).as(dtype);
+}
+
+void linear_into(Tensor& out, const Rows& x, const Rows& weight, const OptionalTensor& bias) {
+  forward_product(x, weight, bias).into(out);
+}
+
+Tensor input_gradient(const Rows& grad, const Transposed& weight, at::ScalarType dtype) {
+  return ScaledProduct{grad.values, weight.values, grad.scales, weight.scales}.as(dtype);
+}
+
+Tensor weight_gradient(const Transposed& grad, const Transposed& x, at::ScalarType dtype) {
+  return ScaledProduct{grad.values, x.values, one_scale(grad), one_scale(x)}.as(dtype);
+}
+
+// A bias is the weight of an input that is always 1.
+Tensor bias_gradient(const Transposed& grad) {
+  const Transposed ones{grad.values.new_ones_symint({cuda::kFp8Multiple, grad.values.sym_size(1)}),
+                        grad.scales.new_ones({1, 1})};
+  return weight_gradient(grad, ones, at::kFloat).select(1, 0).contiguous();
+}
+
+void refuse_double_backward() {
+  TORCH_CHECK(!at::GradMode::is_enabled(),
+              "fusewise: an FP8 product has no second derivative. For create_graph=True, run the "
+              "forward pass under fusewise.unfused().");
+}
+
+}  // namespace fusewise::products::fp8
