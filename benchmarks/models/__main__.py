@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import os
 import shlex
 import sys
@@ -67,7 +68,12 @@ def _chosen(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> l
     parts = arguments.parts or (["gpu", "cpu"] if runs_all else ["cpu"])
     names = [name for part in parts for name in GROUPS.get(part, [part])]
     has_liger = has_gpu and liger.version()
-    contenders = [name for name, each in CONTENDERS.items() if has_liger or each.liger is None]
+    has_torchao = has_gpu and importlib.util.find_spec("torchao")
+    contenders = [
+        name
+        for name, each in CONTENDERS.items()
+        if (has_liger or each.liger is None) and (has_torchao or each.torchao is None)
+    ]
     for wanted, possible in (
         (names, list(WORKLOADS) if runs_all else GROUPS["cpu"] + GROUPS["host"]),
         (arguments.contenders or (), contenders),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .workloads import Built, Workload
+from .workloads import FOR_FP8, WORKLOADS, Built, Workload
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,15 @@ class Contender:
     # The arguments of fusewise.patch and of Liger's patching, where they are called.
     patch: dict[str, Any] | None = None
     liger: dict[str, Any] | None = None
+    # The name of torchao's FP8 recipe.
+    torchao: str | None = None
     compiles: bool = False
     # Whether it replays CUDA graphs, which takes some steps to set in.
     replays: bool = False
 
     def runs(self, workload: Workload) -> bool:
+        if self.torchao and workload not in map(WORKLOADS.get, FOR_FP8):
+            return False
         return workload.kind in self.kinds and not (self.compiles and workload.is_slow_to_compile)
 
 
@@ -37,10 +41,13 @@ CONTENDERS = {
         patch=_NO_LOGITS | {"graphs": True},
         replays=True,
     ),
+    "fusewise+fp8": Contender(_COMPILABLE, patch=_NO_LOGITS | {"fp8": True}),
     "fusewise-logits": Contender(_CAUSAL, patch={}),
     "compile": Contender(_COMPILABLE, compiles=True),
     "compile-whole": Contender(("generation", "small"), compiles=True, replays=True),
     "compile+fusewise": Contender(_COMPILABLE, patch=_NO_LOGITS, compiles=True),
+    "torchao": Contender(_COMPILABLE, torchao="tensorwise", compiles=True),
+    "torchao-rows": Contender(_COMPILABLE, torchao="rowwise", compiles=True),
     "liger": Contender(_CAUSAL, liger={}),
     "liger-ce": Contender(
         _CAUSAL, liger={"cross_entropy": True, "fused_linear_cross_entropy": False}
@@ -54,6 +61,23 @@ def apply_liger(built: Built, options: dict[str, Any]) -> None:
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
     _apply_liger_kernel_to_instance(model=built.model, **options)
+
+
+def apply_torchao(built: Built, recipe: str) -> None:
+    """To the blocks. For inference it stores the weights in FP8, but not those of modulations."""
+    from torchao import float8, quantization
+
+    for block in built.blocks:
+        if built.model.training:
+            config = float8.Float8LinearConfig.from_recipe_name(recipe)
+            float8.convert_to_float8_training(block, config=config)
+            continue
+        scales = quantization.PerRow() if recipe == "rowwise" else quantization.PerTensor()
+        quantization.quantize_(
+            block,
+            quantization.Float8DynamicActivationFloat8WeightConfig(granularity=scales),
+            lambda module, name: isinstance(module, torch.nn.Linear) and "norm" not in name,
+        )
 
 
 def apply_compile(built: Built, workload: Workload, device: str, whole: bool) -> None:

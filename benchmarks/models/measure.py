@@ -16,7 +16,7 @@ import fusewise
 
 from ..timing import wall_times
 from . import kernels
-from .contenders import CONTENDERS, apply_compile, apply_liger
+from .contenders import CONTENDERS, apply_compile, apply_liger, apply_torchao
 from .workloads import WORKLOADS, Built, Scale
 
 Measurement = dict[str, Any]
@@ -67,6 +67,8 @@ def _start(name: str, contender: str, built: Built, device: str) -> Measurement:
         measured["patch_s"] = _seconds(patch, device)
     if chosen.liger is not None:
         apply_liger(built, chosen.liger)
+    if chosen.torchao is not None:
+        apply_torchao(built, chosen.torchao)
     if chosen.compiles:
         apply_compile(built, WORKLOADS[name], device, whole=chosen.replays)
     # For dropout: `patch` may have drawn random numbers.
@@ -150,4 +152,6 @@ def in_turns(name: str, contenders: list[str], settings: Settings) -> dict[str, 
     # A step of generation is many steps of the model already.
     rounds = -(-settings.rounds // 5) if WORKLOADS[name].kind == "generation" else settings.rounds
     times = wall_times(turns.steps, turns.device, rounds)
+    if turns.device == "cuda" and WORKLOADS[name].kind == "small" and "fusewise" in times:
+        turns.measured["fusewise"] |= kernels.profile(turns.steps["fusewise"])
     return {each: turns.measured[each] | {"ms": us / 1e3} for each, us in times.items()}

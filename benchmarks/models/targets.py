@@ -8,11 +8,13 @@ from ..targets import Check
 from .workloads import MAIN, OPTIONAL, WORKLOADS
 
 LONGEST_PATCH_S = LONGEST_RECORDING_S = 2
-GRAPHS = "fusewise+graphs"
+GRAPHS, FP8 = "fusewise+graphs", "fusewise+fp8"
 # Their logits are a large part of the peak.
 _LARGE_VOCABULARY = ("llama_train", "qwen3_train")
 _OF_EAGER = {"generation": 0.55, "small": 0.95, "host": 0.95, "cpu": 1.0}
 _OF_COMPILED_GENERATION = {"llama_decode": 0.5, "qwen3_decode": 0.75}
+_OF_COMPILE_IN_FP8 = {"llama_train": 0.76, "llama8b_train": 0.65, "flux": 0.7}
+_MOST_GLUE_MS = {"lora_1k": 3.5}
 _MOSTLY_GLUE = ("llama_host", "qwen3_host")
 
 
@@ -33,13 +35,17 @@ def ratios(name: str) -> Iterator[tuple[str, str, str, float]]:
             )
     elif name not in OPTIONAL:
         yield GRAPHS, "ms", "fusewise", 1.02
-        yield "fusewise", "ms", "compile", 0.98
+        yield "fusewise", "ms", "compile", 0.8 if name == "vae" else 0.98
         yield "fusewise", "gib", "compile", 0.75 if name in _LARGE_VOCABULARY else 1.0
         if kind == "causal training":
             yield "fusewise", "gib", "liger", 1.0
             yield "fusewise-logits", "ms", "compile", 1.0
             yield "fusewise-logits", "gib", "compile", 1.0
         yield "compile+fusewise", "ms", "compile", 1.02
+        yield FP8, "ms", "fusewise", 1.02
+        yield FP8, "gib", "fusewise", 1.0
+        if name in _OF_COMPILE_IN_FP8:
+            yield FP8, "ms", "compile", _OF_COMPILE_IN_FP8[name]
 
 
 def ratio(
@@ -62,6 +68,8 @@ def checks(name: str, measured: Mapping[str, Mapping[str, Any]]) -> Iterator[tup
     if "reserved_gib" in graphs and "reserved_gib" in plain and WORKLOADS[name].kind == "small":
         most = 1.15 * plain["reserved_gib"] + plain["gradients_gib"]
         yield GRAPHS, Check(" GiB reserved", graphs["reserved_gib"], round(most, 3))
+    if "glue_ms" in plain and name in _MOST_GLUE_MS:
+        yield "fusewise", Check(" ms of glue", plain["glue_ms"], _MOST_GLUE_MS[name])
     patches = {each: values["patch_s"] for each, values in measured.items() if "patch_s" in values}
     if patches:
         slowest = max(patches, key=patches.__getitem__)

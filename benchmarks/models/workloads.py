@@ -519,6 +519,8 @@ WORKLOADS = {
 OPTIONAL = ("gpt_oss",)
 # The rows of the geometric mean.
 MAIN = tuple(WORKLOADS)[:13]
+# Those on which torchao's FP8 is timed.
+FOR_FP8 = ("llama_train", "llama8b_train", "flux")
 _OF_KIND = {
     kind: [name for name, workload in WORKLOADS.items() if workload.kind == kind]
     for kind in ("generation", "small", "host", "cpu")
@@ -526,6 +528,7 @@ _OF_KIND = {
 GROUPS = {
     "gpu": [name for name in WORKLOADS if name not in (*_OF_KIND["cpu"], *OPTIONAL)],
     "main": list(MAIN),
+    "fp8": list(FOR_FP8),
     "llama": ["llama_train", "llama_decode"],
     **_OF_KIND,
 }

@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from . import chart, decoding, epilogue, models, models_chart, style, tables
+from . import chart, decoding, epilogue, fp8, models, models_chart, style, tables
 from .results import Results, load
 
 CHART = "docs/speed.svg"
 MODELS_CHART = "docs/models.svg"
-PAGES = ("README.md", "docs/benchmarks.md", "docs/benchmark-results.md")
+PAGES = ("README.md", "docs/benchmarks.md", "docs/benchmark-results.md", "docs/fp8.md")
 _BLOCK = re.compile(r"(<!-- report: (\w+) -->\n).*?(<!-- end of report -->)", re.DOTALL)
 
 
@@ -35,6 +35,10 @@ BLOCKS: dict[str, Callable[[Results], str]] = {
     "epilogue": epilogue.tables,
     "decoding": decoding.tables,
     "models": models.tables,
+    "fp8_speed": fp8.speed,
+    "fp8_kernels": fp8.kernels,
+    "fp8_loss": fp8.loss,
+    "fp8_training": fp8.training,
     "footprint": tables.footprint,
     "misses": tables.misses,
     "other_cards": tables.other_cards,
@@ -51,7 +55,7 @@ def write(root: Path) -> None:
     for name in PAGES:
         page = root / name
         page.write_text(filled(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    for name, module in ((CHART, chart), (MODELS_CHART, models_chart)):
+    for name, module in ((CHART, chart), (MODELS_CHART, models_chart), (f"docs/{fp8.CHART}", fp8)):
         if rows := module.charted(results):
             style.save(module.draw(rows), root / name)
     print(f"Wrote {len(results.ops) + len(results.models)} rows into {', '.join(PAGES)}")

@@ -78,7 +78,7 @@ def _section(rows: Sequence[Result], takes_turns: bool, on_cpu: bool) -> Iterato
     if mean := overall(rows):
         verdict = "met" if mean.met else "a **miss**"
         share = check_text(asdict(mean))
-        yield f"The geometric mean of the first eight rows is {share}: {verdict}."
+        yield f"The geometric mean of the group `main` is {share}: {verdict}."
     if replayed := [row for row in rows if "reserved_gib" in row["contenders"].get(GRAPHS, {})]:
         yield "The most GiB reserved, and in brackets the seconds of the slowest step to warm up:"
         yield _by_contender(replayed, _set_up)

@@ -20,6 +20,9 @@ class Results:
     models: list[Result] = field(default_factory=list)
     epilogue: Result | None = None
     decoding: Result | None = None
+    fp8_kernels: Result | None = None
+    fp8_loss: Result | None = None
+    fp8_training: Result | None = None
     # One for each subfolder.
     other_cards: list["Results"] = field(default_factory=list)
 
@@ -37,7 +40,7 @@ def load(folder: Path) -> Results:
         if run.get("tiny") or "--tiny" in run.get("command", ""):
             raise SystemExit(f"{path} is from a trial with --tiny, and holds no real figures")
         if "rows" not in run:
-            kernels |= dict.fromkeys(run.keys() & {"epilogue", "decoding"}, run)
+            kernels |= dict.fromkeys(run.keys() & vars(Results()).keys(), run)
             continue
         for row in run["rows"]:
             if "machines" in run:

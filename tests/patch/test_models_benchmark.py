@@ -99,7 +99,7 @@ def test_the_targets_of_graphs():
 def test_the_mean_needs_every_main_row():
     rows = [
         {"label": name, "contenders": {"fusewise": {"ms": ms}, "compile": {"ms": 10}}}
-        for name, ms in zip(WORKLOADS, [4, 16] * 4 + [100], strict=False)
+        for name, ms in zip(WORKLOADS, [4, 16] * 6 + [8, 100], strict=False)
     ]
     assert targets.overall(rows).value == pytest.approx(0.8)
     assert targets.overall(rows[1:]) is None
@@ -112,7 +112,7 @@ def test_a_merge_checks_again(tmp_path):
     first.add("wan", "fusewise", {"ms": 12, "first_step_s": 1, "glue_ms": 3, "kernels": 70})
     first.add("wan", "compile+fusewise", {"error": "TimeoutError: over the limit"})
     text = report.tables(load(tmp_path))
-    for part in ("**miss**: `fusewise` 1.200× compile", "3 not checked", "timed out", "2.0 (30)"):
+    for part in ("**miss**: `fusewise` 1.200× compile", "5 not checked", "timed out", "2.0 (30)"):
         assert part in text
 
     second = log_at(path)
