@@ -38,4 +38,4 @@ def test_in_training_with_dropout(family, monkeypatch):
     ops = assert_same(module, data(1))
     second, first = asked[:2]
     assert second[0] == WIDTH and first == second[::-1]
-    assert ops["bias_act"] == 1 and ops["add_layer_norm"] >= 1
+    assert ops["bias_act"] == 1 and ops["add_layer_norm"] + ops["_dropout_add_layer_norm"] >= 1

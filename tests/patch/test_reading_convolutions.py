@@ -99,7 +99,7 @@ def test_the_tail_of_a_model(models, stretches, name):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_wans_residual_block(models, stretches, dtype):
     module = filled(models.autoencoders.autoencoder_kl_wan.WanResidualBlock(4, 4)).to(dtype)
-    assert assert_same(module, [randn(1, 4, 2, 3, 3, dtype=dtype)])["silu"] == 2
+    assert assert_same(module, [randn(1, 4, 2, 3, 3, dtype=dtype)])["channel_rms_norm"] == 2
     # diffusers widens 16-bit inputs first, in its later versions.
     found = {steps.replace("to normalize", "normalize") for steps in stretches}
     assert f"{WAN} {WAN} add" in found
@@ -115,7 +115,7 @@ def test_a_pattern_names_the_parameters(stretches, monkeypatch, cls):
         seen.append([found.constant(name) for name in ("STRIDE", "PADDING", "GROUPS", "EPS")])
         found.require(False)
 
-    monkeypatch.setattr(fusions, "COMBINATIONS", ([note],))
+    monkeypatch.setattr(fusions, "FORMULAS", ([note],))
     layer = cls(4, 4, 3, stride=2, padding=1)
     fusewise.patch(nn.Sequential(layer, nn.GroupNorm(2, 4, 1e-3)))
     assert seen == [[layer.stride, layer.padding, 2, 1e-3]]

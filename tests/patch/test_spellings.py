@@ -199,7 +199,8 @@ def test_torchs_layers_in_training(cls, norm_first, activation):
     layer = filled(cls(WIDTH, 2, 24, 0.1, activation, batch_first=True, norm_first=norm_first))
     count = 1 + (cls is nn.TransformerDecoderLayer)
     ops = assert_same_with_strides(layer, data(count))
-    assert (ops["add_layer_norm"], ops["bias_act"]) == (count + 1 - norm_first, 1)
+    assert ops["add_layer_norm"] + ops["_dropout_add_layer_norm"] == count + 1 - norm_first
+    assert ops["_dropout"] and (norm_first or ops["_dropout_add_layer_norm"])
     assert ops["aten.native_layer_norm"] == ops[f"aten.{activation}"] == 0
 
 

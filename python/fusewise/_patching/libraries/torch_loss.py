@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..._compat.modules import has_global_hooks, hooks_of
 from ..._ops import functions as ops
@@ -115,6 +115,8 @@ def _may_hold_module(function: Any, variable: str) -> bool:
 
 
 def _is_plain_module(module: Any) -> bool:
+    if is_dynamo_compiling():  # It has a stand-in for this class, whose type cannot be asked.
+        return False
     return type(module) is _MODULE and not hooks_of(module) and "forward" not in module.__dict__
 
 
