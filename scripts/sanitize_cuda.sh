@@ -23,7 +23,7 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 export UNDER_SANITIZER=1
 
 # On Hopper, racecheck with a kernel filter crashes in cuBLAS, and initcheck does not see its stores.
-without_cublas='(not models or the_sort) and not (checkpointing or consumers or fuzzed_products or gated_linear)'
+without_cublas='(not models or the_sort) and not (checkpointing or consumers or cublas or fp8.py or fuzzed_products or gated_linear)'
 
 failed=()
 for tool in "${tools[@]}"; do

@@ -462,7 +462,9 @@ WORKLOADS = {
     "vit_train": Workload("ViT-L, training", "training", _vit, "timm"),
     "flux": Workload("FLUX.1, inference", "inference", _flux, "diffusers"),
     "wan": Workload("Wan, inference", "inference", _wan, "diffusers"),
-    "llama8b_train": _causal_training("Llama 3.1 8B", "llama", 4, LLAMA_8B, (4, 2048)),
+    "llama8b_train": _causal_training(
+        "Llama 3.1 8B", "llama", 4, LLAMA_8B | {"vocab_size": 8192}, (2, 4096)
+    ),
     "qwen25_amp": Workload("Qwen2.5 1.5B, under autocast", "causal training", _mixed_precision),
     "siglip": Workload("SigLIP, training", "training", _siglip),
     "sd3": Workload("Stable Diffusion 3, inference", "inference", _sd3, "diffusers"),

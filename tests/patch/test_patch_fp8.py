@@ -190,7 +190,7 @@ def test_compile(device, adapts, how):
     for layer in (m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"):
         layer.compile(backend=backend, fullgraph=True)
     found = joined(training(model))
-    assert graphs[0].count("fusewise._fp8_linear") == (7 if adapts else 4)
+    assert graphs[0].count("fusewise._fp8_input") == (4 if adapts else 3)
     assert 0.7 < error(found, plain) / error(expected, plain) < 1.4
 
 
@@ -291,11 +291,11 @@ def test_the_report_says_from_how_many_tokens(monkeypatch):
     monkeypatch.setattr(fp8_layers, "_may_run", lambda *_: True)
     with torch.device("meta"):
         report = fusewise.patch(load(_LARGE).Model(), fp8=True)
-    tokens = fp8_layers.fewest_tokens([(4096, 2048), (2048, 4096)], True)
-    assert 1000 < tokens < 8192
-    assert report.fp8 == dict.fromkeys(
-        ["blocks.0.up", "blocks.0.down"], ("Linear", f"from {tokens:,} tokens")
-    )
+        with_graphs = fusewise.patch(load(_LARGE).Model(), fp8=True, graphs=True)
+    # The host's limit comes first, but graphs have none.
+    for found, tokens in ((report, "7,125"), (with_graphs, "2,253")):
+        entry = "Linear", f"from {tokens} tokens"
+        assert found.fp8 == {"blocks.0.up": entry, "blocks.0.down": entry}
     assert list(report.left) == ["blocks.0.narrow"]
     assert "too narrow" in str(report) and "FP8 in 2 modules" in str(report)
 

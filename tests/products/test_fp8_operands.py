@@ -25,7 +25,7 @@ def uneven(device, rows, columns, dtype, seed=0):
 
 
 @pytest.mark.parametrize("dtype", [E4M3, BF16, F16, F32], ids=str)
-@pytest.mark.parametrize("rows", [[1], [16], [129], [5000], [48, 272]], ids=str)
+@pytest.mark.parametrize("rows", [[1], [16], [129], [5000], [48, 272], [40, 24]], ids=str)
 @pytest.mark.parametrize("columns", [16, 208, 1040])
 def test_transposed(device, dtype, rows, columns):
     wide = BF16 if dtype is E4M3 else dtype

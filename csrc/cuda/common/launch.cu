@@ -15,7 +15,7 @@ namespace {
 
 constexpr size_t kUsualSharedBytes = 48 << 10;  // A kernel must ask for more.
 // The most static shared memory in any kernel that also has dynamic shared memory.
-constexpr size_t kStaticSharedBytes = 1 << 10;
+constexpr size_t kStaticSharedBytes = 2 << 10;
 
 std::atomic<bool> pdl_allowed = true;
 
@@ -105,9 +105,13 @@ void fill_with_zeros(void* data, size_t bytes, Stream stream) {
 
 void launch(const void* kernel, const Grid& grid, const void* parameter, Stream stream) {
   if (grid.shared_bytes + kStaticSharedBytes > kUsualSharedBytes) {
-    // Always the same value, so that threads do not undo each other's.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               int(most_shared_bytes())));
+    // Always all that is left, so that threads do not undo each other's.
+    cudaFuncAttributes own{};
+    check(cudaFuncGetAttributes(&own, kernel));
+    const int left = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - int(own.sharedSizeBytes);
+    if (own.maxDynamicSharedSizeBytes != left) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, left));
+    }
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

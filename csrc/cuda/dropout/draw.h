@@ -33,4 +33,7 @@ uint64_t words_of(const Draw& draw, int64_t elements);
 
 void launch_draw(const Draw& draw, const GeneratorState& state, Draw* to, Stream stream);
 
+// False if the plan is not one that dense_dropout.cu takes.
+bool launch_dense_dropout(const PlanePlan& plan, Stream stream);
+
 }  // namespace fusewise::cuda

@@ -19,10 +19,10 @@ struct Fp8Transpose {
     int rows = 0;
   };
 
-  Source sources[kMostStacked];
+  Source sources[kMostStacked];  // The rows of all but the last are a multiple of kFp8Multiple.
   DType dtype;  // e4m3 has been divided by its rows' scales, and a wider one has not.
   int columns;
-  Matrix result;  // Each source's part is padded with zeros.
+  Matrix result;  // Padded with zeros.
   float* scale;   // It is written `columns` times.
 };
 

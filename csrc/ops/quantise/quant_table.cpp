@@ -200,12 +200,17 @@ class ActQuant final : public QuantOp {
 Tensors fp8_rows(const Tensor& x) {
   static const auto kOp =
       c10::Dispatcher::singleton().findSchemaOrThrow("fusewise::act_quant", "typed");
-  Stack stack{x.sym_stride(-1) == 1 ? x : x.contiguous()};
-  kOp.schema().checkAndNormalizeInputs(
-      stack, {{"out_dtype", at::kFloat8_e4m3fn}, {"min_amax", kLeastAmax}});
+  static const Stack kArguments = [] {
+    Stack all{Tensor()};
+    kOp.schema().checkAndNormalizeInputs(
+        all, {{"out_dtype", at::kFloat8_e4m3fn}, {"min_amax", kLeastAmax}});
+    return all;
+  }();
+  Stack stack = kArguments;
+  stack[0] = x.sym_stride(-1) == 1 ? x : x.contiguous();
   kOp.callBoxed(stack);
   const auto as_matrix = [](const Tensor& t) {
-    return t.contiguous().view_symint({-1, t.sym_size(-1)});
+    return t.dim() == 2 ? t.contiguous() : t.contiguous().view_symint({-1, t.sym_size(-1)});
   };
   return {as_matrix(stack[0].toTensor()), as_matrix(stack[1].toTensor())};
 }

@@ -3,20 +3,27 @@
 #include "products/fp8/fp8_matmul.h"
 #include "products/gated_op.h"
 #include "products/matmul.h"
+#include "products/shared_gradient.h"
 
 namespace fusewise::products::fp8 {
 namespace {
 
+// An FP8 product cannot add to a tensor. For a layer of fewer outputs, a pass that adds would cost
+// more than FP8 saves.
+constexpr int64_t kFewestOutputsToAdd = 1536;
+
+// With `shares`, other such nodes follow the same alias of the input (shared_gradient.h).
 struct Linear : torch::autograd::Function<Linear> {
   static constexpr bool is_traceable = true;  // By compiled autograd.
 
   static Tensor forward(AutogradContext* ctx, const Tensor& x, const Tensor& weight,
-                        const OptionalTensor& bias, const Input& input, at::ScalarType dtype) {
+                        const OptionalTensor& bias, const Input& input, at::ScalarType dtype,
+                        bool shares) {
     const Rows rounded = quantised(weight);
     const Transposed kept = weight.requires_grad() ? input.transposed : Transposed{};
     ctx->save_for_backward(
         {x.requires_grad() ? weight : Tensor(), rounded.scales, kept.values, kept.scales});
-    ctx->saved_data["call"] = as_list({bias.has_value(), weight.scalar_type()});
+    ctx->saved_data["call"] = as_list({bias.has_value(), weight.scalar_type(), shares});
     return from_rows(linear(input.rows, rounded, bias, dtype), x);
   }
 
@@ -24,7 +31,7 @@ struct Linear : torch::autograd::Function<Linear> {
     refuse_double_backward();
     const variable_list saved = ctx->get_saved_variables();
     const c10::ArrayRef<c10::IValue> call = ctx->saved_data["call"].toListRef();
-    variable_list found(5);
+    variable_list found(6);
     const Tensor grad = as_rows(grads[0]);
     if (call[0].toBool() && ctx->needs_input_grad(2)) found[2] = Matmul::bias_gradient(grad);
     if (!ctx->needs_input_grad(0) && !ctx->needs_input_grad(1)) return found;
@@ -32,10 +39,18 @@ struct Linear : torch::autograd::Function<Linear> {
     if (ctx->needs_input_grad(1)) {
       found[1] = weight_gradient(transposed(rounded), {saved[2], saved[3]}, call[1].toScalarType());
     }
-    if (ctx->needs_input_grad(0)) {
-      const Transposed weight = transposed(saved[0], saved[1]);
-      found[0] = from_rows(input_gradient(rounded, weight, grad.scalar_type()), grads[0]);
+    if (!ctx->needs_input_grad(0)) return found;
+    const auto shared = call[2].toBool() ? SharedGradient::of<Linear>(ctx, grad) : std::nullopt;
+    const Tensor begun = shared ? shared->find() : Tensor();
+    const Tensor& weight = saved[0];
+    if (begun.defined() && begun.dtype() == weight.dtype() &&
+        weight.size(0) < kFewestOutputsToAdd) {
+      static_cast<void>(Matmul::input_gradient(grad, weight, as_rows(begun)));
+      return found;
     }
+    found[0] = from_rows(input_gradient(rounded, transposed(weight, saved[1]), grad.scalar_type()),
+                         grads[0]);
+    if (shared && !begun.defined()) shared->begin(found[0]);
     return found;
   }
 };
@@ -189,9 +204,16 @@ std::vector<Tensor> input_op(const Tensor& x, at::TensorList rows, bool transpos
   return {own.values, own.scales, columns.values, columns.scales};
 }
 
-Tensor linear_op(const Tensor& x, at::TensorList input, const Tensor& weight,
-                 const OptionalTensor& bias, at::ScalarType dtype) {
-  return Linear::apply(x, weight, bias, Input(input), dtype);
+std::vector<Tensor> linears_op(const Tensor& x, at::TensorList input, at::TensorList weights,
+                               const c10::List<OptionalTensor>& biases, at::ScalarType dtype) {
+  const bool shares = weights.size() > 1 && x.requires_grad() && x.scalar_type() == dtype;
+  const Tensor source = shares ? x.alias() : x;
+  std::vector<Tensor> results(weights.size());
+  // The last node runs first in backward, and the first layer is usually the widest.
+  for (size_t i = weights.size(); i-- > 0;) {
+    results[i] = Linear::apply(source, weights[i], biases.get(i), Input(input), dtype, shares);
+  }
+  return results;
 }
 
 c10::IValue mlp_op(Args args, const Gate& options) {
@@ -215,9 +237,9 @@ void define_node_ops(torch::Library& library) {
   library.def("_fp8_input(Tensor x, Tensor[] rows, bool transposes) -> Tensor[]",
               torch::dispatch(kKey, input_op), {at::Tag::pt2_compliant_tag});
   library.def(
-      "_fp8_linear(Tensor x, Tensor[] input, Tensor weight, Tensor? bias, ScalarType dtype) -> "
-      "Tensor",
-      torch::dispatch(kKey, linear_op), {at::Tag::pt2_compliant_tag});
+      "_fp8_linears(Tensor x, Tensor[] input, Tensor[] weights, Tensor?[] biases, ScalarType "
+      "dtype) -> Tensor[]",
+      torch::dispatch(kKey, linears_op), {at::Tag::pt2_compliant_tag});
   define_gated<mlp_op>(library, "_fp8_mlp",
                        "Tensor x, Tensor? up, Tensor? first, Tensor? second, Tensor? bias, "
                        "Tensor? down, Tensor? down_bias, Tensor[] input, ScalarType dtype",

@@ -44,11 +44,12 @@ TensorVector transposed_in_steps(at::TensorList sources, at::TensorList scales) 
   for (size_t i = 0; i < sources.size(); ++i) {
     const Tensor& source = sources[i];
     const Tensor factors = source.element_size() == 1 ? scales[i] * inverse : inverse;
-    const c10::SymInt rows = source.sym_size(0);
-    parts.push_back(at::constant_pad_nd_symint(source.to(at::kFloat) * factors,
-                                               {0, 0, 0, padded(rows) - rows}));
+    parts.push_back(source.to(at::kFloat) * factors);
   }
-  const Tensor values = at::cat(parts).to(at::kFloat8_e4m3fn).t();
+  const Tensor all = at::cat(parts);
+  const c10::SymInt padding = padded(all.sym_size(0)) - all.sym_size(0);
+  const Tensor values =
+      at::constant_pad_nd_symint(all, {0, 0, 0, padding}).to(at::kFloat8_e4m3fn).t();
   return {values.clone(at::MemoryFormat::Contiguous),
           largest.repeat_symint({1, values.sym_size(0)})};
 }
@@ -69,12 +70,13 @@ TensorVector transposed_op(at::TensorList sources, at::TensorList scales) {
   for (size_t i = 0; i < sources.size(); ++i) {
     const Tensor source = dense.emplace_back(
         is_aligned(sources[i]) ? sources[i] : sources[i].clone(at::MemoryFormat::Contiguous));
-    if (!is_kernel_matrix(source, first)) return transposed_in_steps(sources, scales);
+    if (!is_kernel_matrix(source, first) || width % cuda::kFp8Multiple != 0)
+      return transposed_in_steps(sources, scales);
     const float* const of_rows = dense.emplace_back(scales[i].contiguous()).const_data_ptr<float>();
     call.sources[i] = {matrix_of(source), of_rows, int(source.size(0))};
-    width += padded(source.size(0)).expect_int();
+    width += source.size(0);
   }
-  const Rows result = empty_rows(first, call.columns, width);
+  const Rows result = empty_rows(first, call.columns, padded(width).expect_int());
   call.result = matrix_of(result.values);
   call.scale = result.scales.mutable_data_ptr<float>();
   const c10::DeviceGuard on_its_device(first.device());

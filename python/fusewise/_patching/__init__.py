@@ -53,7 +53,7 @@ def patch(
         raise TypeError(f"fusewise.patch: fp8 is {fp8!r}, but must be True, False or 'always'")
     roots = roots_of("patch", model)
     excluded = excluded_modules(roots, exclude)
-    for_fp8 = mark(list(roots.values()), fp8, excluded)
+    for_fp8 = mark(list(roots.values()), fp8, graphs, excluded)
     walk = Walk(roots.values(), Settings(keep_logits, fp8=fp8), graphs, excluded)
     report = explain(dict(named_modules(roots)), walk, keep_logits, for_fp8)
     report.graphs = graph_report(model) if graphs else None

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .._compat.tracing import WithoutDefaultDevice
-from .fp8_layers import gains_alone
+from .fp8_layers import gains_alone, mark_of
 from .fusions.activations import SPELLINGS
 from .install import Patched, allow_graphs, has_own_method, install, leave, uninstall
 from .libraries import methods_of, stand_in
@@ -73,7 +73,7 @@ class Walk:
         _require_usual_class(cls)
         is_linear = cls.forward is nn.Linear.forward
         if cls.forward is nn.Module.forward or (
-            is_linear and not gains_alone(module, settings.fp8)
+            is_linear and not gains_alone(mark_of(module), settings.fp8)
         ):
             return
         all_plans = [plans_of(getattr(cls, name), settings) for name in methods_of(cls)]

@@ -25,9 +25,9 @@ Fp8Input = tuple[Tensor, ...]
 transpose."""
 
 _private = torch.ops.fusewise
-_input, _linear, _mlp = (
+_input, _linears, _mlp = (
     _private._fp8_input.default,
-    _private._fp8_linear.default,
+    _private._fp8_linears.default,
     _private._fp8_mlp.default,
 )
 
@@ -111,7 +111,13 @@ def input_of(x: Tensor, weights: Sequence[Any], rows: Sequence[Tensor] | None = 
 
 
 def linear(shared: Fp8Input, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _linear(x, list(shared), weight, _cast(bias), autocast_dtype(x))
+    return linears(shared, x, [weight], [bias])[0]
+
+
+def linears(
+    shared: Fp8Input, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> list[Tensor]:
+    return _linears(x, list(shared), list(weights), [_cast(b) for b in biases], autocast_dtype(x))
 
 
 def mlp(

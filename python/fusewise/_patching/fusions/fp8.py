@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..fp8_layers import MARK, Shape, fewest_tokens
+from ..fp8_layers import MARK, Mark, fewest_tokens, gains_alone, mark_of
 from ..match import Graph
 from ..read.facts import path_of
 from ..read.terms import Fused, Term, attribute, call, has_op, present, term
@@ -30,6 +30,8 @@ class Form(NamedTuple):
     first: slice = slice(0)
     """Of the operands, the weights of the layers of x."""
     last: slice = slice(0)
+    passes: int = 1
+    """As for `fewest_tokens`."""
 
 
 _SECOND = slice(1, 2)
@@ -45,24 +47,24 @@ FORMS: dict[Any, Form] = {
 }
 
 
-def marked_shape(graph: Graph, weight: Any) -> Shape | None:
+def _mark(graph: Graph, weight: Any) -> Mark | None:
     """None unless it is the weight of a layer that may use FP8."""
     if has_op(weight, "transpose"):
-        return (marked_shape(graph, weight.args[0]) or ())[::-1] or None
+        found = _mark(graph, weight.args[0])
+        return found and found._replace(outputs=found.inputs, inputs=found.outputs)
     if not (graph.around.fp8 and has_op(weight, "attr") and weight.args[1] == "weight"):
         return None
     layer = present(owner := weight.args[0])
     if not isinstance(layer, nn.Module) or path_of(owner) is None or not mlp.is_matrix(weight):
         return None
-    shape = vars(layer).get(MARK)
-    graph.facts.assume(term("==", term("get", attribute(owner, "__dict__"), MARK), shape))
-    return shape
+    stored = term("get", attribute(owner, "__dict__"), MARK)
+    graph.facts.assume(term("==", stored, vars(layer).get(MARK)))
+    return mark_of(layer)
 
 
 def may_gain(graph: Graph, weight: Any) -> bool:
     """Whether FP8 is for this layer, even by itself. No fusion without a form should take it."""
-    shape = marked_shape(graph, weight)
-    return shape is not None and fewest_tokens([shape], graph.around.fp8) is not None
+    return gains_alone(_mark(graph, weight), graph.around.fp8)
 
 
 def _weights(step: Term, *parts: slice) -> list[Term]:
@@ -74,8 +76,8 @@ def _all_weights(step: Term) -> list[Term]:
 
 
 def _size(graph: Graph, steps: Sequence[Term]) -> forms.Size | None:
-    shapes: Any = [marked_shape(graph, weight) for step in steps for weight in _all_weights(step)]
-    fewest = fewest_tokens(shapes, graph.around.fp8)
+    marks: Any = [_mark(graph, weight) for step in steps for weight in _all_weights(step)]
+    fewest = fewest_tokens(marks, graph.around.fp8, max(FORMS[step.op].passes for step in steps))
     return None if fewest is None else forms.Size(fewest, on_cpu=graph.around.fp8 == "always")
 
 
@@ -139,7 +141,7 @@ def fuse(graph: Graph) -> None:
     graph.survey()
     groups: dict[Any, list[Term]] = defaultdict(list)
     for step in graph.steps:
-        if step.op in FORMS and all(marked_shape(graph, w) for w in _all_weights(step)):
+        if step.op in FORMS and all(_mark(graph, w) for w in _all_weights(step)):
             x = step.args[0]
             shares = _weights(step, FORMS[step.op].first) and not graph.is_overwritten([x], {step})
             groups[x if shares else (step,)].append(step)

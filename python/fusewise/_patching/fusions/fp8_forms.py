@@ -102,8 +102,7 @@ def linears(shared: Fp8Input, x: Tensor, *parameters: Any) -> Any:
 
 
 def _each_linear(shared: Fp8Input, x: Tensor, *parameters: Any) -> Any:
-    layers = zip(parameters[::2], parameters[1::2], strict=True)
-    results = [fp8.linear(shared, x, *layer) for layer in layers]
+    results = fp8.linears(shared, x, parameters[::2], parameters[1::2])
     return results if len(results) > 1 else results[0]
 
 

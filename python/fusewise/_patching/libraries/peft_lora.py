@@ -234,5 +234,6 @@ def _with_dropout(found: Found) -> Term:
 
 
 FUSIONS = [_update], [_whole], [_with_dropout]
-FORMS[lora_linear] = Form(fp8_lora, slice(1, 2))
-FORMS[lora_with_dropout] = Form(fp8_lora_with_dropout, slice(1, 2))
+# An FP8 product cannot add the update, so that reads the result again.
+FORMS[lora_linear] = Form(fp8_lora, slice(1, 2), passes=2)
+FORMS[lora_with_dropout] = Form(fp8_lora_with_dropout, slice(1, 2), passes=2)
