@@ -8,6 +8,8 @@ from torch import __version__ as _torch_version
 
 from . import nn as nn
 from . import reference as reference
+from ._compare import Comparison as Comparison
+from ._compare import compare as compare
 from ._extension import build_info as build_info
 from ._integrations import other_devices as _other_devices
 from ._integrations import vmap as _vmap
@@ -48,6 +50,7 @@ else:
     __all__ += ["gated_experts", "gated_linear", "gated_mlp", "linear_act", "linear_cross_entropy"]
     __all__ += ["fp8_linear", "linear_cross_entropy_argmax", "loss_only"]
     __all__ += ["Act", "GateOptions", "PatchReport", "graph_report", "patch", "unpatch"]
+    __all__ += ["Comparison", "compare"]
     __all__ += reference.__all__
 
 _other_devices.register()

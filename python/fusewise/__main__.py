@@ -1,239 +1,80 @@
-"""`python -m fusewise`: error and speed of some ops and a patched model, against eager PyTorch."""
+"""Compares a transformers checkpoint, patched and unpatched, on random inputs.
+
+Without one, it checks the installation: some ops and a small model against eager PyTorch.
+"""
 
 import argparse
-import copy
-import functools
+import os
 import sys
-import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
 
-import fusewise
+from . import _self_check, compare
+from ._compare import checkpoint
 
-from ._small_model import SmallModel
-
-Formula = Callable[..., Tensor]
-# In ulp. Several roundings of float32 show in a float32 result, and vanish in a bfloat16 one.
-ERROR_BOUNDS = {torch.bfloat16: 1, torch.float32: 16}
-SMALL = (256, 4096)
+# The sequences of a batch, and their tokens.
+_SIZES = {"cuda": (4, 512), "cpu": (1, 128)}
 
 
-class Op(NamedTuple):
-    name: str
-    fused: Formula
-    eager: Formula
-    ranks: tuple[int, ...]  # of its inputs: 2 for a matrix, 1 for one value per column
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is no positive integer")
+    return int(text)
 
 
-class Trial(NamedTuple):
-    dtype: torch.dtype
-    layers: int
-    width: int
-    batch: tuple[int, int]  # sequences, and their length
-    bound: float  # of the patched model's difference from eager, most of which is eager's rounding
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m fusewise", description=__doc__)
+    add = parser.add_argument
+    add("checkpoint", nargs="?", metavar="NAME_OR_FOLDER")
+    add("--step", choices=checkpoint.STEPS, default="training", help="default: %(default)s")
+    add("--batch", type=_positive, help="default: 4 on a GPU, and 1 on a CPU")
+    add("--tokens", type=_positive, help="of each sequence; default: 512 and 128")
+    add("--device", choices=_SIZES, help="default: the GPU, if there is one")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 and float32")
+    add("--graphs", action="store_true", help="patch with graphs=True")
+    add("--fp8", action="store_true", help="patch with fp8=True")
+    add("--no-logits", action="store_true", help="patch with keep_logits=False")
+    return parser
 
 
-TRIALS = {
-    "cpu": Trial(torch.float32, layers=1, width=256, batch=(2, 128), bound=1e-4),
-    # Large enough that the host keeps ahead of the device.
-    "cuda": Trial(torch.bfloat16, layers=4, width=2048, batch=(8, 1024), bound=0.05),
-}
-
-
-def _eager_swiglu(x: Tensor) -> Tensor:
-    a, b = x.chunk(2, -1)
-    return F.silu(a) * b
-
-
-def _eager_swiglu_oai(x: Tensor) -> Tensor:
-    a, b = x[:, ::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
-    return a * torch.sigmoid(1.702 * a) * (b + 1)
-
-
-def _tanh_form(gelu: Formula) -> Formula:
-    return functools.partial(gelu, approximate="tanh")
-
-
-def _ops() -> list[Op]:
-    return [
-        Op("silu", fusewise.silu, F.silu, (2,)),
-        Op("gelu", fusewise.gelu, F.gelu, (2,)),
-        Op("gelu, tanh form", _tanh_form(fusewise.gelu), _tanh_form(F.gelu), (2,)),
-        Op("swiglu", fusewise.swiglu, _eager_swiglu, (2,)),
-        Op("geglu", fusewise.geglu, lambda a, b: F.gelu(a) * b, (2, 2)),
-        Op("swiglu_oai", fusewise.swiglu_oai, _eager_swiglu_oai, (2,)),
-        Op("bias_gelu", fusewise.bias_gelu, lambda x, bias: F.gelu(x + bias), (2, 1)),
-        Op("addcmul", fusewise.addcmul, torch.addcmul, (2, 2, 1)),
-        Op("rms_norm", fusewise.rms_norm, lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), (2, 1)),
-    ]
-
-
-def _inputs(op: Op, shape: tuple[int, int], dtype: torch.dtype, device: str) -> list[Tensor]:
-    return [torch.randn(shape[-rank:], dtype=dtype, device=device) for rank in op.ranks]
-
-
-def _train(formula: Formula, inputs: Sequence[Tensor], grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The result, and the gradient of the first input."""
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    result = formula(*leaves)
-    return result.detach(), torch.autograd.grad(result, leaves, grad)[0]
-
-
-def _errors(op: Op, dtype: torch.dtype, device: str) -> list[float]:
-    """Ours and eager's, against eager in float64."""
-    inputs = _inputs(op, SMALL, dtype, device)
-    grad = torch.randn_like(op.eager(*inputs))
-    exact = _train(op.eager, [x.double() for x in inputs], grad.double())
-
-    def worst(formula: Formula) -> float:
-        pairs = zip(_train(formula, inputs, grad), exact, strict=True)
-        # Relative to at least 1, since any sum can cancel.
-        errors = [((got - want).abs() / want.abs().clamp(min=1)).max() for got, want in pairs]
-        return float(torch.stack(errors).max()) / torch.finfo(dtype).eps
-
-    return [worst(op.fused), worst(op.eager)]
-
-
-def _microseconds(
-    steps: Sequence[Callable[[], object]], device: str, calls: int = 4
-) -> list[float]:
-    def sample(step: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            step()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls * 1e6
-
-    # In turns, so that a busy machine slows all alike. The first round warms up, and of the others
-    # the fastest is the least disturbed.
-    rounds = [[sample(step) for step in steps] for _ in range(1 + 20 // calls)]
-    return [min(times[1:]) for times in zip(*rounds, strict=True)]
-
-
-def _speeds(op: Op, shape: tuple[int, int], dtype: torch.dtype, device: str) -> str:
-    inputs = _inputs(op, shape, dtype, device)
-    grad = torch.randn_like(op.eager(*inputs))
-    forward = [functools.partial(formula, *inputs) for formula in (op.fused, op.eager)]
-    both = [functools.partial(_train, formula, inputs, grad) for formula in (op.fused, op.eager)]
-    pairs = (_microseconds(steps, device) for steps in (forward, both))
-    return "".join(f"{ours:11.0f}{eager:7.0f}{eager / ours:6.1f}x" for ours, eager in pairs)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _table(device: str, title: str, shape: tuple[int, int]) -> bool:
-    """Print it, and say whether every error is within its bound."""
-    print(f"\n{title}, {shape[0]} x {shape[1]}")
-    print(f"{'':25}{'error (ulp)':>17}{'forward (us)':>25}{'with backward (us)':>25}")
-    print(f"{'':25}{'fusewise':>10}{'eager':>7}" + f"{'fusewise':>11}{'eager':>7}{'gain':>7}" * 2)
-    all_right = True
-    for dtype, bound in ERROR_BOUNDS.items():
-        for op in _ops():
-            ours, eager = _errors(op, dtype, device)
-            right = ours <= bound
-            all_right &= right
-            label = f"{op.name:17}{_name(dtype):8}"
-            speeds = _speeds(op, shape, dtype, device)
-            print(
-                f"{label}{ours:10.2f}{eager:7.2f}{speeds}{'' if right else '  WRONG'}", flush=True
-            )
-    return all_right
-
-
-@torch.no_grad()
-def _inference_step(model: nn.Module, ids: Tensor) -> Sequence[Tensor]:
-    return [model(ids)]
-
-
-def _training_step(model: nn.Module, ids: Tensor) -> Sequence[Tensor]:
-    loss = F.cross_entropy(model(ids).flatten(0, 1).float(), ids.roll(-1, 1).flatten())
-    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
-
-
-def _difference(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    pairs = zip(found, expected, strict=True)
-    return float(torch.stack([(a.float() - b).norm() / b.float().norm() for a, b in pairs]).max())
-
-
-def _peak_gib(step: Callable[[], object]) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return torch.cuda.max_memory_allocated() / 2**30
-
-
-def _model_table(device: str) -> bool:
-    """Print it, and say whether the patched model agrees with eager."""
-    dtype, layers, width, batch, bound = TRIALS[device]
-    with torch.device(device):
-        eager, ids = SmallModel(layers, width, batch[1]).to(dtype), torch.randint(width, batch)
-    # They share their weights, so that a peak counts them once.
-    patched = copy.deepcopy(eager, {id(weight): weight for weight in eager.parameters()})
-    report = fusewise.patch(patched)
-    sizes = f"depth {layers}, width {width}, {ids.numel()} tokens, {_name(dtype)}"
-    print(f"\nA Llama-like model, {len(report.replaced)} modules patched: {sizes}")
-    print(f"{'':25}{'difference':>17}{'fusewise':>11}{'eager':>7}{'gain':>7}")
-
-    def show(label: str, ours: float, theirs: float, difference: str = "", mark: str = "") -> None:
-        figures = f"{ours:11.2f}{theirs:7.2f}{theirs / ours:6.2f}x"
-        print(f"{label:27}{difference:>15}{figures}{mark}", flush=True)
-
-    all_right = True
-    for label, step in (("inference", _inference_step), ("training step", _training_step)):
-        steps = [functools.partial(step, model, ids) for model in (patched, eager)]
-        difference = _difference(*(each() for each in steps))
-        right = difference <= bound
-        all_right &= right
-        ours, theirs = (us / 1000 for us in _microseconds(steps, device, calls=1))
-        show(f"{label} (ms)", ours, theirs, f"{difference:.1e}", "" if right else "  WRONG")
-        if device == "cuda" and step is _training_step:
-            ours, theirs = map(_peak_gib, steps)
-            show("its peak memory (GiB)", ours, theirs)
-    return all_right
-
-
-def _gpu_model_table() -> bool:
-    """A GPU that cannot run the model is no failure."""
-    if not torch.cuda.is_bf16_supported(including_emulation=False):
-        print("\nThe model is left out: this GPU has no bfloat16 matrix products.")
-        return True
-    try:
-        return _model_table("cuda")
-    except torch.OutOfMemoryError:
-        print("\nThe model is left out: this GPU has too little free memory.")
-        return True
-
-
-def main() -> int:
-    argparse.ArgumentParser("python -m fusewise", description=__doc__).parse_args()
+def _compare(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    name, kind = arguments.checkpoint, arguments.step
+    device = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU")
+    dtype = arguments.dtype or ("bfloat16" if device == "cuda" else "float32")
     torch.manual_seed(0)
-    info = fusewise.build_info()
-    kernels = f"the CPU and CUDA {info['cuda']}" if info["cuda"] else "the CPU only"
-    print(f"fusewise on torch {torch.__version__}, built for {kernels}")
+    try:
+        model = checkpoint.load(name, device, getattr(torch, dtype))
+        (batch, tokens), most = _SIZES[device], checkpoint.most_tokens(model, kind)
+        batch, tokens = arguments.batch or batch, arguments.tokens or min(tokens, most or tokens)
+        if most and tokens > most:
+            raise ValueError(f"--tokens is {tokens}, but it has room for {most}")
+        step = checkpoint.step_of(model, kind, batch, tokens)
+    except (ImportError, OSError, ValueError) as error:
+        parser.exit(2, f"Cannot compare {name}: {error}\n")
 
-    cpu = f"CPU ({info['cpu_isa']}, threads: {torch.get_num_threads()})"
-    all_right = _table("cpu", cpu, SMALL)
-    all_right &= _model_table("cpu")
-    print("On a CPU, the matrix products take most of a model's time, and stay as they are.")
-    if torch.cuda.is_available() and info["cuda"]:
-        # Large enough to hide the launches, and small enough for 16 float32 tensors to fit.
-        rows = min(16384, torch.cuda.mem_get_info()[0] // (16 * 4 * 8192))
-        all_right &= _table("cuda", torch.cuda.get_device_name(), (rows, 8192))
-        all_right &= _gpu_model_table()
-    elif torch.cuda.is_available():
-        print("\nThis build has no kernels for your GPU. Put nvcc on PATH and install it again.")
+    where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    sizes = f"{batch} x {tokens} tokens" if model.main_input_name == "input_ids" else f"{batch=}"
+    print(f"{type(model).__name__} in {dtype} on {where}: {kind}, {sizes}\n", flush=True)
+    options = {"graphs": arguments.graphs, "fp8": arguments.fp8}
+    print(compare(model, step, keep_logits=not arguments.no_logits, **options))
 
-    print("\nError: the worst of value and gradient against float64; results below 1 count as 1.")
-    print("Difference: from eager, relative to its norm; the worst of logits, loss and gradients.")
-    print("All errors are within bounds." if all_right else "Some errors are out of bounds.")
-    return 0 if all_right else 1
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler would log each start and stop.
+    if arguments.checkpoint is None:
+        if argv:
+            parser.error("the options need a NAME_OR_FOLDER")
+        return _self_check.run()
+    try:
+        _compare(parser, arguments)
+    except torch.OutOfMemoryError:
+        parser.exit(1, "The GPU is out of memory. Try a smaller --batch, or --step inference.\n")
+    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,165 @@
+"""The runs of one comparison, in an order in which no measurement disturbs another."""
+
+import contextlib
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from . import profiles
+from .comparison import Comparison, Cost, Kernel
+from .results import Tensors, error, leaves_under, loss_in, tensors_in
+from .state import FindGenerators, Snapshot, Switch
+
+# The tensors that count as one, under the name of their error.
+Results = dict[str, Tensors]
+
+GRADIENTS = "gradients"
+# Enough to record a graph, and to try it.
+_WARM_UPS_FOR_GRAPHS = 6
+_FEWEST_ROUNDS, _MOST_ROUNDS, _TIMED_SECONDS = 3, 25, 1.0
+
+
+def without_optimisers() -> contextlib.AbstractContextManager[Any]:
+    def refuse(*_: object) -> None:
+        raise ValueError(
+            "fusewise.compare: step calls an optimiser, whose state could not be put back. "
+            "Have it return the loss."
+        )
+
+    return register_optimizer_step_pre_hook(refuse)
+
+
+class Trial:
+    def __init__(
+        self,
+        step: Callable[[], Any],
+        modules: Mapping[str, nn.Module],
+        snapshot: Snapshot,
+        switch: Switch,
+    ) -> None:
+        self._step, self._snapshot, self._switch = step, snapshot, switch
+        self._parameters = {
+            f"{prefix}.{name}": parameter
+            for prefix, module in modules.items()
+            for name, parameter in module.named_parameters(recurse=False)
+        }
+        self._gpus: list[int] = []
+
+    def comparison(self) -> Comparison:
+        report = self._switch.report
+        expected = self._first_results()
+        unpatched_peak, noise = self._check(expected, patched=False)
+
+        self._switch.turn(on=True)
+        ops = profiles.fused_ops(self._run)  # A replay would not show them.
+        warm_ups = _WARM_UPS_FOR_GRAPHS if report.graphs else 0
+        patched_peak, errors = self._check(expected, patched=True, warm_ups=warm_ups)
+
+        # A GPU's profiler slows all later launches.
+        seconds = self._times()
+        kernels = [self._kernels(patched) for patched in (False, True)]
+        busy = [sum(k.seconds for k in each) if self._gpus else None for each in kernels]
+        graphs, report.graphs = report.graphs and repr(report.graphs), None
+        return Comparison(
+            unpatched=Cost(seconds[0], unpatched_peak, busy[0]),
+            patched=Cost(seconds[1], patched_peak, busy[1]),
+            errors=errors,
+            noise=noise,
+            ops=ops,
+            kernels_left=[*filter(profiles.is_left, kernels[1])],
+            report=report,
+            graphs=graphs,
+        )
+
+    def _run(self, *, finds_leaves: bool = False) -> Results:
+        self._snapshot.clear_gradients()
+        outputs = dict(tensors_in(self._step()))
+        if (loss := loss_in(outputs)) is not None and not self._gradients():
+            if finds_leaves:
+                self._snapshot.set_gradients_aside(leaves_under(loss))
+            loss.backward()
+        results = {name: {name: tensor.detach()} for name, tensor in outputs.items()}
+        return results | ({GRADIENTS: gradients} if (gradients := self._gradients()) else {})
+
+    def _gradients(self) -> Tensors:
+        return {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+
+    def _start(self, patched: bool) -> None:
+        self._snapshot.restore()
+        self._switch.turn(on=patched)
+
+    def _first_results(self) -> Results:
+        """Unpatched, and in the host's memory. A run before them finds what the step uses."""
+        before = _allocations()
+        self._start(patched=False)
+        with FindGenerators(self._snapshot):
+            if not self._run(finds_leaves=True):
+                raise ValueError("fusewise.compare: step gives no tensor, and leaves no gradient")
+        self._gpus = [gpu for gpu, count in enumerate(_allocations()) if count > before[gpu]]
+        self._start(patched=False)
+        return {
+            name: {part: tensor.to("cpu", copy=True) for part, tensor in tensors.items()}
+            for name, tensors in self._run().items()
+        }
+
+    def _check(
+        self, expected: Results, patched: bool, warm_ups: int = 0
+    ) -> tuple[int, dict[str, float]]:
+        """The peak memory and the errors. What a graph holds shows only while it is recorded."""
+        found: Results = {}
+
+        def run() -> None:
+            found.update(self._run())
+
+        self._snapshot.clear_gradients()
+        gc.collect()
+        for gpu in self._gpus:
+            torch.cuda.reset_peak_memory_stats(gpu)
+        for _ in range(warm_ups):
+            self._run()
+        self._start(patched)
+        if self._gpus:
+            run()
+            peak = sum(map(torch.cuda.max_memory_allocated, self._gpus))
+        else:
+            peak = self._snapshot.bytes + profiles.cpu_peak(run)
+        if GRADIENTS in expected:
+            found.setdefault(GRADIENTS, {})
+        return peak, {n: error(found[n], each) for n, each in expected.items() if n in found}
+
+    def _times(self) -> list[float]:
+        """The medians, unpatched and patched. The two take turns, since a host's speed drifts."""
+        rounds: list[list[float]] = []
+        while len(rounds) < _FEWEST_ROUNDS or (
+            len(rounds) < _MOST_ROUNDS and sum(map(sum, rounds)) < _TIMED_SECONDS
+        ):
+            rounds.append([self._time(patched) for patched in (False, True)])
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+    def _time(self, patched: bool) -> float:
+        def now() -> float:
+            for gpu in self._gpus:
+                torch.cuda.synchronize(gpu)
+            return time.perf_counter()
+
+        self._switch.turn(on=patched)
+        self._snapshot.clear_gradients()
+        start = now()
+        self._run()
+        return now() - start
+
+    def _kernels(self, patched: bool) -> list[Kernel]:
+        self._switch.turn(on=patched)
+        return (profiles.gpu_kernels if self._gpus else profiles.cpu_kernels)(self._run)
+
+
+def _allocations() -> list[int]:
+    """Their number so far, on each GPU."""
+    stats = map(torch.cuda.memory_stats, range(torch.cuda.device_count()))
+    return [each.get("allocation.all.allocated", 0) for each in stats]
