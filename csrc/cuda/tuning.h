@@ -128,6 +128,11 @@ constexpr int fp8_gate_threads(size_t shared_bytes) {
   return shared_bytes <= (32 << 10) ? 256 : kMostFp8GateThreads;
 }
 
+constexpr int kTransposeWarpsAcross = 2;
+constexpr int kTransposeWarpsDown = 2;
+// That an SM must hold, which limits the registers of a thread.
+constexpr int kTransposeBlocks = 5;
+
 // Mixture of experts.
 
 constexpr int kWeightedSumThreads = 128;

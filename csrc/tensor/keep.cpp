@@ -50,7 +50,7 @@ Tensor draw_keep(c10::IntArrayRef size, double p, ScalarType dtype, c10::Device 
 void check_keep(const Call& call, c10::SymIntArrayRef shape) {
   const Tensor* keep = call.tensor(call.op.position_of("keep"));
   if (!keep) return;
-  if (keep->is_cpu() && is_float(keep->scalar_type()))
+  if (!keep->is_cuda() && is_float(keep->scalar_type()))
     return check_shape(call, "keep", *keep, shape);
   check_shape(call, "keep", *keep, {c10::SymInt(kDrawWords)});
   if (keep->is_cpu() || !holds_draw(*keep) || !keep->is_contiguous()) {

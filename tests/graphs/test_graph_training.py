@@ -112,6 +112,17 @@ def _penalty(model, x):
     return gradients(model)
 
 
+def test_a_call_that_runs_again_has_parameters(device):
+    """Under autocast, only a parameter's gradient is made in float32."""
+
+    def scaled(self, forward, x):
+        return forward(x) * (2 if isinstance(self.head.weight, nn.Parameter) else 1)
+
+    twins = Twins(around(scaled), device)
+    twins.repeat(lambda model, x: train(model, x.requires_grad_()))
+    assert twins.repeat(_penalty, calls=1) == 1
+
+
 def _batched(model, x):
     y = model.eval()(x.requires_grad_())
     return torch.autograd.grad(y, x, torch.stack([y, -y]).detach(), is_grads_batched=True)

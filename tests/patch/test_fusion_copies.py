@@ -72,15 +72,15 @@ def test_a_joined_tensor_or_a_part_that_others_see(device, result):
 
 @pytest.mark.parametrize("kind", ["flux", "sd3"])
 def test_diffusers_joint_attention(device, kind):
-    models = pytest.importorskip("diffusers.models")
+    flux = pytest.importorskip("diffusers.models.transformers.transformer_flux")
+    usual = pytest.importorskip("diffusers.models.attention_processor")
     sizes = {"heads": 2, "dim_head": 8, "added_kv_proj_dim": WIDTH, "context_pre_only": False}
     angles = randn(9, 8, device=device)
     if kind == "flux":
-        attention = models.transformers.transformer_flux.FluxAttention(WIDTH, **sizes)
+        attention = flux.FluxAttention(WIDTH, **sizes)
         options = {"image_rotary_emb": (angles.cos(), angles.sin())}
     else:
-        processor = models.attention_processor.JointAttnProcessor2_0()
-        attention = models.attention_processor.Attention(WIDTH, **sizes, processor=processor)
+        attention = usual.Attention(WIDTH, **sizes, processor=usual.JointAttnProcessor2_0())
         options = {}
     body = "image, text = self.attention(x, y, **self.options)\nreturn image * text.mean()"
     module = written(body, "x, y", attention=attention, options=options).to(device)
@@ -161,11 +161,10 @@ def test_autocast_with_float32_weights(device, body, dtype, bias):
 
 
 def test_a_norm_before_linear_layers_has_autocasts_dtype_at_once(device):
-    twin = patched(block("return self.a(self.norm(x))", a=nn.Linear(WIDTH, WIDTH, False))).to(
-        device
-    )
+    module = block("return self.a(self.norm(x))", a=nn.Linear(WIDTH, WIDTH, False))
+    twin, inputs = patched(module).to(device), streams(device)
     with torch.autocast(device, torch.bfloat16), AllOps() as names:
-        twin(*streams(device))
+        twin(*inputs)
     assert names.count("_to_copy") == 1  # The weight's.
 
 

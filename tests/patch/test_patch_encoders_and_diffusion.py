@@ -311,7 +311,7 @@ def test_a_pipeline_gives_the_same_image(device, diffusers):
     report = fusewise.patch(pipeline)
     with FusedCalls() as calls:
         assert_close(image(), expected)
-    assert expected.std() > 0.05 and calls["rope"] + calls["rms_norm_rope"] == 16
+    assert expected.std() > 0.05 and calls["rms_norm_rope"] == 24
     assert {name.partition(".")[0] for name in report.replaced} == {"vae", "transformer"}
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusewise
 from fusewise._products import fp8 as internals
@@ -234,6 +235,13 @@ def test_compile(device, name, dynamic, how):
         assert error(a, b) < ROUNDING
 
 
+def test_flops_are_counted(device):
+    x, weight = leaves(device, (32, 64), (48, 64))
+    with FlopCounterMode(display=False) as counter:
+        fusewise.fp8_linear(x, weight).sum().backward()
+    assert counter.get_total_flops() == 3 * 2 * 32 * 64 * 48
+
+
 @each_product
 def test_transforms_get_plain_ops(device, name):
     function, steps, shapes = PRODUCTS[name]
@@ -288,6 +296,7 @@ def test_a_gated_mlp_makes_each_operand_once(device):
         outcome(function, leaves(device, *shapes))
     # Of x, the three weights and the gradient; and of all those and the gate's two results.
     assert calls == {
+        "_fp8_product": 5,
         "act_quant": 5,
         "_fp8_transposed": 6,
         "_fp8_gate": 1,

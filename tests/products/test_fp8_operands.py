@@ -120,3 +120,12 @@ def test_each_is_one_kernel():
         lambda: private._fp8_gate_backward(x, None, x[0], x, None),
     ):
         assert len(kernels_run(call)) == 1
+
+
+@pytest.mark.parametrize("rows", [[0], [40], [48, 24]], ids=str)
+def test_a_compiler_gets_the_shapes_of_a_transpose(device, rows):
+    sources = [torch.ones(count, 32, dtype=BF16, device=device) for count in rows]
+    operands = sources, [torch.ones(count, 1, device=device) for count in rows]
+    checks = "test_faketensor"
+    found = torch.library.opcheck(torch.ops.fusewise._fp8_transposed, operands, test_utils=checks)
+    assert found == {checks: "SUCCESS"}

@@ -74,6 +74,15 @@ def test_aot_dispatch_with_dynamic_shapes(op, case_of_overload, device):
         x = torch.randn(3, 4, 5, device=device, requires_grad=True)
         check(op, (x, 2), {}, test_utils="test_aot_dispatch_dynamic")
         return
+    if op.name().startswith("fusewise::_dropout_"):
+        x, residual = torch.randn(2, 3, 8, device=device, requires_grad=True)
+        keep = torch.ops.fusewise._draw_dropout(x.shape, 0.5, x.dtype, x.device)
+        forward = getattr(torch.ops.fusewise, op._opname.removesuffix("_backward"))
+        absent = [None] * ([a.name for a in forward.default._schema.arguments].index("keep") - 2)
+        with Calls() as mode:
+            forward(x, residual, *absent, keep)[0].sum().backward()
+        check(*next(c for c in mode.calls if c[0] is op), test_utils="test_aot_dispatch_dynamic")
+        return
     if op not in case_of_overload:
         # Their gradient is the incoming one, unless out_dtype differs.
         assert op.name().startswith(("fusewise::_add_backward.", "fusewise::_sub_backward."))

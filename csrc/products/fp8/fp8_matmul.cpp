@@ -1,6 +1,8 @@
 #include "products/fp8/fp8_matmul.h"
 
 #include <ATen/ops/_scaled_mm.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
 
 #include "cuda/fp8/fp8.h"
 
@@ -43,7 +45,30 @@ ScaledProduct forward_product(const Rows& x, const Rows& weight, const OptionalT
           /*accumulates_fast=*/true};
 }
 
-Tensor one_scale(const Transposed& matrix) { return matrix.scales.as_strided({}, {}); }
+// `_fp8_product` is backward's. It is an op of ours, since Inductor cannot lower `_scaled_mm` with
+// a scale that is one element of a larger tensor.
+
+Tensor product_op(const Tensor& left, const Tensor& right, const Tensor& left_scales,
+                  const Tensor& right_scales, bool by_rows, at::ScalarType dtype) {
+  const auto used = [&](const Tensor& scales) {
+    return by_rows ? scales.contiguous() : scales.as_strided({}, {});
+  };
+  return ScaledProduct{left.contiguous(), right.contiguous(), used(left_scales), used(right_scales)}
+      .as(dtype);
+}
+
+Tensor product_meta(const Tensor& left, const Tensor& right, const Tensor&, const Tensor&, bool,
+                    at::ScalarType dtype) {
+  return at::empty_symint({left.sym_size(0), right.sym_size(0)}, left.options().dtype(dtype));
+}
+
+template <class Left>
+Tensor backward_product(const Left& left, const Transposed& right, at::ScalarType dtype) {
+  static const auto kOp = op_named("_fp8_product").typed<decltype(product_op)>();
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return kOp.call(left.values, right.values, left.scales, right.scales, std::is_same_v<Left, Rows>,
+                  dtype);
+}
 
 }  // namespace
 
@@ -56,11 +81,11 @@ void linear_into(Tensor& out, const Rows& x, const Rows& weight, const OptionalT
 }
 
 Tensor input_gradient(const Rows& grad, const Transposed& weight, at::ScalarType dtype) {
-  return ScaledProduct{grad.values, weight.values, grad.scales, weight.scales}.as(dtype);
+  return backward_product(grad, weight, dtype);
 }
 
 Tensor weight_gradient(const Transposed& grad, const Transposed& x, at::ScalarType dtype) {
-  return ScaledProduct{grad.values, x.values, one_scale(grad), one_scale(x)}.as(dtype);
+  return backward_product(grad, x, dtype);
 }
 
 // A bias is the weight of an input that is always 1.
@@ -74,6 +99,15 @@ void refuse_double_backward() {
   TORCH_CHECK(!at::GradMode::is_enabled(),
               "fusewise: an FP8 product has no second derivative. For create_graph=True, run the "
               "forward pass under fusewise.unfused().");
+}
+
+void define_product_op(torch::Library& library) {
+  library.def(
+      "_fp8_product(Tensor left, Tensor right, Tensor left_scales, Tensor right_scales, "
+      "bool by_rows, ScalarType dtype) -> Tensor",
+      torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, product_op),
+      {at::Tag::pt2_compliant_tag});
+  library.impl("_fp8_product", torch::dispatch(c10::DispatchKey::Meta, product_meta));
 }
 
 }  // namespace fusewise::products::fp8

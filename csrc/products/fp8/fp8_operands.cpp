@@ -54,10 +54,23 @@ TensorVector transposed_in_steps(at::TensorList sources, at::TensorList scales) 
           largest.repeat_symint({1, values.sym_size(0)})};
 }
 
-TensorVector transposed_op(at::TensorList sources, at::TensorList scales) {
+void check_sources(at::TensorList sources, at::TensorList scales) {
   TORCH_CHECK(
       !sources.empty() && sources.size() <= cuda::kMostStacked && scales.size() == sources.size(),
       "fusewise: _fp8_transposed has the wrong number of operands");
+}
+
+TensorVector transposed_meta(at::TensorList sources, at::TensorList scales) {
+  check_sources(sources, scales);
+  c10::SymInt rows = 0;
+  for (const Tensor& source : sources) rows += source.sym_size(0);
+  const c10::SymInt columns = sources[0].sym_size(1);
+  return {at::empty_symint({columns, padded(rows)}, sources[0].options().dtype(at::kFloat8_e4m3fn)),
+          at::empty_symint({1, columns}, scales[0].options())};
+}
+
+TensorVector transposed_op(at::TensorList sources, at::TensorList scales) {
+  check_sources(sources, scales);
   const Tensor& first = sources[0];
   if (!first.is_cuda() || first.numel() == 0) return transposed_in_steps(sources, scales);
   cuda::Fp8Transpose call{.sources = {},
@@ -216,6 +229,7 @@ void define_operand_ops(torch::Library& library) {
   constexpr auto kKey = c10::DispatchKey::CompositeExplicitAutograd;
   library.def("_fp8_transposed(Tensor[] sources, Tensor[] scales) -> Tensor[]",
               torch::dispatch(kKey, transposed_op), {at::Tag::pt2_compliant_tag});
+  library.impl("_fp8_transposed", torch::dispatch(c10::DispatchKey::Meta, transposed_meta));
   define_gated<gate_op>(library, "_fp8_gate", "Tensor x, Tensor? up, Tensor? bias", "Tensor[]",
                         kKey);
   define_gated<gate_backward_op>(

@@ -186,10 +186,9 @@ class Flight:
                     "fusewise: this backward pass must run the forward pass again, but the model "
                     "has changed since. Change it after backward, or patch it without graphs=True."
                 )
-            # Views, so that no gradient goes on through one source to another.
-            views = {
-                place: given[place].view_as(given[place]) for place in recording.wiring.sources
-            }
+            # Views, so that no gradient goes on through one source to another. Some ops tell
+            # parameters by their class.
+            views = {i: given[i].as_subclass(type(given[i])) for i in recording.wiring.sources}
             tensors = [views.get(place, x) for place, x in enumerate(call.inputs)]
             aliases = {id(given[place]): view for place, view in views.items() if place >= count}
             with self._before.revisited(), with_parameters(call.module, aliases):

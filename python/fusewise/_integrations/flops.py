@@ -29,3 +29,8 @@ def _of_projections(x: Size, weights: list[Size], *_: Any, **__: Any) -> int:
 @register_flop_formula(_ops._gated_linear_backward)
 def _of_backward(grad: Size, down: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(grad) * down[1]
+
+
+@register_flop_formula(_ops._fp8_product)
+def _of_fp8_product(left: Size, right: Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(left) * right[0]
