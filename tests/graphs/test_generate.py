@@ -1,6 +1,7 @@
 """`generate` with replayed steps gives what the unpatched model's gives."""
 
 import copy
+import functools
 import threading
 
 import pytest
@@ -370,3 +371,20 @@ def test_grpo(device, tmp_path):
     found, expected = pair.both(train)
     assert found == expected
     assert pair.steps() == 4 * 7, pair.report
+
+
+def _wrapped(forward, *args, **keywords):
+    return forward(*args, **keywords)
+
+
+def test_a_forward_that_was_wrapped_before_patch(device):
+    model = tiny("llama", device)
+    model.forward = functools.update_wrapper(
+        functools.partial(_wrapped, model.forward), type(model).forward
+    )
+    pair = Pair(model)
+    assert pair.check() >= NEW - 2
+    twin = copy.deepcopy(pair.graphed)
+    assert twin.forward.func is _wrapped and "generate" in vars(twin)
+    fusewise.unpatch(twin)
+    assert vars(twin).keys() == vars(model).keys()

@@ -22,7 +22,7 @@ from written import Ops, block, load, ours, row
 
 import fusewise
 from support.model_checks import FusedCalls, assert_close, fused_calls
-from support.tiny_models import HIDDEN, VOCABULARY, logits, randomize, tiny
+from support.tiny_models import HIDDEN, logits, randomize, tiny, tokenizer
 
 # As in transformers 5.20 to 5.25, which call the norm itself. Later ones call a method.
 EXPERTS_WITH_AN_OPTIONAL_NORM = """
@@ -197,13 +197,8 @@ def test_gates_are_fused_around_quantised_projections(patch_first):
 
 
 def text_pipeline():
-    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0")
-    splitter = tokenizers.Tokenizer(words)
-    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=splitter, pad_token="w0")
-    model = tiny("llama")
-    return transformers.pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")
+    pipeline = pytest.importorskip("transformers").pipeline
+    return pipeline("text-generation", model=tiny("llama"), tokenizer=tokenizer(), device="cpu")
 
 
 def generate(pipeline):

@@ -16,9 +16,9 @@ from written import WIDTH, block, data, load
 import fusewise
 from fusewise._patching import fp8_layers
 from fusewise._patching.fusions import fp8_forms
-from pytorch.ranks import on_two_ranks
 from support.fp8 import ONE_PRODUCT, error, require_fp8, same_bits
 from support.model_checks import FusedCalls, assert_close, randn, results_and_gradients
+from support.ranks import on_two_ranks
 from support.tiny_models import tiny
 
 BF16 = torch.bfloat16
@@ -275,7 +275,7 @@ class Block(nn.Module):
         self.narrow, self.router = nn.Linear(256, 256), nn.Linear(2048, 2048)
 
     def forward(self, x):
-        return self.down(F.gelu(self.up(x))) + self.narrow(x[..., :256]).sum()
+        return self.down(F.gelu(self.up(x))) + self.narrow(x[..., :256]).mean()
 
 class Model(nn.Module):
     def __init__(self):

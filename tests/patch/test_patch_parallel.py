@@ -13,8 +13,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 import fusewise
-from pytorch.ranks import on_two_ranks
 from support.model_checks import FusedCalls, assert_close
+from support.ranks import on_two_ranks
 from support.tiny_models import tiny
 
 transformers = pytest.importorskip("transformers")

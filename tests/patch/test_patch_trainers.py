@@ -9,7 +9,7 @@ from test_patch_training import pretrained
 
 import fusewise
 from support.model_checks import FusedCalls, assert_close
-from support.tiny_models import LENGTH, VOCABULARY, tiny
+from support.tiny_models import LENGTH, VOCABULARY, tiny, tokenizer
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -118,17 +118,6 @@ def test_trainer_with_label_smoothing(tmp_path, keep_logits):
 
     assert_trained_alike(
         train(patched(tiny("llama"), keep_logits=keep_logits)), train(tiny("llama"))
-    )
-
-
-def tokenizer():
-    import tokenizers
-
-    words = {f"w{i}": i for i in range(VOCABULARY)}
-    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w3"))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="w0", bos_token="w1", eos_token="w2"
     )
 
 

@@ -16,7 +16,6 @@ from harness import (
     outs_for,
     together,
 )
-from ranks import on_two_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
@@ -35,6 +34,7 @@ from support.op_table import (
     float_tensors,
     has_rows,
 )
+from support.ranks import on_two_ranks
 
 ONE_PER_FAMILY = list({case.family: case for case in DIFFERENTIABLE}.values())
 

@@ -4,7 +4,6 @@ import copy
 
 import torch
 from harness import F64, is_tensor
-from ranks import on_two_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -18,6 +17,7 @@ from torch.distributed.tensor.parallel import (
 
 import fusewise
 from support.op_table import DIFFERENTIABLE, Draw, as_tuple, has_rows, is_float
+from support.ranks import on_two_ranks
 
 SHAPE = (4, 6, 24)
 

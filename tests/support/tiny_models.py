@@ -150,3 +150,14 @@ def logits(model):
     """Or the last hidden state, for a model without a head."""
     ids = token_ids(next(model.parameters()).device)
     return model(ids, decoder_input_ids=ids)[0] if "T5" in type(model).__name__ else model(ids)[0]
+
+
+def tokenizer():
+    """Its words are w0, w1 and so on."""
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    words = {f"w{i}": i for i in range(VOCABULARY)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w3"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="w0", bos_token="w1", eos_token="w2"
+    )

@@ -120,11 +120,13 @@ def _require_usual_class(cls: Any) -> None:
 
 
 def _give_region(module: nn.Module, settings: Settings) -> None:
-    """Also to a module that has nothing to fuse."""
+    """Also to a module that has nothing to fuse, and for `generate` to one that TRL has wrapped."""
     with contextlib.suppress(Unsupported):
         _require_usual_class(type(module))
         if STATE not in vars(module) and not has_own_method(module, "forward"):
             install(module, settings)
+        elif STATE not in vars(module) and hasattr(type(module), "generate"):
+            install(module, settings, names=())
         if isinstance(vars(module).get(STATE), Patched):
             allow_graphs(module)
 
