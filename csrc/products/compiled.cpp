@@ -58,7 +58,7 @@ void define_compiled_ops() {
       library, "_gated_linear_backward",
       "Tensor grad, Tensor down, Tensor x, Tensor? up, bool wants_product", "Tensor[]",
       CompositeExplicitAutograd);
-  fp8::define_product_op(library);
+  fp8::define_product_ops(library);
   fp8::define_operand_ops(library);
   fp8::define_node_ops(library);
 }

@@ -47,7 +47,7 @@ class Kitchen:
 
     def training(self, **changes):
         """Adam and clipping would hide a gradient of the wrong scale."""
-        options = {"optim": "sgd", "max_grad_norm": 1e9, "learning_rate": 0.1, "max_steps": 6}
+        options = {"optim": "sgd", "max_grad_norm": 1e9, "learning_rate": 0.1, "max_steps": 8}
         options |= {"output_dir": str(self.folder), "save_strategy": "no", "report_to": []}
         options |= {"use_cpu": self.device == "cpu", "bf16": False, "disable_tqdm": True}
         return options | {"per_device_train_batch_size": 4} | changes
@@ -150,6 +150,7 @@ def test_sentence_transformers(kitchen):
 
 def test_diffusers(kitchen):
     diffusers = pytest.importorskip("diffusers")
+    torch.backends.cudnn.allow_tf32 = False  # Whether cuDNN uses it depends on the layout.
     sizes = {"block_out_channels": (8, 8), "norm_num_groups": 4, "attention_head_dim": 4}
     blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "layers_per_block": 1}
     blocks["up_block_types"] = "AttnUpBlock2D", "UpBlock2D"

@@ -23,7 +23,7 @@ constexpr int columns_of_thread(DType dtype) { return dtype == DType::Float32 ? 
 struct TransposedPart {
   Fp8Transpose::Source source;
   int columns;
-  int tiles_across;
+  int tiles_down;
   Matrix result;
   const float* scale;
 };
@@ -59,8 +59,8 @@ __global__ void __launch_bounds__(kTileThreads, tuning::kTransposeBlocks)
     fp8_transpose_kernel(const __grid_constant__ TransposedPart part) {
   constexpr int kColumns = columns_of_thread(kType), kBytes = kColumns * kBytesOf<kType>;
   const auto& [matrix, scales, rows] = part.source;
-  const int across = blockIdx.x % part.tiles_across * kWarpsAcross + warp_index() % kWarpsAcross;
-  const int down = blockIdx.x / part.tiles_across * kWarpsDown + warp_index() / kWarpsAcross;
+  const int across = blockIdx.x / part.tiles_down * kWarpsAcross + warp_index() % kWarpsAcross;
+  const int down = blockIdx.x % part.tiles_down * kWarpsDown + warp_index() / kWarpsAcross;
   const int column = (across * kLanesAcross + lane_index() % kLanesAcross) * kColumns;
   const int row = (down * kLanesDown + lane_index() / kLanesAcross) * kFp8Multiple;
   if (column >= part.columns || row >= rows) return;
@@ -100,12 +100,12 @@ auto transpose_kernel_for(DType dtype) {
 void launch_fp8_transpose(const Fp8Transpose& call, Stream stream) {
   launch(reinterpret_cast<const void*>(largest_scale_kernel), {1, 1, kScaleThreads}, &call, stream);
   const int tile_columns = kWarpsAcross * kLanesAcross * columns_of_thread(call.dtype);
-  const int tiles_across = int(ceil_div(call.columns, tile_columns));
-  TransposedPart part{{}, call.columns, tiles_across, call.result, call.scale};
+  TransposedPart part{{}, call.columns, 0, call.result, call.scale};
   for (const auto& source : call.sources) {
     if (source.rows == 0) continue;
     part.source = source;
-    const Grid grid{ceil_div(source.rows, kTileRows) * tiles_across, 1, kTileThreads};
+    part.tiles_down = int(ceil_div(source.rows, kTileRows));
+    const Grid grid{ceil_div(call.columns, tile_columns) * part.tiles_down, 1, kTileThreads};
     launch(reinterpret_cast<const void*>(transpose_kernel_for(call.dtype)), grid, &part, stream);
     part.result.data += source.rows;
   }

@@ -1,5 +1,6 @@
 #include "products/fp8/fp8_matmul.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/_scaled_mm.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
@@ -45,8 +46,8 @@ ScaledProduct forward_product(const Rows& x, const Rows& weight, const OptionalT
           /*accumulates_fast=*/true};
 }
 
-// `_fp8_product` is backward's. It is an op of ours, since Inductor cannot lower `_scaled_mm` with
-// a scale that is one element of a larger tensor.
+// Backward's products are ops of ours. Inductor can neither lower `_scaled_mm` with a scale that is
+// one element of a larger tensor, nor fill an FP8 tensor.
 
 Tensor product_op(const Tensor& left, const Tensor& right, const Tensor& left_scales,
                   const Tensor& right_scales, bool by_rows, at::ScalarType dtype) {
@@ -60,6 +61,18 @@ Tensor product_op(const Tensor& left, const Tensor& right, const Tensor& left_sc
 Tensor product_meta(const Tensor& left, const Tensor& right, const Tensor&, const Tensor&, bool,
                     at::ScalarType dtype) {
   return at::empty_symint({left.sym_size(0), right.sym_size(0)}, left.options().dtype(dtype));
+}
+
+// A bias is the weight of an input that is always 1.
+Tensor row_sums_op(const Tensor& values, const Tensor& scales) {
+  const Tensor ones = values.new_ones({cuda::kFp8Multiple, values.size(1)});
+  return product_op(values, ones, scales, scales.new_ones({1, 1}), false, at::kFloat)
+      .select(1, 0)
+      .clone(at::MemoryFormat::Contiguous);
+}
+
+Tensor row_sums_meta(const Tensor& values, const Tensor& scales) {
+  return at::empty_symint({values.sym_size(0)}, scales.options());
 }
 
 template <class Left>
@@ -88,11 +101,10 @@ Tensor weight_gradient(const Transposed& grad, const Transposed& x, at::ScalarTy
   return backward_product(grad, x, dtype);
 }
 
-// A bias is the weight of an input that is always 1.
 Tensor bias_gradient(const Transposed& grad) {
-  const Transposed ones{grad.values.new_ones_symint({cuda::kFp8Multiple, grad.values.sym_size(1)}),
-                        grad.scales.new_ones({1, 1})};
-  return weight_gradient(grad, ones, at::kFloat).select(1, 0).contiguous();
+  static const auto kOp = op_named("_fp8_row_sums").typed<decltype(row_sums_op)>();
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return kOp.call(grad.values, grad.scales);
 }
 
 void refuse_double_backward() {
@@ -101,13 +113,17 @@ void refuse_double_backward() {
               "forward pass under fusewise.unfused().");
 }
 
-void define_product_op(torch::Library& library) {
+void define_product_ops(torch::Library& library) {
   library.def(
       "_fp8_product(Tensor left, Tensor right, Tensor left_scales, Tensor right_scales, "
       "bool by_rows, ScalarType dtype) -> Tensor",
       torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, product_op),
       {at::Tag::pt2_compliant_tag});
   library.impl("_fp8_product", torch::dispatch(c10::DispatchKey::Meta, product_meta));
+  library.def("_fp8_row_sums(Tensor values, Tensor scales) -> Tensor",
+              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, row_sums_op),
+              {at::Tag::pt2_compliant_tag});
+  library.impl("_fp8_row_sums", torch::dispatch(c10::DispatchKey::Meta, row_sums_meta));
 }
 
 }  // namespace fusewise::products::fp8

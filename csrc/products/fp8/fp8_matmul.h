@@ -70,7 +70,7 @@ Tensor bias_gradient(const Transposed& grad);
 // For a node's backward, which has only rounded copies of what it would differentiate.
 void refuse_double_backward();
 
-void define_product_op(torch::Library& library);
+void define_product_ops(torch::Library& library);
 void define_operand_ops(torch::Library& library);
 void define_node_ops(torch::Library& library);
 

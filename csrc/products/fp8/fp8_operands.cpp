@@ -1,5 +1,6 @@
 // Makes the operands. Each way to do so is an op, so that a compiler can trace the nodes. It runs a
 // kernel of cuda/fp8/ where there is one, and otherwise several steps with the same result.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 
@@ -116,7 +117,8 @@ std::optional<Operands> for_gate_kernel(const GateCall& call, const GateInputs& 
       call.operands(inputs.up.defined() ? TensorVector{x, inputs.up} : TensorVector{x}, 1);
   if (!is_kernel_matrix(values[0], x)) return {};
   if (inputs.bias.defined()) {
-    if (!is_usable_bias(values[1] = inputs.bias, x, x.size(1))) return {};
+    if (!is_usable_bias(inputs.bias, x, x.size(1))) return {};
+    values[1] = inputs.bias;
   } else if (!is_kernel_matrix(values[1], x) || values[1].sizes() != values[0].sizes()) {
     return {};
   }

@@ -65,7 +65,7 @@ class Trial:
         seconds = self._times()
         kernels = [self._kernels(patched) for patched in (False, True)]
         busy = [sum(k.seconds for k in each) if self._gpus else None for each in kernels]
-        graphs, report.graphs = report.graphs and repr(report.graphs), None
+        graphs, report.graphs = repr(report.graphs) if report.graphs else None, None
         return Comparison(
             unpatched=Cost(seconds[0], unpatched_peak, busy[0]),
             patched=Cost(seconds[1], patched_peak, busy[1]),

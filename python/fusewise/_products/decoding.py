@@ -123,8 +123,11 @@ def _flash_attention(
     sequences, kv_heads, slots, width = cache.keys.shape
     cache.keys.index_copy_(2, cache.position.view(1), key)
     cache.values.index_copy_(2, cache.position.view(1), value)
-    count, options = sequences * kv_heads, {"dtype": torch.int32, "device": query.device}
-    starts = [torch.arange(0, (count + 1) * step, step, **options) for step in (1, slots)]
+    count = sequences * kv_heads
+    starts = [
+        torch.arange(0, (count + 1) * step, step, dtype=torch.int32, device=query.device)
+        for step in (1, slots)
+    ]
     lengths = torch.add(cache.position.expand(count), 1, out=starts[0].new_empty(count))
     rows = query.reshape(count, -1, width), *(t.view(-1, 1, width) for t in cache[:2])
     result = flash_attention(

@@ -4,7 +4,7 @@ No other code sees the tensors inside such a chain. So on a GPU they have their 
 spares cuDNN its own copies, and a convolution's bias is added by the kernel that comes next.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +34,7 @@ class Conv(NamedTuple):
     groups: int
 
     def takes(self, like: Tensor, channels: int) -> bool:
-        for t in (self.weight, *[self.bias] * (self.bias is not None)):
+        for t in (self.weight,) if self.bias is None else (self.weight, self.bias):
             if type(t) not in STOCK_TENSORS or t.dtype not in FLOATS or t.device != like.device:
                 return False
         fits = self.weight.ndim == like.ndim and self.weight.shape[1] * self.groups == channels
@@ -95,7 +95,7 @@ class Chain(NamedTuple):
                 operands = count, weight, norm_bias, _both(bias, addend), scale, shift
                 options = {"channels_last": inside is torch.channels_last, **kind._asdict()}
                 h = ops.group_norm(h, *operands, **options, out_dtype=autocast_dtype(conv.weight))
-            else:
+            elif upsampling is not None:
                 h = _upsampled(contiguous(h if bias is None else h + bias, inside), *upsampling)
             h, bias = conv.without_bias(h), _by_channel(conv.bias, h)
         if residual is not None and self.shortcut is not None:
@@ -170,7 +170,7 @@ def _is_private(graph: Graph, step: Any, user: Term) -> bool:
     return is_step(step) and not graph.is_used_outside(step, {user})
 
 
-def _is_conv(step: Any) -> bool:
+def _is_conv(step: Any) -> TypeGuard[Term]:
     return has_op(step, "conv") and not any(is_step(x) and x.is_data for x in step.args[1:])
 
 

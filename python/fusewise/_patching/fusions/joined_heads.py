@@ -131,7 +131,7 @@ def _part_of(step: Term, is_swapped: bool, inner: set[Term]) -> Term:
     if step.op is norms.norm and step.args[6].op == "rms_norm":
         x = call(_unswapped, step.args[0]) if is_swapped else step.args[0]
         return term("tuple", normed, x, *step.args[1:])
-    layer = step.args[0] if has_op(step, "reshape", "unflatten") and not is_swapped else None
+    layer: Any = step.args[0] if has_op(step, "reshape", "unflatten") and not is_swapped else None
     if not (has_op(layer, "linear") and is_matrix(layer.args[1])):
         raise Unsupported
     inner.add(layer)

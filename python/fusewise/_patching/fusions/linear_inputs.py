@@ -75,7 +75,7 @@ def _of_both(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 
 @fusion("F.linear(X, W, B)", through_casts=False)
 def _tokens(found: Found) -> Term:
-    index = found["X"].args[1] if has_op(found["X"], "getitem") else None
+    index: Any = found["X"].args[1] if has_op(found["X"], "getitem") else None
     found.require(has_op(index, "tuple") and all(has_op(part, slice) for part in index.args))
     require_matrices(found, "W")
     return found.call(LABEL, linear_of_tokens, found["X"], found["W"], found["B"])
