@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .workloads import FOR_FP8, WORKLOADS, Built, Workload
+from .workloads import FOR_FP8, WITH_LOGITS, WORKLOADS, Built, Workload
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,11 @@ class Contender:
     compiles: bool = False
     # Whether it replays CUDA graphs, which takes some steps to set in.
     replays: bool = False
+    # The only workloads that it runs, of those kinds.
+    only: tuple[str, ...] = ()
 
     def runs(self, workload: Workload) -> bool:
-        if self.torchao and workload not in map(WORKLOADS.get, FOR_FP8):
+        if self.only and workload not in map(WORKLOADS.get, self.only):
             return False
         return workload.kind in self.kinds and not (self.compiles and workload.is_slow_to_compile)
 
@@ -42,12 +44,12 @@ CONTENDERS = {
         replays=True,
     ),
     "fusewise+fp8": Contender(_COMPILABLE, patch=_NO_LOGITS | {"fp8": True}),
-    "fusewise-logits": Contender(_CAUSAL, patch={}),
+    "fusewise-logits": Contender(_ALL, patch={}, only=WITH_LOGITS),
     "compile": Contender(_COMPILABLE, compiles=True),
     "compile-whole": Contender(("generation", "small"), compiles=True, replays=True),
     "compile+fusewise": Contender(_COMPILABLE, patch=_NO_LOGITS, compiles=True),
-    "torchao": Contender(_COMPILABLE, torchao="tensorwise", compiles=True),
-    "torchao-rows": Contender(_COMPILABLE, torchao="rowwise", compiles=True),
+    "torchao": Contender(_COMPILABLE, torchao="tensorwise", compiles=True, only=FOR_FP8),
+    "torchao-rows": Contender(_COMPILABLE, torchao="rowwise", compiles=True, only=FOR_FP8),
     "liger": Contender(_CAUSAL, liger={}),
     "liger-ce": Contender(
         _CAUSAL, liger={"cross_entropy": True, "fused_linear_cross_entropy": False}
