@@ -104,7 +104,7 @@ def main() -> None:
         isas = ", ".join(fusewise.build_info()["cpu_isas"])
         hardware = torch.cuda.get_device_name() if device == "cuda" else f"CPU (worst of {isas})"
         count = len(sweeps.float32_sweep(args.density))
-        print(f"### {hardware}\n\ntorch {torch.__version__}, {count:,} float32 inputs.\n")
+        print(f"## {hardware}\n\ntorch {torch.__version__}, {count:,} float32 inputs.\n")
         measured = [measure(name, options, device, args.density) for name, options in cases]
         for order, title in enumerate(["value of", "derivative of"]):
             print(f"| {title} | bfloat16 | float16 | float32, ±{NEAR} | float32 | of the bound |")

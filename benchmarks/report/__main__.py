@@ -1,4 +1,4 @@
-"""Rewrites every speed figure in the README and the docs from benchmarks/results/*.json."""
+"""Rewrites every speed figure in the Markdown pages from benchmarks/results/*.json."""
 
 import argparse
 import re
@@ -8,9 +8,10 @@ from pathlib import Path
 from . import chart, decoding, epilogue, fp8, models, models_chart, style, tables
 from .results import Results, load
 
-CHART = "docs/speed.svg"
-MODELS_CHART = "docs/models.svg"
-PAGES = ("README.md", "docs/benchmarks.md", "docs/benchmark-results.md", "docs/fp8.md")
+RESULTS = "benchmarks/results"
+CHART, MODELS_CHART = "speed.svg", "models.svg"
+PAGES = ["README.md", "docs/fp8.md"]
+PAGES += [f"{RESULTS}/{name}.md" for name in ("models", "ops", "every-op", "kernels")]
 _BLOCK = re.compile(r"(<!-- report: (\w+) -->\n).*?(<!-- end of report -->)", re.DOTALL)
 
 
@@ -28,7 +29,7 @@ def _models_chart_link(results: Results) -> str:
 BLOCKS: dict[str, Callable[[Results], str]] = {
     "chart": _chart_link,
     "models_chart": _models_chart_link,
-    "highlights": tables.highlights,
+    "readme": models.for_readme,
     "summary": tables.summary,
     "headline": tables.headline,
     "products": tables.products,
@@ -51,11 +52,12 @@ def filled(page: str, results: Results) -> str:
 
 
 def write(root: Path) -> None:
-    results = load(root / "benchmarks" / "results")
+    results = load(root / RESULTS)
     for name in PAGES:
         page = root / name
         page.write_text(filled(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    for name, module in ((CHART, chart), (MODELS_CHART, models_chart), (f"docs/{fp8.CHART}", fp8)):
+    charts = {f"{RESULTS}/{CHART}": chart, f"{RESULTS}/{MODELS_CHART}": models_chart}
+    for name, module in (charts | {f"docs/{fp8.CHART}": fp8}).items():
         if rows := module.charted(results):
             style.save(module.draw(rows), root / name)
     print(f"Wrote {len(results.ops) + len(results.models)} rows into {', '.join(PAGES)}")

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from ..log import figure
 from ..models.targets import FP8, ratio
-from ..models.workloads import WORKLOADS
+from ..models.workloads import FOR_FP8, WORKLOADS
 from .results import Result, Results, hardware, sources
 from .style import COLOURS
 from .tables import NOT_MEASURED, paragraphs, table
@@ -17,7 +17,7 @@ _SMOOTHED_STEPS = 25
 
 
 def speed(results: Results) -> str:
-    rows = [row for row in results.models if "ms" in row["contenders"].get(FP8, {})]
+    rows = [row for row in results.models if row["label"] in FOR_FP8 and FP8 in row["contenders"]]
     if not rows:
         return NOT_MEASURED
     names = ["fusewise", FP8, "torchao", "torchao-rows"]

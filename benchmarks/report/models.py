@@ -6,10 +6,12 @@ from dataclasses import asdict
 from ..log import figure
 from ..models.contenders import CONTENDERS
 from ..models.measure import Measurement
-from ..models.targets import GRAPHS, overall, ratio
-from ..models.workloads import WORKLOADS
-from .results import Result, Results, sources
+from ..models.targets import FP8, GRAPHS, overall, ratio
+from ..models.workloads import FOR_FP8, WITH_LOGITS, WORKLOADS
+from .results import Result, Results, hardware, sources
 from .tables import check_text, grouped, paragraphs, table
+
+_IN_README = ("llama_train", "qwen3_train", "flux", "vae", "smol_1k", "minilm", "llama_decode")
 
 
 def _time(measured: Measurement) -> str:
@@ -96,3 +98,29 @@ def tables(results: Results) -> str:
 
     groups = grouped(results.models, section_of)
     return paragraphs(part for key in sorted(groups) for part in _section(groups[key], *key))
+
+
+def for_readme(results: Results) -> str:
+    rows = {row["label"]: row["contenders"] for row in results.models if row["label"] in _IN_README}
+
+    def line(name: str, measured: dict[str, Measurement]) -> list[str]:
+        logits = ("fusewise-logits", "fusewise") if name in WITH_LOGITS else ("fusewise", None)
+        options = (GRAPHS, None) if WORKLOADS[name].takes_turns else (None, FP8 * (name in FOR_FP8))
+        columns = (
+            "eager",
+            "compile" if "compile" in measured else "compile-whole",
+            *logits,
+            *options,
+        )
+        return [
+            WORKLOADS[name].title,
+            *(_time(measured[c]) if c in measured else "" for c in columns),
+        ]
+
+    header = ["", "eager", "`torch.compile`", "`patch(model)`"]
+    header += ["with `keep_logits=False`", "and `graphs=True`", "or `fp8=True`"]
+    machines = (measured["fusewise"]["run"]["machine"] for measured in rows.values())
+    cards = dict.fromkeys(hardware(machine | {"liger": None}) for machine in machines)
+    lines = (line(name, rows[name]) for name in _IN_README if name in rows)
+    caption = f"A step in ms, and its peak GiB in brackets, in bfloat16 on {'; '.join(cards)}."
+    return paragraphs([caption, table(header, lines)])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..log import figure, verdict
-from .results import Result, Results, hardware, outcome, ran, sources, speedup
+from .results import Result, Results, outcome, ran, sources, speedup
 
 TITLES = {
     "headline": "GPU, large tensors, main workloads",
@@ -202,31 +202,3 @@ def footprint(results: Results) -> str:
         for check in row["checks"]
     ]
     return table(["", "measured", "target", ""], lines) if lines else NOT_MEASURED
-
-
-def _range(rows: Sequence[Result], peer: str) -> str:
-    gains = [row["us"][peer] / row["us"]["fusewise"] for row in rows if peer in row["us"]]
-    return f"{min(gains):.2f}× to {max(gains):.1f}×" if gains else "not measured"
-
-
-def highlights(results: Results) -> str:
-    """For the README: every row of a suite counts, the slow ones too."""
-    suites = [suite for suite in ("headline", "large", "token", "call", "cpu") if results.of(suite)]
-    if not suites:
-        return NOT_MEASURED
-
-    def line(suite: str) -> list[str]:
-        every = results.of(suite)
-        rows = list(filter(ran, every))
-        return [
-            TITLES[suite],
-            _range(rows, "eager"),
-            _range(rows, "compile"),
-            f"{_met(every)} of {len(every)}",
-        ]
-
-    header = ["", "speed against eager", "against `torch.compile`", "rows that meet their target"]
-    machines = dict.fromkeys(hardware(row["machine"]) for s in suites for row in results.of(s))
-    return paragraphs(
-        [table(header, map(line, suites)), f"Measured on {'; and on '.join(machines)}."]
-    )

@@ -52,12 +52,15 @@ class EveryFamily(torch.nn.Module):
         y, h = fusewise.add_layer_norm(fusewise.layer_norm(x, self.bias), x, gate=self.bias)
         y = fusewise.rms_norm_rope(fusewise.rope(y, h.cos(), h.sin()), x.cos(), x.sin())
         weights, indices = fusewise.softmax_topk(x, k=2)
+        image, options = x.view(5, 4, 4), {"class_weight": self.bias.detach().exp(), "z_loss": 0.1}
         return (
             self.chain(x),
             fusewise.gated_rms_norm(y, x),
             fusewise.linear_act(x, self.weight, self.bias),
             fusewise.cross_entropy(x, indices[:, 0]),
             fusewise.linear_cross_entropy(x, self.weight, indices[:, 1]),
+            *fusewise.cross_entropy_argmax(x, indices[:, 0], **options),
+            fusewise.channel_rms_norm(fusewise.group_norm(image, 2, act="silu")),
             fusewise.gated_experts(x / 4, indices, weights, self.gate_up, self.down),
         )
 
@@ -90,6 +93,15 @@ def layers():
     )
 
 
+def with_options():
+    """A model whose pickle holds every option of `patch`."""
+    sizes = (16, 32), (32, 16)
+    first, second = (torch.nn.Linear(*each, dtype=torch.bfloat16) for each in sizes)
+    model = torch.nn.Sequential(first, torch.nn.GELU(), second)
+    fusewise.patch(model, keep_logits=False, graphs=True, fp8="always")
+    return model
+
+
 def _with_random_weights(model):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
@@ -115,6 +127,8 @@ def record(folder):
     torch.save(model.state_dict(), folder / "state_dict.pt")
     with torch.no_grad():
         expected = {"x": x, "program": program.module()(x), "model": model(x), "replaced": replaced}
+        torch.save(model := with_options(), folder / "with_options.pt")
+        expected["with_options"] = model(x.bfloat16())
     torch.save(expected, folder / "expected.pt")
 
 

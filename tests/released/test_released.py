@@ -8,6 +8,7 @@ import record
 import torch
 
 import fusewise
+from support.model_checks import FusedCalls
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/schemas.txt"))
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
@@ -72,6 +73,16 @@ def test_pickle_of_a_patched_model(release):
     fusewise.unpatch(model)
     assert "fusewise" not in model[0](x).grad_fn.name()
     torch.testing.assert_close(model(x), expected["model"])
+
+
+@pytest.mark.parametrize("release", RELEASES[2:], ids=lambda folder: folder.name)
+def test_pickle_with_options(release):
+    """They came with 0.3."""
+    expected = torch.load(release / "expected.pt")
+    model = torch.load(release / "with_options.pt", weights_only=False)
+    with FusedCalls() as calls:
+        torch.testing.assert_close(model(expected["x"].bfloat16()), expected["with_options"])
+    assert calls["_fp8_gate"] and vars(model)["_fusewise"].region is not None
 
 
 @each_release
