@@ -75,6 +75,8 @@ _WHISPER |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
 OTHERS = {
     "BertModel": _SIZES,
     "BertForSequenceClassification": _SIZES,
+    "GPT2ForSequenceClassification": {"n_embd": 32, "n_layer": 1, "n_head": 2},
+    "BertForMultipleChoice": _SIZES,
     "RobertaForMaskedLM": _SIZES | {"max_position_embeddings": 20},
     "ViTForImageClassification": _IMAGES,
     "CLIPModel": {"text_config": _SIZES, "vision_config": _IMAGES},
@@ -102,10 +104,27 @@ def errors_in(printed):
 
 
 @pytest.mark.parametrize("step", ["training", "inference"])
-@pytest.mark.parametrize("name", ["llama", "t5", "bert", *OTHERS])
+@pytest.mark.parametrize(
+    "name", ["llama", "t5", "bert", *sorted({*OTHERS} - {"BertForMultipleChoice"})]
+)
 def test_a_checkpoint(device, name, step, saved, capsys):
     assert (
-        command.main([saved(name), "--step", step, "--device", device, "--dtype", "float32"]) == 0
+        command.main(
+            [
+                saved(name),
+                "--batch",
+                "2",
+                "--tokens",
+                "8",
+                "--step",
+                step,
+                "--device",
+                device,
+                "--dtype",
+                "float32",
+            ]
+        )
+        == 0
     )
     errors = errors_in(printed := capsys.readouterr().out)
     assert ("gradients" in errors) == (step == "training") and "Fused ops that ran" in printed
@@ -124,6 +143,7 @@ def test_generating(device, saved, capsys):
         ("bert", ["--step", "generate"], "cannot generate"),
         ("bert", ["--tokens", "600"], "room for 510"),
         ("bert", ["--batch", "0"], "no positive integer"),
+        ("BertForMultipleChoice", [], "call fusewise.compare"),
         (None, [], "Cannot compare"),
     ],
 )

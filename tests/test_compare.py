@@ -5,6 +5,8 @@ import dataclasses
 import math
 import random
 import warnings
+from collections import Counter
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -37,11 +39,14 @@ class Restless(nn.Module):
         self.norm, self.batch_norm = nn.LayerNorm(16), nn.BatchNorm1d(16)
         self.teacher = nn.Parameter(torch.ones(16), requires_grad=False)
         self.register_buffer("replaced", torch.ones(1))
-        self.plain, self.calls, self.seen = torch.zeros(()), 0, []
+        self.plain, self.calls, self.seen = torch.zeros(()), 0, [[]]
+        self.counts, self.config = Counter(calls=5), SimpleNamespace(parts=SimpleNamespace(size=1))
 
     def forward(self, ids):
         self.calls += 1
-        self.seen.append(self.calls)
+        self.seen[0].append(self.calls)
+        self.counts["calls"] += 1
+        self.config.parts.size += 1
         self.replaced = self.replaced * 2
         self.plain += 1
         self.teacher.data.mul_(0.5)
@@ -61,7 +66,8 @@ def state_of(model):
     generators += torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
     tensors = [*(t for t in members if t is not None), model.plain, *generators]
     attributes = [{name: id(v) for name, v in vars(m).items()} for m in model.modules()]
-    values = [t.tolist() for t in tensors], list(model.seen), random.getstate()
+    values = [t.tolist() for t in tensors], random.getstate()
+    values += copy.deepcopy((model.seen, model.counts, model.config))
     return values, attributes, [*map(id, members)], [p.requires_grad for p in model.parameters()]
 
 
@@ -177,6 +183,47 @@ def test_a_step_that_runs_backward(returns):
     model = tiny("llama")
     assert 0 < fusewise.compare(model, step).errors["gradients"] < 1e-5
     assert all(p.grad is None for p in model.parameters())
+
+
+def _backward(loss, x):
+    loss.backward()
+    return loss
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda loss, x: loss,
+        lambda loss, x: {"other": x.sum(), "total": loss},
+        _backward,
+        lambda loss, x: {"loss": loss, "gradients": torch.autograd.grad(loss, x)[0]},
+        lambda loss, x: torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(),
+    ],
+)
+def test_the_gradient_of_a_frozen_models_input(end):
+    model, x = nn.LayerNorm(64).requires_grad_(False), randn(8, 64, grad=True)
+    found = fusewise.compare(model, lambda model: end(model(x).sin().sum(), x))
+    assert 0 < found.errors["gradients"] < 1e-5 and x.grad is None
+
+
+def test_weights_that_bitsandbytes_packs_at_the_first_call(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    transformers = pytest.importorskip("transformers")
+    tiny("llama", hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model, twin = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)
+        for _ in range(2)
+    )
+    step = torch.no_grad()(logits)
+    fusewise.compare(model, step)
+    assert step(model).equal(step(twin))
+
+
+def test_tracing_counts_no_ops():
+    torch.compiler.reset()
+    model = torch.compile(nn.Sequential(nn.LayerNorm(16)), backend="aot_eager")
+    assert fusewise.compare(model, lambda model: model(randn(4, 16))).ops == {"layer_norm": 1}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -522,8 +522,10 @@ OPTIONAL = ("gpt_oss",)
 # The rows of the geometric mean.
 MAIN = tuple(WORKLOADS)[:13]
 # Those in which `keep_logits` has a say.
-WITH_LOGITS = ("bert_train", "smol_1k", "lora_1k")
-WITH_LOGITS += tuple(name for name, each in WORKLOADS.items() if each.kind == "causal training")
+WITH_LOGITS = (
+    *(name for name, each in WORKLOADS.items() if each.kind == "causal training"),
+    *("bert_train", "smol_1k", "lora_1k"),
+)
 # Those on which torchao's FP8 is timed.
 FOR_FP8 = ("llama_train", "llama8b_train", "flux")
 _OF_KIND = {

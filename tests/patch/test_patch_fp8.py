@@ -290,8 +290,8 @@ class Model(nn.Module):
 def test_the_report_says_from_how_many_tokens(monkeypatch):
     monkeypatch.setattr(fp8_layers, "_may_run", lambda *_: True)
     with torch.device("meta"):
-        report = fusewise.patch(load(_LARGE).Model(), fp8=True)
-        with_graphs = fusewise.patch(load(_LARGE).Model(), fp8=True, graphs=True)
+        report = fusewise.patch(load(_LARGE).Model().to(BF16), fp8=True)
+        with_graphs = fusewise.patch(load(_LARGE).Model().to(BF16), fp8=True, graphs=True)
     # The host's limit comes first, but graphs have none.
     for found, tokens in ((report, "7,125"), (with_graphs, "2,253")):
         entry = "Linear", f"from {tokens} tokens"
@@ -310,6 +310,16 @@ def test_only_large_calls_on_a_new_card_use_it(tokens, has_fp8, monkeypatch):
     x = x if has_fp8 else x[1:]
     monkeypatch.setattr(fp8_forms.fp8, "has_fp8", lambda _: has_fp8)
     assert same_bits(model(x), patched(original)(x)) == (tokens < 1000 or not has_fp8)
+
+
+def test_the_report_says_that_float32_needs_autocast():
+    report = fusewise.patch(llama().float(), fp8="always")
+    assert {"only under autocast" in entry.detail for entry in report.fp8.values()} == {True}
+
+
+def test_the_name_of_a_whole_model_has_no_say():
+    report = fusewise.patch(torch.nn.ModuleDict({"embedder": llama()}), fp8="always")
+    assert len(report.fp8) == len(fusewise.patch(llama(), fp8="always").fp8) == 14
 
 
 def test_without_a_new_card_it_warns(monkeypatch):

@@ -36,6 +36,19 @@ def most_tokens(model: Any, kind: str) -> int | None:
 def step_of(model: Any, kind: str, batch: int, tokens: int) -> Callable[[Any], Any]:
     """It also sets the model's mode."""
     model.train(kind == "training")
+    text = model.config.get_text_config()
+    if getattr(text, "pad_token_id", 0) is None:  # A classifier needs one, and no text has this.
+        text.pad_token_id = 0
+    try:
+        (step := _step_of(model, kind, batch, tokens))(model)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(f"{error}\nFor inputs of your own, call fusewise.compare.") from error
+    return step
+
+
+def _step_of(model: Any, kind: str, batch: int, tokens: int) -> Callable[[Any], Any]:
     inputs = _inputs(model, batch, tokens)
     if kind == "generate":
         if not model.can_generate():
@@ -94,9 +107,9 @@ def _inputs(model: Any, batch: int, tokens: int) -> dict[str, Any]:
             inputs["pixel_values"] = images(config.vision_config)
         return inputs
     if name == "pixel_values":
-        return {name: images(getattr(config, "encoder", config))}
+        return {name: images(getattr(config, "vision_config", getattr(config, "encoder", config)))}
     if name == "input_values":
         return {name: random(tokens * _AUDIO_SAMPLES_A_TOKEN)}
     if name == "input_features" and hasattr(config, "num_mel_bins"):
         return {name: random(config.num_mel_bins, 2 * config.max_source_positions)}
-    raise ValueError(f"its input is {name}, which cannot be made up. Call fusewise.compare.")
+    raise ValueError(f"its input is {name}, which cannot be made up")

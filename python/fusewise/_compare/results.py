@@ -36,9 +36,10 @@ def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
         yield name or "result", value
 
 
-def loss_in(tensors: Tensors) -> Tensor | None:
+def losses_in(tensors: Tensors) -> list[Tensor]:
+    """The one that is named so, or all numbers that require a gradient."""
     losses = {name: t for name, t in tensors.items() if t.requires_grad and t.numel() == 1}
-    return losses.get("loss", next(iter(losses.values()), None))
+    return [losses["loss"]] if "loss" in losses else [*losses.values()]
 
 
 def leaves_under(loss: Tensor) -> Iterator[Tensor]:
@@ -63,8 +64,8 @@ def error(found: Tensors, expected: Tensors) -> float:
         for ours, theirs in zip(_chunks(tensor), _chunks(expected[name]), strict=True):
             parts = _squares(ours, theirs.to(ours.device))
             difference, size = difference + parts[0], size + parts[1]
-    if not (difference and size):
-        return difference and math.inf
+    if size == 0:
+        return 0 if difference == 0 else math.inf
     is_exact = not any(t.is_floating_point() or t.is_complex() for t in expected.values())
     return difference / size if is_exact else math.sqrt(difference / size)
 

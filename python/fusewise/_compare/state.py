@@ -3,18 +3,21 @@
 import functools
 import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from .._compat.modules import buffers_of, parameters_of
 from .._patching import patch, unpatch
+from .._patching.install import Patched
 
 Undo = Callable[[], object]
-_ABSENT: Any = object()
+# Enough for a config and its parts. An attribute may lead on to the whole program.
+_OBJECT_DEPTH = 2
 
 
 class Snapshot:
@@ -25,17 +28,9 @@ class Snapshot:
         self._generators: set[torch.Generator] = set()
         self._gradients: dict[Tensor, Tensor | None] = {}
         self._storages: dict[tuple[torch.device, int], int] = {}
-        tensors: dict[Tensor, None] = {}
+        self._seen: dict[int, Any] = {}
         for module in modules:
-            attributes = vars(module)
-            held = (value for value in attributes.values() if isinstance(value, dict | list | set))
-            self._undos += map(_contents, (attributes, *held))
-            for table in (parameters_of(module), buffers_of(module), attributes):
-                tensors |= dict.fromkeys(t for t in table.values() if isinstance(t, Tensor))
-        for tensor in tensors:
-            _require_whole(tensor)
-            self._add_tensor(tensor)
-        self.set_gradients_aside(tensor for tensor in tensors if tensor.is_leaf)
+            self._add(vars(module), _OBJECT_DEPTH)
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -61,6 +56,10 @@ class Snapshot:
             if leaf not in self._gradients:
                 self._gradients[leaf], leaf.grad = leaf.grad, None
 
+    def gradients(self) -> dict[str, Tensor]:
+        """Those since the last clearing, by the number of their leaf."""
+        return {str(i): t.grad for i, t in enumerate(self._gradients) if t.grad is not None}
+
     def clear_gradients(self) -> None:
         for leaf in self._gradients:
             leaf.grad = None
@@ -71,9 +70,28 @@ class Snapshot:
             # First, so that the older state of a default generator wins.
             self._undos.insert(0, functools.partial(generator.set_state, generator.get_state()))
 
+    def _add(self, value: Any, depth: int) -> None:
+        """With all that it holds, through so many objects."""
+        if id(value) in self._seen or isinstance(value, str | int | float | None):
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self._add_tensor(value)
+            self._add(vars(value), depth)  # bitsandbytes notes there how it has packed the data.
+        elif isinstance(value, dict | list | set | deque | tuple):
+            if not isinstance(value, tuple):
+                self._undos.append(_contents(value))
+            for member in value.values() if isinstance(value, dict) else value:
+                self._add(member, depth)
+        elif depth and not (callable(value) or isinstance(value, ModuleType | Patched)):
+            self._add(getattr(value, "__dict__", None), depth - 1)
+
     def _add_tensor(self, tensor: Tensor) -> None:
+        _require_whole(tensor)
+        if tensor.is_leaf:
+            self.set_gradients_aside([tensor])
         data, requires_grad = tensor.data, tensor.requires_grad
-        # Quantised and offloaded weights have no plain memory, and are never trained.
+        # torchao's weights and offloaded ones have no plain memory, and are never trained.
         if type(data) is not Tensor or data.is_meta or data.layout != torch.strided:
             return
 
@@ -110,20 +128,22 @@ def _bytes(storage: torch.UntypedStorage) -> Undo:
 
 
 def _contents(container: Any) -> Undo:
-    def members() -> list[Any]:
-        is_dict = isinstance(container, dict)
-        return [*container, *container.values()] if is_dict else [*container]
+    is_dict = isinstance(container, dict)
 
-    saved = members()
+    def identities() -> list[int]:
+        return [*map(id, chain(container, container.values() if is_dict else ()))]
+
+    saved, before = [*(container.items() if is_dict else container)], identities()
 
     def undo() -> None:
-        if [*map(id, members())] == [*map(id, saved)]:
+        if identities() == before:
             return
         container.clear()
-        if isinstance(container, dict):
-            container.update(zip(saved, saved[len(saved) // 2 :], strict=False))
+        if is_dict:
+            for key, value in saved:
+                container[key] = value
         else:
-            (container.extend if isinstance(container, list) else container.update)(saved)
+            (container.update if isinstance(container, set) else container.extend)(saved)
 
     return undo
 
@@ -137,20 +157,6 @@ def _default_generators() -> Iterator[Undo]:
         yield functools.partial(numpy.random.set_state, numpy.random.get_state())
 
 
-class FindGenerators(TorchFunctionMode):
-    """Adds to a snapshot each generator that is given to a function of torch."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
-        self._snapshot = snapshot
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if isinstance(generator := kwargs.get("generator"), torch.Generator):
-            self._snapshot.add_generator(generator)
-        return function(*args, **kwargs)
-
-
 class Switch:
     """A patch is only attributes of modules. Moving those keeps its plans and its recordings."""
 
@@ -162,17 +168,22 @@ class Switch:
 
         found = attributes()
         unpatch(model)
-        unpatched = attributes()
+        self._off = attributes()
         self.report = patch(model, **options)
-        self._places = [
-            (vars(module), name, (off.get(name, _ABSENT), on.get(name, _ABSENT)))
-            for module, first, off, on in zip(modules, found, unpatched, attributes(), strict=True)
-            for name in first | on
-            if not first.get(name, _ABSENT) is off.get(name, _ABSENT) is on.get(name, _ABSENT)
+        self._on, self._modules = attributes(), modules
+        self._names = [
+            _differing(first, off) | _differing(off, on)
+            for first, off, on in zip(found, self._off, self._on, strict=True)
         ]
 
     def turn(self, on: bool) -> None:
-        for attributes, name, values in self._places:
-            attributes.pop(name, None)
-            if values[on] is not _ABSENT:
-                attributes[name] = values[on]
+        wanted = self._on if on else self._off
+        for module, names, values in zip(self._modules, self._names, wanted, strict=True):
+            for name in names:
+                vars(module).pop(name, None)
+                if name in values:
+                    vars(module)[name] = values[name]
+
+
+def _differing(a: Mapping[str, Any], b: Mapping[str, Any]) -> set[str]:
+    return a.keys() ^ b.keys() | {name for name in a.keys() & b.keys() if a[name] is not b[name]}

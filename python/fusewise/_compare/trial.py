@@ -4,17 +4,18 @@ import contextlib
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from . import profiles
 from .comparison import Comparison, Cost, Kernel
-from .results import Tensors, error, leaves_under, loss_in, tensors_in
-from .state import FindGenerators, Snapshot, Switch
+from .results import Tensors, error, leaves_under, losses_in, tensors_in
+from .state import Snapshot, Switch
 
 # The tensors that count as one, under the name of their error.
 Results = dict[str, Tensors]
@@ -35,20 +36,35 @@ def without_optimisers() -> contextlib.AbstractContextManager[Any]:
     return register_optimizer_step_pre_hook(refuse)
 
 
+class _Watch(TorchFunctionMode):
+    """Adds the generators and the leaves that a step uses to a snapshot, before they change."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+        self._has_run_backward = False
+        self._differentiated: set[Tensor] = set()
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            self._snapshot.add_generator(generator)
+        if function in (Tensor.backward, torch.autograd.backward):
+            self._has_run_backward = True
+            for _, start in tensors_in(args[0]):
+                self._snapshot.set_gradients_aside(leaves_under(start))
+        elif function is torch.autograd.grad and not kwargs["retain_graph"]:
+            self._differentiated.update(start for _, start in tensors_in(args[0]))
+        return function(*args, **kwargs)
+
+    def has_differentiated(self, losses: list[Tensor]) -> bool:
+        return self._has_run_backward or not self._differentiated.isdisjoint(losses)
+
+
 class Trial:
-    def __init__(
-        self,
-        step: Callable[[], Any],
-        modules: Mapping[str, nn.Module],
-        snapshot: Snapshot,
-        switch: Switch,
-    ) -> None:
+    def __init__(self, step: Callable[[], Any], snapshot: Snapshot, switch: Switch) -> None:
         self._step, self._snapshot, self._switch = step, snapshot, switch
-        self._parameters = {
-            f"{prefix}.{name}": parameter
-            for prefix, module in modules.items()
-            for name, parameter in module.named_parameters(recurse=False)
-        }
+        self._needs_backward = False
         self._gpus: list[int] = []
 
     def comparison(self) -> Comparison:
@@ -57,7 +73,9 @@ class Trial:
         unpatched_peak, noise = self._check(expected, patched=False)
 
         self._switch.turn(on=True)
-        ops = profiles.fused_ops(self._run)  # A replay would not show them.
+        if not report.graphs:  # A replay would hide the ops, and a compiler's tracing adds some.
+            self._run()
+        ops = profiles.fused_ops(self._run)
         warm_ups = _WARM_UPS_FOR_GRAPHS if report.graphs else 0
         patched_peak, errors = self._check(expected, patched=True, warm_ups=warm_ups)
 
@@ -77,18 +95,17 @@ class Trial:
             graphs=graphs,
         )
 
-    def _run(self, *, finds_leaves: bool = False) -> Results:
+    def _run(self, watch: _Watch | None = None) -> Results:
         self._snapshot.clear_gradients()
         outputs = dict(tensors_in(self._step()))
-        if (loss := loss_in(outputs)) is not None and not self._gradients():
-            if finds_leaves:
-                self._snapshot.set_gradients_aside(leaves_under(loss))
-            loss.backward()
+        losses = losses_in(outputs)
+        if watch is not None:
+            self._needs_backward = not watch.has_differentiated(losses)
+        if self._needs_backward and losses:
+            torch.autograd.backward(losses)
         results = {name: {name: tensor.detach()} for name, tensor in outputs.items()}
-        return results | ({GRADIENTS: gradients} if (gradients := self._gradients()) else {})
-
-    def _gradients(self) -> Tensors:
-        return {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+        gradients = self._snapshot.gradients()
+        return results | ({GRADIENTS: gradients} if gradients else {})
 
     def _start(self, patched: bool) -> None:
         self._snapshot.restore()
@@ -98,8 +115,8 @@ class Trial:
         """Unpatched, and in the host's memory. A run before them finds what the step uses."""
         before = _allocations()
         self._start(patched=False)
-        with FindGenerators(self._snapshot):
-            if not self._run(finds_leaves=True):
+        with _Watch(self._snapshot) as watch:
+            if not self._run(watch):
                 raise ValueError("fusewise.compare: step gives no tensor, and leaves no gradient")
         self._gpus = [gpu for gpu, count in enumerate(_allocations()) if count > before[gpu]]
         self._start(patched=False)

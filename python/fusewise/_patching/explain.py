@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from .fp8_layers import when_used
 from .fusions.fp8 import LABEL as FP8_LABEL
 from .read.facts import STATE
 from .report import Entry, PatchReport
@@ -76,7 +77,7 @@ def explain(
             list(dict.fromkeys(found[module])) for found in (findings.ops, findings.notes)
         )
         if (tokens := findings.fp8.get(module)) is not None:
-            report.fp8[name] = Entry(kind, f"from {tokens:,} tokens" if tokens else "at any size")
+            report.fp8[name] = Entry(kind, when_used(module, tokens))
         has_plan = any(plan.function for plan in plans) and not isinstance(module, nn.Linear)
         is_listed = has_plan or _looks_fusable(module)
         if not ops and module in findings.part_of and is_listed:

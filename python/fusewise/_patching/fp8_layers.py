@@ -56,6 +56,12 @@ def gains_alone(layer: Mark | None, fp8: Fp8) -> bool:
     return layer is not None and fewest_tokens([layer], fp8) is not None
 
 
+def when_used(layer: nn.Module, tokens: int) -> str:
+    size = f"from {tokens:,} tokens" if tokens else "at any size"
+    is_narrow = parameters_of(layer)["weight"].element_size() == 2
+    return size if is_narrow else f"{size}, but only under autocast or as a 16-bit layer"
+
+
 def mark(
     roots: Sequence[nn.Module], fp8: Fp8, graphs: bool, excluded: set[nn.Module]
 ) -> dict[nn.Module, str]:
@@ -97,13 +103,13 @@ def _may_run(roots: Sequence[nn.Module], fp8: Fp8) -> bool:
 def _layers_by_block(root: nn.Module) -> Iterator[list[nn.Module]]:
     """A model without a list of blocks is taken for one block."""
     tied = {id(m.weight) for m in root.modules() if isinstance(m, nn.Embedding)}
-    eligible = {
-        module
-        for name, module in root.named_modules()
-        if _is_layer(module) and not (_STAYS_WIDE.search(name) or id(module.weight) in tied)
-    }
     for block in [*_blocks_in(root)] or [root]:
-        if layers := [module for module in block.modules() if module in eligible]:
+        layers = [
+            module
+            for name, module in block.named_modules()
+            if _is_layer(module) and not (_STAYS_WIDE.search(name) or id(module.weight) in tied)
+        ]
+        if layers:
             yield layers
 
 

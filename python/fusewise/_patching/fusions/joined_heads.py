@@ -92,7 +92,8 @@ def _with_rope(writers: list[Any], like: Tensor, shape: Any, of_rope: Any) -> li
     if tables[0] is not cos or more["out_dtype"] not in (None, like.dtype):
         return []
     for _, (_, (x, weight), options) in writers:
-        tokens = slice(start, start := start + x.shape[1])
+        tokens = slice(start, start + x.shape[1])
+        start = tokens.stop
         options = options | {"interleaved": more["interleaved"]}
         turned.append((_turn, (x, (cos, sin), weight, tokens, options)))
     return turned
