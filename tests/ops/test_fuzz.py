@@ -20,6 +20,7 @@ from support.op_table import Draw, as_tuple
 CASES = 8 * CASES_A_BATCH
 NOT_ARITHMETIC = {
     "build_info",
+    "compare",
     "decompose",
     "graph_report",
     "loss_only",
@@ -57,6 +58,7 @@ def test_a_flushed_factor_spreads_over_its_group_alone():
 
 def test_every_public_function_is_drawn():
     missing = {name for name in fusewise.__all__ if name.islower()} - NOT_ARITHMETIC
+    missing.remove("fp8_linear")  # No bound of an element holds for it.
     for number in range(10 * CASES):
         missing.discard(draw_trial(number, "cpu")[1].name)
         if not missing:

@@ -124,7 +124,8 @@ def test_a_norm_over_two_axes_is_reported_as_left():
 def test_a_later_change_of_the_axis_counts():
     module = written(f"eps = 0.1\nreturn {UNIT.replace('-1', 'self.dim')}", dim=-1)
     assert assert_same(module, data(1)) == {"rms_norm": 1}
-    assert not ours(assert_same(module, data(1), then=lambda m: setattr(m, "dim", 1)))
+    changed = assert_same(module, data(1), then=lambda m: setattr(m, "dim", 1))
+    assert changed == {"channel_rms_norm": 1}
 
 
 @pytest.mark.parametrize("weight", ["w.sigmoid()", "w.clamp(min=1)", "F.silu(w)", "F.relu(w)"])

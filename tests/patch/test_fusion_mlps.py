@@ -81,8 +81,6 @@ def test_each_turn_of_a_loop_is_one_call(calls):
         f"h = {GATE}\nreturn self.down(h) + h",
         f"h = {GATE}\nreturn self.down(h), (lambda: h)()",
         f"h = self.h = {GATE}\nreturn self.down(h), self.h",
-        f"h = {GATE}\nif x.ndim == 3:\n    return y\nreturn self.down(h)",
-        f"h = {GATE}\nreturn self.down(h) if x.ndim == 2 else y",
         f"h = {GATE}\nself.down = self.c\nreturn self.down(h)",
         f"with torch.no_grad():\n    h = {GATE}\nreturn self.down(h)",
         "x = self.a(x)\nreturn self.down(self.act(x) * self.b(x))",
@@ -100,6 +98,18 @@ def test_near_misses_run_step_by_step(calls, body):
     assert_same(module)
     assert not calls
     assert "gated_mlp" not in str(fusewise.patch(module))
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "if x.ndim == 3:\n    return y\nreturn self.down(h)",
+        "return self.down(h) if x.ndim == 2 else y",
+    ],
+)
+def test_a_branch_that_skips_the_last_layer(calls, end):
+    assert_same(mlp(f"h = {GATE}\n{end}"))
+    assert not calls
 
 
 def test_a_change_in_place_between_the_projections(calls):

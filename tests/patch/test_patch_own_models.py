@@ -147,5 +147,6 @@ def test_no_add_of_a_block_is_left(cls, fused, adds, dtype):
     ops = assert_same(model, [token_ids()])
     assert ours(ops) == fused
     assert sum(count for name, count in ops.items() if name not in fused) == ops["aten.add"] == adds
-    assert ours(assert_same(model.train(), [token_ids()])) == fused
+    in_training = assert_same(model.train(), [token_ids()])
+    assert in_training["aten.add"] == adds and in_training["_dropout"] == 2 * (cls is Gpt)
     assert not fusewise.patch(model).left

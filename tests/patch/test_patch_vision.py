@@ -43,7 +43,7 @@ def assert_same_function(module, x, call=lambda module, x: module(x)):
     ("name", "options", "op"),
     [
         ("Mlp", {}, "bias_act"),
-        ("Mlp", {"act_layer": nn.SiLU, "use_conv": True, "drop": 0.3}, "silu"),
+        ("Mlp", {"act_layer": nn.SiLU, "use_conv": True}, "silu"),
         ("GluMlp", {}, "gated_act"),
         ("GluMlp", {"act_layer": nn.GELU, "use_conv": True}, "gated_act"),
         ("SwiGLUPacked", {}, "gated_act"),

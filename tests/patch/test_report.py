@@ -94,7 +94,7 @@ def test_the_group_norms_of_a_vae_are_listed():
     model = diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2)
     report = fusewise.patch(model)
     norms = {name for name, part in model.named_modules() if isinstance(part, nn.GroupNorm)}
-    assert norms and norms <= report.left.keys()
+    assert norms and norms <= report.replaced.keys()
     assert "GroupNorm" in str(report)
 
 
