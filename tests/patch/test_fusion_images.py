@@ -8,6 +8,7 @@ from patched_runs import patched
 from torch import nn
 from written import Ops, filled, ours, written
 
+from fusewise._patching.fusions import convolutions
 from support.model_checks import assert_close, randn, results_and_gradients
 
 CHANNELS = 16
@@ -126,6 +127,13 @@ def test_a_chain_of_convolutions_ends_in_the_layout_of_its_steps(device, layout,
     ops = same(module, image(device, layout), image(device, shape=(2, CHANNELS, 1, 1)))
     if device == "cuda" or LAST not in (layout, weights):
         assert ops["add"] + ops["add3"] == 1
+
+
+def test_small_images_get_no_chain(device, monkeypatch):
+    x, t = image(device), image(device, shape=(2, CHANNELS, 1, 1))
+    monkeypatch.setattr(convolutions, "FEWEST_ELEMENTS", x.numel() + 1)
+    ops = same(with_norm(CHAINS[1], device), x, t)
+    assert ours(ops) == {"group_norm": 2}
 
 
 @pytest.mark.parametrize("body", CHAINS)

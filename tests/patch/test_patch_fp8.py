@@ -293,7 +293,7 @@ def test_the_report_says_from_how_many_tokens(monkeypatch):
         report = fusewise.patch(load(_LARGE).Model().to(BF16), fp8=True)
         with_graphs = fusewise.patch(load(_LARGE).Model().to(BF16), fp8=True, graphs=True)
     # The host's limit comes first, but graphs have none.
-    for found, tokens in ((report, "7,125"), (with_graphs, "2,253")):
+    for found, tokens in ((report, "9,263"), (with_graphs, "2,253")):
         entry = "Linear", f"from {tokens} tokens"
         assert found.fp8 == {"blocks.0.up": entry, "blocks.0.down": entry}
     assert list(report.left) == ["blocks.0.narrow"]
@@ -301,7 +301,7 @@ def test_the_report_says_from_how_many_tokens(monkeypatch):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("tokens", "has_fp8"), [(8192, True), (512, True), (8192, False)])
+@pytest.mark.parametrize(("tokens", "has_fp8"), [(10_000, True), (512, True), (10_000, False)])
 def test_only_large_calls_on_a_new_card_use_it(tokens, has_fp8, monkeypatch):
     require_fp8("cuda")
     original = load(_LARGE).Model().to("cuda", BF16)

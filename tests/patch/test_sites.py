@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from written import WIDTH, block, data
 
 import fusewise
+from fusewise._patching import sites
 from support.model_checks import assert_close, fused_calls, randn
 
 
@@ -71,6 +72,15 @@ def test_one_tensor_as_two_operands_and_then_two():
     twin, (x, y) = patched(original), data()
     for inputs in [(x, x), (x, y), (y, x), (y, y)]:
         assert_close(twin(*inputs), original(*inputs))
+
+
+def test_an_addend_that_is_copied_has_a_route(monkeypatch):
+    original = block("return self.norm(x + y)")
+    twin, (x, y) = patched(original), data()
+    y = y.mT.contiguous().mT
+    assert twin(x, y).grad_fn.name() == "fusewise::add_rms_norm_backward"
+    monkeypatch.setattr(sites, "_route", None)
+    assert_close(twin(x, y), original(x, y))
 
 
 def test_no_operand_is_kept():

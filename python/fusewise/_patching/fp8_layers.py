@@ -22,7 +22,7 @@ _STAYS_WIDE = re.compile(r"embed|head(?!s)|classifier|router|lora_|adapter|(^|\.
 _BREAK_EVEN = 850
 # It also takes more launches. With fewer multiplications in a block's mean layer, the host would
 # then set the time.
-_FEWEST_MULTIPLICATIONS = 4e10
+_FEWEST_MULTIPLICATIONS = 5.2e10
 
 
 class Mark(NamedTuple):

@@ -23,6 +23,8 @@ from . import group_norm as groups
 
 LABEL = "convolutions"
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+# Of x. With fewer, the host is the limit, and a chain costs it more than the separate steps do.
+FEWEST_ELEMENTS = 2**22
 
 
 class Conv(NamedTuple):
@@ -147,10 +149,12 @@ def _sum(
 def convolutions(x: Any, layers: Any, residual: Any, shortcut: Any, residual_leads: bool) -> Any:
     if is_compiling() or not (are_floats(x, residual) and x.ndim in _CONVOLUTIONS):
         return None
+    if x.numel() < FEWEST_ELEMENTS:
+        return None
     layers = tuple(Layer(norm, upsampling, Conv(*conv)) for norm, upsampling, conv in layers)
     chain = Chain(x, layers, residual, shortcut and Conv(*shortcut), residual_leads)
     images = [x] if residual is None else [x, residual]
-    if runs_separately(*images) or not x.numel() or not chain.fits():
+    if runs_separately(*images) or not chain.fits():
         return None
     convs = [layer.conv for layer in layers] + [chain.shortcut] * (shortcut is not None)
     if x.is_cuda and x.ndim == 4 and x.dtype is not torch.float64 and torch.backends.cudnn.enabled:
