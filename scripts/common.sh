@@ -68,4 +68,5 @@ fail_if_any() {
 ALL_CORES=(--numprocesses auto --maxprocesses 8)
 # pytest's arguments for the tests that drive the kernels, with the option --sample.
 KERNEL_TESTS=(-p scripts.sample_tests --quiet --ignore benchmarks --ignore tests/pytorch
-  --ignore tests/patch --ignore tests/graphs --ignore tests/products/test_nn_modules.py)
+  --ignore tests/patch --ignore tests/graphs --ignore tests/products/test_nn_modules.py
+  --ignore tests/test_command.py --ignore tests/test_compare.py)

@@ -6,15 +6,37 @@
 
 namespace fusewise::cpu::FUSEWISE_ISA {
 
-// Out of line, so that the activations are compiled once and not for each loop.
+// The rarer activations are out of line, so that they are compiled once and not for each loop. Such
+// a call costs more than SiLU itself, where a vector is two registers.
 template <class M, class V>
-struct OutlinedAct {
+struct PlaneAct {
   using Math = M;
+  static constexpr int kNone = int(ActivationRow::identity);
+  static constexpr int kSilu = kFirstActLike[int(ActivationRow::silu)];
 
-  math::AnyAct<M, V> act;
+  int row;
+  V parameter;
 
-  [[nodiscard]] FUSEWISE_OUTLINE V value(V z) const { return act.value(z); }
-  [[nodiscard]] FUSEWISE_OUTLINE V gradient(V z, V grad) const { return act.gradient(z, grad); }
+  [[nodiscard]] FUSEWISE_INLINE V value(V z) const {
+    if (row == kNone) return z;
+    return row == kSilu ? of(kSilu).value(z) : any_value(row, parameter, z);
+  }
+  [[nodiscard]] FUSEWISE_INLINE V gradient(V z, V grad) const {
+    if (row == kNone) return grad;
+    return row == kSilu ? of(kSilu).gradient(z, grad) : any_gradient(row, parameter, z, grad);
+  }
+
+ private:
+  using Any = math::AnyAct<M, V>;
+
+  [[nodiscard]] FUSEWISE_INLINE Any of(int known_row) const { return {known_row, parameter}; }
+
+  static FUSEWISE_OUTLINE V any_value(int row, V parameter, V z) {
+    return Any{row, parameter}.value(z);
+  }
+  static FUSEWISE_OUTLINE V any_gradient(int row, V parameter, V z, V grad) {
+    return Any{row, parameter}.gradient(z, grad);
+  }
 };
 
 template <class F, class M, class Lanes>
@@ -45,7 +67,7 @@ class PlaneLoop {
         inputs_(block.operand, Pairing::None),
         output_(block.operand[slot::kPlaneOutput]),
         options_(options.as<Scalar>()),
-        act_{{options.act, V(options.parameter)}} {}
+        act_{options.act, V(options.parameter)} {}
 
   // The columns that have sums of their own.
   [[nodiscard]] FUSEWISE_INLINE int64_t kept() const {
@@ -107,7 +129,7 @@ class PlaneLoop {
   Cursors<Lanes, kInputs, false> inputs_;
   Cursor<Lanes> output_;
   PlaneOptions<Scalar> options_;
-  OutlinedAct<M, V> act_;
+  PlaneAct<M, V> act_;
   V partials_[kSums > 0 ? tuning::kPlaneColumns / Lanes::kCount : 1][std::max(kPartials, 1)];
 };
 
