@@ -16,7 +16,7 @@ from support.backends import BACKENDS, DEVICES, HAS_CUDA, using
 
 HUGE_BYTES = 40 * 10**9
 # Tiny images take the route of large ones. It is for the whole run, since plans remember routes.
-convolutions.FEWEST_ELEMENTS = 0
+convolutions.FEWEST_ELEMENTS = 1
 
 # Workers that each start a thread for every core only slow one another down.
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import fusewise
+from fusewise._compare.trial import STEPS_TO_REPLAY
 
 from ..timing import wall_times
 from . import kernels
@@ -20,8 +21,6 @@ from .contenders import CONTENDERS, apply_compile, apply_liger, apply_torchao
 from .workloads import WORKLOADS, Built, Scale
 
 Measurement = dict[str, Any]
-# After the first: enough to record a graph, and to try it.
-_STEPS_TO_REPLAY = 6
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def _start(name: str, contender: str, built: Built, device: str) -> Measurement:
     )
     if chosen.replays and WORKLOADS[name].kind != "run":
         step = functools.partial(built.step, built.model)
-        measured["recording_s"] = max(_seconds(step, device) for _ in range(_STEPS_TO_REPLAY))
+        measured["recording_s"] = max(_seconds(step, device) for _ in range(STEPS_TO_REPLAY))
     return measured
 
 

@@ -105,12 +105,12 @@ def for_readme(results: Results) -> str:
 
     def line(name: str, measured: dict[str, Measurement]) -> list[str]:
         logits = ("fusewise-logits", "fusewise") if name in WITH_LOGITS else ("fusewise", None)
-        options = (GRAPHS, None) if WORKLOADS[name].takes_turns else (None, FP8 * (name in FOR_FP8))
         columns = (
             "eager",
             "compile" if "compile" in measured else "compile-whole",
             *logits,
-            *options,
+            GRAPHS if WORKLOADS[name].takes_turns else None,
+            FP8 if name in FOR_FP8 else None,
         )
         return [
             WORKLOADS[name].title,

@@ -148,5 +148,8 @@ def test_no_add_of_a_block_is_left(cls, fused, adds, dtype):
     assert ours(ops) == fused
     assert sum(count for name, count in ops.items() if name not in fused) == ops["aten.add"] == adds
     in_training = assert_same(model.train(), [token_ids()])
-    assert in_training["aten.add"] == adds and in_training["_dropout"] == 2 * (cls is Gpt)
+    # The MLP's dropout takes in the add that ends its block.
+    with_dropout = {"layer_norm": 3, "add_layer_norm": 2, "_draw_dropout": 2, "_dropout": 2}
+    assert ours(in_training) == fused | (with_dropout if cls is Gpt else {})
+    assert in_training["aten.add"] == adds
     assert not fusewise.patch(model).left

@@ -39,6 +39,12 @@ def assert_same_function(module, x, call=lambda module, x: module(x)):
     return calls
 
 
+def test_a_timm_mlp_of_convolutions_with_dropout(timm):
+    mlp = timm.layers.Mlp(HIDDEN, INNER, act_layer=nn.SiLU, use_conv=True, drop=0.3)
+    ops = assert_same_function(randomize(mlp).train(), randn(2, HIDDEN, 3, 4, grad=True))
+    assert ops == {"_draw_dropout": 1, "_dropout": 1}
+
+
 @pytest.mark.parametrize(
     ("name", "options", "op"),
     [

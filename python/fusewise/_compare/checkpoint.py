@@ -62,7 +62,7 @@ def _step_of(model: Any, kind: str, batch: int, tokens: int) -> Callable[[Any], 
     if "use_cache" in accepted:
         inputs["use_cache"] = False
     predicts_tokens = "labels" in accepted and model.get_output_embeddings() is not None
-    if kind == "training" and predicts_tokens and type(model).__name__.find("PreTraining") < 0:
+    if kind == "training" and predicts_tokens and "PreTraining" not in type(model).__name__:
         inputs["labels"] = (
             inputs["input_ids"] if "input_ids" in inputs else _ids(model, batch, tokens)
         )

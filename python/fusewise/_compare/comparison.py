@@ -1,6 +1,7 @@
 """What `compare` found."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from .._patching import PatchReport
@@ -35,33 +36,23 @@ class Cost(NamedTuple):
         return "device" if (self.busy or 0) >= _BUSY_SHARE else "host"
 
 
+@dataclass(kw_only=True, repr=False, eq=False)
 class Comparison:
     """It prints a summary."""
 
-    def __init__(
-        self,
-        *,
-        unpatched: Cost,
-        patched: Cost,
-        errors: dict[str, float],
-        noise: dict[str, float],
-        ops: dict[str, int],
-        kernels_left: list[Kernel],
-        report: PatchReport,
-        graphs: str | None,
-    ) -> None:
-        self.unpatched, self.patched = unpatched, patched
-        self.errors = errors
-        """By the names of the step's tensors, and for all "gradients" as one."""
-        self.noise = noise
-        """The same between two runs of the unpatched model."""
-        self.ops = ops
-        """The calls of each fused op in one step."""
-        self.kernels_left = kernels_left
-        """All that are not fused, products or attention. The largest comes first."""
-        self.report = report
-        self.graphs = graphs
-        """With `graphs=True`, the text of the graph report."""
+    unpatched: Cost
+    patched: Cost
+    errors: dict[str, float]
+    """By the names of the step's tensors, and for all "gradients" as one."""
+    noise: dict[str, float]
+    """The same between two runs of the unpatched model."""
+    ops: dict[str, int]
+    """The calls of each fused op in one step."""
+    kernels_left: list[Kernel]
+    """All that are not fused, products or attention. The largest comes first."""
+    report: PatchReport
+    graphs: str | None
+    """With `graphs=True`, the text of the graph report."""
 
     @property
     def speedup(self) -> float:

@@ -21,8 +21,8 @@ from .state import Snapshot, Switch
 Results = dict[str, Tensors]
 
 GRADIENTS = "gradients"
-# Enough to record a graph, and to try it.
-_WARM_UPS_FOR_GRAPHS = 6
+# After the first: enough to record a graph, and to try it.
+STEPS_TO_REPLAY = 6
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMED_SECONDS = 3, 25, 1.0
 
 
@@ -76,7 +76,7 @@ class Trial:
         if not report.graphs:  # A replay would hide the ops, and a compiler's tracing adds some.
             self._run()
         ops = profiles.fused_ops(self._run)
-        warm_ups = _WARM_UPS_FOR_GRAPHS if report.graphs else 0
+        warm_ups = STEPS_TO_REPLAY if report.graphs else 0
         patched_peak, errors = self._check(expected, patched=True, warm_ups=warm_ups)
 
         # A GPU's profiler slows all later launches.
@@ -114,7 +114,7 @@ class Trial:
     def _first_results(self) -> Results:
         """Unpatched, and in the host's memory. A run before them finds what the step uses."""
         before = _allocations()
-        self._start(patched=False)
+        self._switch.turn(on=False)
         with _Watch(self._snapshot) as watch:
             if not self._run(watch):
                 raise ValueError("fusewise.compare: step gives no tensor, and leaves no gradient")
