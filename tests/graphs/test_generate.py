@@ -2,13 +2,13 @@
 
 import copy
 import functools
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import fusewise
-from fusewise._graphs.generation import cache, decoder
+from fusewise._graphs.generation import cache, decoder, tracing
 from fusewise._products import decoding
 from support.model_checks import assert_close
 from support.tiny_models import FAMILIES, HIDDEN, VOCABULARY, randomize, tiny, token_ids
@@ -319,22 +319,47 @@ def test_a_kernel_that_goes_past_the_dispatcher(device):
     assert "its step gives other logits" in pair.reasons()
 
 
+def generated(model, seed=0, **options):
+    ids = token_ids(model.device, seed)
+    return model.generate(ids, max_new_tokens=NEW, min_new_tokens=NEW, **options)
+
+
 def test_threads(device):
-    pair, found = Pair(tiny("llama", device)), {}
+    pair, seeds = Pair(tiny("llama", device)), [0, 1, 2] * 3
+    with ThreadPoolExecutor(3) as threads:
+        found = list(threads.map(functools.partial(generated, pair.graphed), seeds))
+    assert_close(found, [generated(pair.plain, seed) for seed in seeds])
 
-    def generate(model, seed):
-        return model.generate(token_ids(device, seed), max_new_tokens=NEW, min_new_tokens=NEW)
 
-    def work(seed):
-        found[seed] = [generate(pair.graphed, seed) for _ in range(3)]
+def test_no_step_is_learnt_while_another_thread_generates(device):
+    """That would take back the other's random numbers."""
+    pair, found = Pair(tiny("llama", device)), []
 
-    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    for seed in range(3):
-        assert_close(found[seed], [generate(pair.plain, seed)] * 3)
+    def meanwhile(_ids, scores):
+        if not found:
+            with ThreadPoolExecutor(1) as thread:
+                found.append((thread.submit(generated, pair.graphed, 1).result(), pair.steps()))
+        return scores
+
+    assert_close(generated(pair.graphed, logits_processor=[meanwhile]), generated(pair.plain))
+    assert_close(found[0][0], generated(pair.plain, 1))
+    assert (found[0][1], pair.steps()) == (0, NEW - 1)
+    assert "another thread is inside the model" in pair.reasons()
+
+
+def test_a_model_with_the_same_config_runs_while_a_step_is_learnt(device, monkeypatch):
+    pair, found = Pair(tiny("llama", device)), []
+    sibling, ids = type(pair.plain)(pair.graphed.config).to(device).eval(), token_ids(device)
+    update = tracing._Attention.update
+
+    def meanwhile(*args, **keywords):
+        with ThreadPoolExecutor(1) as thread:
+            found.append(thread.submit(sibling, ids).result().logits)
+        return update(*args, **keywords)
+
+    monkeypatch.setattr(tracing._Attention, "update", meanwhile)
+    assert pair.check() == NEW - 1
+    assert_close(found, [sibling(ids).logits] * pair.plain.config.num_hidden_layers)
 
 
 def test_copies_and_unpatch(device):

@@ -1,5 +1,7 @@
 """Replayed training gives the gradients, buffers and random numbers of the patched model."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import CALLS, WIDTH, Net, Twins, around, gradients, rows, train
 
 import fusewise
+from fusewise._graphs import threads
 from support.fp8 import require_fp8
 
 
@@ -121,6 +124,27 @@ def test_a_call_that_runs_again_has_parameters(device):
     twins = Twins(around(scaled), device)
     twins.repeat(lambda model, x: train(model, x.requires_grad_()))
     assert twins.repeat(_penalty, calls=1) == 1
+
+
+def test_no_other_thread_enters_a_call_that_runs_again(device):
+    """It would find other parameters in the model."""
+    free = []
+
+    def try_the_lock():
+        free.append(threads.lock.acquire(blocking=False))
+        if free[-1]:
+            threads.lock.release()
+
+    def watched(self, forward, x):
+        if self.head.weight.grad_fn is not None:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(try_the_lock).result()
+        return forward(x)
+
+    twins = Twins(around(watched), device)
+    twins.repeat(lambda model, x: train(model, x.requires_grad_()))
+    assert twins.repeat(_penalty, calls=1) == 1
+    assert free == [False]
 
 
 def _batched(model, x):

@@ -4,7 +4,6 @@ Regions nest, and the outermost that can be recorded is. Those inside it get the
 cannot be, or if its own calls never recur.
 """
 
-import threading
 import time
 import weakref
 from collections import Counter
@@ -56,14 +55,12 @@ class Region:
     ) -> Any:
         if threads.this.outermost is not None:
             return self._call(function, module, args, keywords)
-        with threads.lock:
-            threads.callers.add(threading.get_ident())
         threads.this.outermost = self
         try:
-            return self._call(function, module, args, keywords)
+            with threads.inside():
+                return self._call(function, module, args, keywords)
         finally:
             threads.this.outermost = None
-            threads.callers.discard(threading.get_ident())
 
     def _call(
         self, function: Callable[..., Any], module: nn.Module, args: Any, keywords: Any

@@ -8,7 +8,7 @@ from typing import Any
 # Held to capture, and to launch a replay with its copies.
 lock = threading.RLock()
 # The threads that are inside such a call. One joins only under the lock.
-callers: set[int] = set()
+_callers: set[int] = set()
 
 
 class _Thread(threading.local):
@@ -30,5 +30,19 @@ def quiet(on: bool = True) -> Iterator[None]:
         this.is_quiet = before
 
 
+@contextlib.contextmanager
+def inside() -> Iterator[None]:
+    """For all code that reads a model or draws random numbers, both of which a capture borrows."""
+    if (thread := threading.get_ident()) in _callers:
+        yield
+        return
+    with lock:
+        _callers.add(thread)
+    try:
+        yield
+    finally:
+        _callers.remove(thread)
+
+
 def is_alone() -> bool:
-    return callers <= {threading.get_ident()}
+    return _callers <= {threading.get_ident()}

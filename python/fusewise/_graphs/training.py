@@ -97,14 +97,14 @@ class Flight:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True."
             )
-        with threads.lock:
+        with threads.lock:  # Also for a second run, which lends the model other parameters.
             self._recording.gpu.take_turn()
             try:
                 found = self._replayed(call, grads)
             except Refusal as refusal:
                 self._history.refuse(str(refusal))
                 found = None
-        found = self._recomputed(call, grads) if found is None else found
+            found = self._recomputed(call, grads) if found is None else found
         if not retains_graph():
             self._recording.pool.user = self._call = self._tape = None
             del self._recording, self._before, self._memory, self._history

@@ -80,6 +80,7 @@ class Decoder:
             expected = model(
                 **inputs | {name_of_cache(inputs): twin, "attention_mask": mask}
             ).logits
+            call.require_no_change()  # The trace had only copies of the configs.
         finally:
             generator.set_state(state)
         _require_close(found, expected[:, -1], twin.layers[0].values.dtype)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from .. import threads
 from ..libraries import is_stock_generation
 from .loop import decode
 from .steps import note_plain
@@ -28,11 +29,12 @@ def methods_for(cls: Any) -> dict[str, Callable[..., Any]]:
         if not region.may_replay():
             return cls.generate(model, *args, **keywords)
         given = signature.bind(model, *args, **keywords)
-        if reason := region.obstacle() or _why_not(model, given):
-            note_plain(region, reason)
-            return cls.generate(model, *args, **keywords)
-        given.arguments["custom_generate"] = _Loop(region)
-        return cls.generate(*given.args, **given.kwargs)
+        with threads.inside():
+            if reason := region.obstacle() or _why_not(model, given):
+                note_plain(region, reason)
+                return cls.generate(model, *args, **keywords)
+            given.arguments["custom_generate"] = _Loop(region)
+            return cls.generate(*given.args, **given.kwargs)
 
     def mode_keywords(state: Any, custom_generate: Any, /, *args: Any) -> Any:
         """A loop of the user's would get neither the streamer nor the tokenizer."""

@@ -115,11 +115,15 @@ def _attending_with(attention: _Attention, model: Any) -> Iterator[None]:
     from transformers import PreTrainedConfig
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    found = (vars(module).get("config") for module in model.modules())
-    configs = {id(c): c for c in found if isinstance(c, PreTrainedConfig)}.values()
+    tables = [*map(vars, model.modules())]
+    tables = [table for table in tables if isinstance(table.get("config"), PreTrainedConfig)]
+    # Copies, since another thread may be running a model that shares them.
+    configs = copy.deepcopy([table["config"] for table in tables])
+    for config in configs:
+        config._attn_implementation_internal = _NAME
     ALL_ATTENTION_FUNCTIONS[_NAME] = attention
     try:
-        with changed((vars(config), "_attn_implementation_internal", _NAME) for config in configs):
+        with changed((t, "config", config) for t, config in zip(tables, configs, strict=True)):
             yield
     finally:
         del ALL_ATTENTION_FUNCTIONS[_NAME]
