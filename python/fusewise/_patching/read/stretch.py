@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -56,9 +57,10 @@ class Stretch:
 
 def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stretch:
     """The longest one that begins with the first statement."""
-    attempts = ways = _explore(new_reader, statements)
+    ways_through = functools.cache(lambda count: _explore(new_reader, statements[:count]))
+    attempts = ways_through(len(statements))
     if length := max(way.useful for way in attempts):
-        ways = _explore(new_reader, statements[:length])
+        ways = ways_through(length)
         whole = [way for way in ways if way.error is None]
         if len(whole) <= _MOST_WAYS and len(ways) < _MOST_TRIES:
             ends = [way.length for way in ways if way.error not in (None, Raises)]
@@ -69,7 +71,7 @@ def find_stretch(new_reader: NewReader, statements: Sequence[ast.stmt]) -> Stret
             stretch = Stretch(1)
     else:
         stretch = Stretch(max(1, min(way.length for way in attempts)))
-    ways = ways if length == stretch.length else _explore(new_reader, statements[: stretch.length])
+    ways = ways_through(stretch.length)
     if len(ways) < _MOST_TRIES and all(way.error in (None, Raises) for way in ways):
         stretch.is_known = True
         for way in ways:
