@@ -56,6 +56,24 @@ def test_a_patched_model_that_differs_fails(factor, monkeypatch, capsys):
     assert capsys.readouterr().out.count("WRONG") == 2
 
 
+@pytest.mark.usefixtures("model_only")
+def test_a_small_gradient_that_differs_fails(monkeypatch, capsys):
+    """It is lost among all gradients as one."""
+
+    def wrong_patch(model, patch=fusewise.patch):
+        norm = next(m for m in model.modules() if [p.ndim for p in m.parameters()] == [1])
+        weight = norm.weight
+        norm.forward = lambda x: torch.nn.functional.rms_norm(
+            x, weight.shape, weight + 2e-4 * (weight - weight.detach()), 1e-6
+        )
+        return patch(model)
+
+    monkeypatch.setattr(state, "patch", wrong_patch)
+    monkeypatch.setitem(_self_check.TRIALS, "cpu", _self_check.TRIALS["cpu"]._replace(batch=(1, 8)))
+    assert command.main([]) == 1
+    assert capsys.readouterr().out.count("WRONG") == 1
+
+
 @pytest.mark.parametrize(("has_bfloat16", "why"), [(False, "bfloat16"), (True, "memory")])
 def test_a_gpu_that_cannot_run_the_model_is_no_failure(has_bfloat16, why, monkeypatch, capsys):
     def out_of_memory(device):

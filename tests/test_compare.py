@@ -86,9 +86,13 @@ def test_a_training_step(device):
         assert line in str(found)
 
 
+def relative(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
 def test_the_errors_are_those_of_a_patched_copy():
     model = tiny("qwen3").bfloat16()
-    found = fusewise.compare(model, training).errors
+    found = fusewise.compare(model, training)
     fusewise.patch(twin := copy.deepcopy(model))
     both = []
     for each in (twin, model):
@@ -96,7 +100,10 @@ def test_the_errors_are_those_of_a_patched_copy():
         gradients = torch.cat([p.grad.flatten() for p in each.parameters()])
         both.append({"logits": output.logits.detach().double(), "gradients": gradients.double()})
     for name, expected in both[1].items():
-        assert found[name] == pytest.approx((both[0][name] - expected).norm() / expected.norm())
+        assert found.errors[name] == pytest.approx(relative(both[0][name], expected))
+    pairs = zip(twin.named_parameters(), model.parameters(), strict=True)
+    of_each = {name: relative(ours.grad, theirs.grad) for (name, ours), theirs in pairs}
+    assert found.gradient_errors == pytest.approx(of_each)
 
 
 def test_the_ops_are_those_that_run(device):
@@ -204,6 +211,7 @@ def test_the_gradient_of_a_frozen_models_input(end):
     model, x = nn.LayerNorm(64).requires_grad_(False), randn(8, 64, grad=True)
     found = fusewise.compare(model, lambda model: end(model(x).sin().sum(), x))
     assert 0 < found.errors["gradients"] < 1e-5 and x.grad is None
+    assert not found.gradient_errors
 
 
 def test_weights_that_bitsandbytes_packs_at_the_first_call(tmp_path):

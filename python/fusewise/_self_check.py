@@ -164,10 +164,11 @@ def _model_table(device: str) -> bool:
 
     all_right = True
     for label, found in (("inference", inference), ("training step", training)):
-        right = all(error <= bound for error in found.errors.values())
+        errors = [*found.errors.values(), *found.gradient_errors.values()]
+        right = all(error <= bound for error in errors)
         all_right &= right
         times = 1e3 * found.patched.seconds, 1e3 * found.unpatched.seconds
-        difference = f"{max(found.errors.values()):.1e}"
+        difference = f"{max(errors):.1e}"
         show(f"{label} (ms)", *times, difference, "" if right else "  WRONG")
     peaks = training.patched.peak_bytes / 2**30, training.unpatched.peak_bytes / 2**30
     show("its peak memory (GiB)", *peaks)

@@ -27,9 +27,9 @@ def compare(model: Model, step: Callable[[Model], Any], **patch_options: Any) ->
     from .state import Snapshot, Switch
     from .trial import Trial, without_optimisers
 
-    modules = [module for _, module in named_modules(roots_of("compare", model))]
+    modules = dict(named_modules(roots_of("compare", model)))
     if not callable(step):
         raise TypeError(f"fusewise.compare: step is a {type(step).__name__}, but must be callable")
     with Snapshot(modules) as snapshot, without_optimisers():
-        switch = Switch(model, modules, patch_options)
+        switch = Switch(model, [*modules.values()], patch_options)
         return Trial(lambda: step(model), snapshot, switch).comparison()

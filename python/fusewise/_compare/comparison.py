@@ -46,6 +46,8 @@ class Comparison:
     """By the names of the step's tensors, and for all "gradients" as one."""
     noise: dict[str, float]
     """The same between two runs of the unpatched model."""
+    gradient_errors: dict[str, float]
+    """By the names of the parameters that get a gradient."""
     ops: dict[str, int]
     """The calls of each fused op in one step."""
     kernels_left: list[Kernel]

@@ -23,14 +23,18 @@ _OBJECT_DEPTH = 2
 class Snapshot:
     """Of the modules' attributes, tensors and gradients, and of the random generators."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self.names: dict[Tensor, str] = {}
+        """Of the parameters. A shared one has its first."""
         self._undos: list[Undo] = [*_default_generators()]
         self._generators: set[torch.Generator] = set()
         self._gradients: dict[Tensor, Tensor | None] = {}
         self._storages: dict[tuple[torch.device, int], int] = {}
         self._seen: dict[int, Any] = {}
-        for module in modules:
+        for prefix, module in modules.items():
             self._add(vars(module), _OBJECT_DEPTH)
+            for name, parameter in module.named_parameters(prefix, recurse=False):
+                self.names.setdefault(parameter, name)
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -57,8 +61,9 @@ class Snapshot:
                 self._gradients[leaf], leaf.grad = leaf.grad, None
 
     def gradients(self) -> dict[str, Tensor]:
-        """Those since the last clearing, by the number of their leaf."""
-        return {str(i): t.grad for i, t in enumerate(self._gradients) if t.grad is not None}
+        """Those since the last clearing, by the name of their parameter, or else by a number."""
+        leaves = {self.names.get(t, f"#{i}"): t for i, t in enumerate(self._gradients)}
+        return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
     def clear_gradients(self) -> None:
         for leaf in self._gradients:

@@ -5,7 +5,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,6 +61,12 @@ class _Watch(TorchFunctionMode):
         return self._has_run_backward or not self._differentiated.isdisjoint(losses)
 
 
+class _Check(NamedTuple):
+    peak_bytes: int
+    errors: dict[str, float]
+    gradient_errors: dict[str, float]
+
+
 class Trial:
     def __init__(self, step: Callable[[], Any], snapshot: Snapshot, switch: Switch) -> None:
         self._step, self._snapshot, self._switch = step, snapshot, switch
@@ -70,25 +76,26 @@ class Trial:
     def comparison(self) -> Comparison:
         report = self._switch.report
         expected = self._first_results()
-        unpatched_peak, noise = self._check(expected, patched=False)
+        unpatched = self._check(expected, patched=False)
 
         self._switch.turn(on=True)
         if not report.graphs:  # A replay would hide the ops, and a compiler's tracing adds some.
             self._run()
         ops = profiles.fused_ops(self._run)
         warm_ups = STEPS_TO_REPLAY if report.graphs else 0
-        patched_peak, errors = self._check(expected, patched=True, warm_ups=warm_ups)
+        patched = self._check(expected, patched=True, warm_ups=warm_ups)
 
         # A GPU's profiler slows all later launches.
         seconds = self._times()
-        kernels = [self._kernels(patched) for patched in (False, True)]
+        kernels = [self._kernels(on) for on in (False, True)]
         busy = [sum(k.seconds for k in each) if self._gpus else None for each in kernels]
         graphs, report.graphs = repr(report.graphs) if report.graphs else None, None
         return Comparison(
-            unpatched=Cost(seconds[0], unpatched_peak, busy[0]),
-            patched=Cost(seconds[1], patched_peak, busy[1]),
-            errors=errors,
-            noise=noise,
+            unpatched=Cost(seconds[0], unpatched.peak_bytes, busy[0]),
+            patched=Cost(seconds[1], patched.peak_bytes, busy[1]),
+            errors=patched.errors,
+            noise=unpatched.errors,
+            gradient_errors=patched.gradient_errors,
             ops=ops,
             kernels_left=[*filter(profiles.is_left, kernels[1])],
             report=report,
@@ -125,10 +132,8 @@ class Trial:
             for name, tensors in self._run().items()
         }
 
-    def _check(
-        self, expected: Results, patched: bool, warm_ups: int = 0
-    ) -> tuple[int, dict[str, float]]:
-        """The peak memory and the errors. What a graph holds shows only while it is recorded."""
+    def _check(self, expected: Results, patched: bool, warm_ups: int = 0) -> _Check:
+        """What a graph holds shows in the peak memory only while it is recorded."""
         found: Results = {}
 
         def run() -> None:
@@ -148,7 +153,14 @@ class Trial:
             peak = self._snapshot.bytes + profiles.cpu_peak(run)
         if GRADIENTS in expected:
             found.setdefault(GRADIENTS, {})
-        return peak, {n: error(found[n], each) for n, each in expected.items() if n in found}
+        errors = {name: error(found[name], expected[name]) for name in expected if name in found}
+        ours, theirs = found.get(GRADIENTS, {}), expected.get(GRADIENTS, {})
+        of_parameters = {
+            name: error(_only(name, ours), _only(name, theirs))
+            for name in self._snapshot.names.values()
+            if name in ours or name in theirs
+        }
+        return _Check(peak, errors, of_parameters)
 
     def _times(self) -> list[float]:
         """The medians, unpatched and patched. The two take turns, since a host's speed drifts."""
@@ -174,6 +186,10 @@ class Trial:
     def _kernels(self, patched: bool) -> list[Kernel]:
         self._switch.turn(on=patched)
         return (profiles.gpu_kernels if self._gpus else profiles.cpu_kernels)(self._run)
+
+
+def _only(name: str, tensors: Tensors) -> Tensors:
+    return {name: tensors[name]} if name in tensors else {}
 
 
 def _allocations() -> list[int]:
