@@ -22,6 +22,8 @@ constexpr int64_t kReducePartialsColumns = 256;
 constexpr int64_t kNarrowMapRow = 128;
 constexpr int64_t kWidestVector = 32;
 constexpr int64_t kNarrowMapTile = 2048;
+// From this width on, a value for each row is copied there in whole vectors.
+constexpr int64_t kShortestSpreadRow = 4;
 
 // A block of a transposed tensor has rows enough to use whole cache lines, unless that takes too
 // much memory. It is copied a few columns at a time, which fit one set of the first-level cache.

@@ -1,5 +1,6 @@
 // Maps whose rows are too short for vectors. A tile of many rows runs as one long row: an operand
 // that does not lie so in memory is copied to a buffer and back, through a table of its offsets.
+#include <array>
 #include <cstring>
 #include <memory>
 #include <vector>
@@ -16,6 +17,23 @@ void copy_words(char* buffer, char* data, const int64_t* offsets, int64_t count)
   for (int64_t i = 0; i < count; ++i) {
     char* const places[2] = {data + offsets[i], buffer + i * sizeof(Word)};
     std::memcpy(places[kToBuffer], places[!kToBuffer], sizeof(Word));
+  }
+}
+
+// One register of any processor. A buffer has so much room after its end.
+constexpr int64_t kSpreadBytes = 16;
+
+// Of an input with one value for each row. What a row writes too much, the next one overwrites.
+template <class Word>
+void spread_words(char* buffer, const char* data, const int64_t* offsets, int64_t count,
+                  int64_t width) {
+  for (int64_t first = 0; first < count; first += width) {
+    std::array<Word, kSpreadBytes / sizeof(Word)> copies;
+    std::memcpy(copies.data(), data + offsets[first], sizeof(Word));
+    copies.fill(copies[0]);
+    for (int64_t i = first; i < first + width; i += copies.size()) {
+      std::memcpy(buffer + i * sizeof(Word), copies.data(), kSpreadBytes);
+    }
   }
 }
 
@@ -51,7 +69,8 @@ class Tiles {
         operand.data = starts[s];
         if (offsets_[s].empty()) continue;
         operand.stride = size_of(operand.dtype);
-        if (!buffers[s]) buffers[s].reset(new char[offsets_[s].size() * operand.stride]);
+        const int64_t bytes = int64_t(offsets_[s].size()) * operand.stride + kSpreadBytes;
+        if (!buffers[s]) buffers[s].reset(new char[bytes]);
         operand.data = buffers[s].get();
         // A broadcast input, such as a bias, is the same for many tiles.
         if (s >= slot::kOutput || buffered[s] == starts[s]) continue;
@@ -106,6 +125,12 @@ class Tiles {
   template <bool kToBuffer>
   void copy(int s, char* buffer, char* start, int64_t count) const {
     const int size = size_of(plan_.operand[s].dtype);
+    if (kToBuffer && plan_.dim[0].stride[s] == 0 && plan_.dim[0].size >= tuning::kShortestSpreadRow) {
+      const auto spread = size == 2   ? spread_words<uint16_t>
+                          : size == 4 ? spread_words<uint32_t>
+                                      : spread_words<uint64_t>;
+      return spread(buffer, start, offsets_[s].data(), count, plan_.dim[0].size);
+    }
     const auto words = size == 2   ? copy_words<uint16_t, kToBuffer>
                        : size == 4 ? copy_words<uint32_t, kToBuffer>
                                    : copy_words<uint64_t, kToBuffer>;

@@ -70,7 +70,7 @@ struct FloatLanes {
 
   static FUSEWISE_INLINE float sum(Vec x) {
     Floats sums = x.low + x.high;
-    for (int width = kLanes; width > 1; width /= 2) {
+    FUSEWISE_EACH(round, std::countr_zero(unsigned{kLanes})) {
       sums = shuffle<EveryOther<0>>(sums, sums, kAllLanes) +
              shuffle<EveryOther<1>>(sums, sums, kAllLanes);
     }
@@ -160,6 +160,11 @@ class Cursor {
     } else {
       if constexpr (Lanes::kCount > 1) {
         if (is_dense(DType::Float32)) return load_floats(data_ + 4 * first, count);
+        if (has_masked_halves()) {
+          alignas(V) char halves[sizeof(V)];
+          pad_few(halves, data_ + 2 * first, 2 * count);
+          return dtype_ == DType::BFloat16 ? load_bfloat16(halves) : load_float16(halves);
+        }
       }
       return Lanes::gather(data_ + first * stride_, dtype_, stride_, count);
     }
@@ -172,6 +177,11 @@ class Cursor {
     } else {
       if constexpr (Lanes::kCount > 1) {
         if (is_dense(DType::Float32)) return store_floats(data_ + 4 * first, count, x);
+        if (has_masked_halves()) {
+          alignas(V) char halves[sizeof(V)];
+          dtype_ == DType::BFloat16 ? store_bfloat16(halves, x) : store_float16(halves, x);
+          return copy_few(data_ + 2 * first, halves, std::min<int64_t>(2 * count, 2 * kWidth));
+        }
       }
       Lanes::scatter(data_ + first * stride_, dtype_, stride_, count, x);
     }
@@ -199,6 +209,11 @@ class Cursor {
   }
 
  private:
+  // Whether one masked instruction moves a part of a 16-bit vector, which is then not worth a call.
+  [[nodiscard]] FUSEWISE_INLINE bool has_masked_halves() const {
+    return FUSEWISE_REGISTER_BYTES == 64 && stride_ == 2 && size_of(dtype_) == 2;
+  }
+
   static FUSEWISE_INLINE void exchange(V& a, V& b) {
     const V old_a = a;
     a = b;
