@@ -44,6 +44,8 @@ from .read.vocabulary import VIEWS
 # What the steps' result has for data that are not row-major: their strides, none, or others.
 Layout = Literal["kept", "contiguous", "other"]
 RETURNED = "return"
+# How many of a product's first operands may come in autocast's dtype.
+_FACTORS = {"linear": 1, "attention": 3, "attention_interface": 3}
 _SAVE_THEIR_OPERANDS = (
     "gelu",
     "silu",
@@ -205,6 +207,13 @@ class Found:
     def is_weight(self, name: str) -> bool:
         """Whether it is absent, or made of the module's own tensors alone."""
         return self[name] is None or (may_be_tensor(self[name]) and not self[name].needs_inputs)
+
+    @property
+    def is_for_products(self) -> bool:
+        """Whether only linear layers and attention read the result, and so autocast narrows it."""
+        y, users = self.root, self.graph.users[self.root]
+        is_other = (y in user.args[_FACTORS.get(user.op, 0) :] for user in users)
+        return bool(users) and not any(is_other) and not self.graph.names_of(y)
 
     @property
     def dtype(self) -> Any:

@@ -22,7 +22,7 @@ class Kind(NamedTuple):
     offset: float
     layout: Layout
     is_for_products: bool = False
-    """Whether only linear layers use its result, so that it may have autocast's dtype at once."""
+    """Whether only products use its result, so that it may have autocast's dtype at once."""
 
 
 # The variables for the arguments of `norm` after x.
@@ -116,17 +116,11 @@ def rounding_of(found: Found) -> Any:
     return None
 
 
-def is_for_products(found: Found) -> bool:
-    y, graph = found.root, found.graph
-    layers = {user for user in graph.users[y] if user.op == "linear" and y not in user.args[1:]}
-    return bool(layers) and len(layers) == len(graph.users[y]) and not graph.names_of(y)
-
-
 def _replace(op: str, found: Found) -> Term:
     require_rows(found)
     offset = found.constant("OFFSET", 0.0)
     found.require(is_number(offset))
-    kind = Kind(op, checked_eps(found), offset, found.layout, is_for_products(found))
+    kind = Kind(op, checked_eps(found), offset, found.layout, found.is_for_products)
     rounding = rounding_of(found) if op == "rms_norm" else None
     operands = found.saved("X"), found["W"], found["B"], None, None
     return found.call(op, norm, *operands, found["SHAPE"], kind, rounding, found.dtype)

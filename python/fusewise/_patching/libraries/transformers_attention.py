@@ -1,15 +1,16 @@
 """transformers' attention interface, where it is the stock wrapper of PyTorch's attention.
 
-That shows Q, K and V to no other code, and its result is contiguous. It is read only after a copy,
-which may then be left out. Elsewhere nothing would be gained for the longer guard.
+That shows Q, K and V to no other code, and its result is contiguous. It is read only where a copy
+or a cast before it may be left out. Elsewhere nothing would be gained for the longer guard.
 """
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from ..read.reader import Reader, Variables
-from ..read.terms import UNKNOWN, Term, call, has_op, present, term
+from ..read.terms import UNKNOWN, Term, attribute, call, has_op, present, term
 from ..read.vocabulary import ATTENTION, name_of
 from .known_code import is_defined_in
 
@@ -19,11 +20,21 @@ def _is_stock(function: Any) -> bool:
     return is_defined_in(function, home, "sdpa_attention_forward")
 
 
+def _may_gain(reader: Reader) -> bool:
+    """In a float32 model under autocast, a rotary embedding, known by its `cat`, gives float32."""
+    first = {step.op: step for step in reversed(reader.steps.all)}
+    if "contiguous" in first or not {"linear", "cat"} <= first.keys():
+        return "contiguous" in first
+    weight = first["linear"].args[1]
+    dtype = getattr(present(weight), "dtype", None)
+    if dtype not in (None, torch.float32):  # So that no float32 model shares this plan.
+        reader.facts.assume(term("is not", attribute(weight, "dtype"), torch.float32))
+    return dtype is torch.float32
+
+
 def read(reader: Reader, callee: Any, args: list[Any], keywords: Variables) -> Any:
     is_lookup = has_op(callee, "attr") and callee.args[1] == "get_interface"
-    if not (is_lookup or _is_stock(callee)):
-        return UNKNOWN
-    if not any(step.op == "contiguous" for step in reader.steps.all):
+    if not ((is_lookup or _is_stock(callee)) and _may_gain(reader)):
         return UNKNOWN
     if is_lookup:
         return _looked_up(reader, callee.args[0], args[0])
