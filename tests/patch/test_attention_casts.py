@@ -84,7 +84,9 @@ def test_a_cache_gets_float32_keys(device):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)]
+)
 def test_a_model_that_is_cast_after_patch_is_fused_for_a_compiler(dtypes):
     graphs = []
 

@@ -63,13 +63,13 @@ def test_convnext_under_autocast(library):
     assert both_ways(filled(convnext_block(library)), use, torch.bfloat16)["addcmul"] == 1
 
 
-@pytest.mark.parametrize(("training", "fused"), [(False, 1), (True, 0)])
-def test_stochastic_depth_that_starts_to_drop(training, fused):
+@pytest.mark.parametrize("training", [False, True])
+def test_stochastic_depth_that_starts_to_drop(training):
     def change(module):
         module.train(training).stochastic_depth.p = 0.5
 
     module = filled(convnext_block("torchvision"))
-    assert assert_same(module, [image()], then=change)["addcmul"] == fused
+    assert assert_same(module, [image()], then=change)["addcmul"] == 1
 
 
 def test_stochastic_depth_still_checks_its_rate():

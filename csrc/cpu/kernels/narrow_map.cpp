@@ -125,7 +125,8 @@ class Tiles {
   template <bool kToBuffer>
   void copy(int s, char* buffer, char* start, int64_t count) const {
     const int size = size_of(plan_.operand[s].dtype);
-    if (kToBuffer && plan_.dim[0].stride[s] == 0 && plan_.dim[0].size >= tuning::kShortestSpreadRow) {
+    if (kToBuffer && plan_.dim[0].stride[s] == 0 &&
+        plan_.dim[0].size >= tuning::kShortestSpreadRow) {
       const auto spread = size == 2   ? spread_words<uint16_t>
                           : size == 4 ? spread_words<uint32_t>
                                       : spread_words<uint64_t>;

@@ -44,6 +44,7 @@ from .read.vocabulary import VIEWS
 # What the steps' result has for data that are not row-major: their strides, none, or others.
 Layout = Literal["kept", "contiguous", "other"]
 RETURNED = "return"
+_DROPOUTS = ("dropout", "drop_path")
 # How many of a product's first operands may come in autocast's dtype.
 _FACTORS = {"linear": 1, "attention": 3, "attention_interface": 3}
 _SAVE_THEIR_OPERANDS = (
@@ -108,7 +109,7 @@ class Graph:
         """Its dtype or shape count too, unless only the inner steps use those."""
         return (
             bool(self.names_of(step))
-            or (step in self.effects and not (step.op == "dropout" and step in inner))
+            or (step in self.effects and not (step.op in _DROPOUTS and step in inner))
             or any(
                 user not in inner and (user.is_data or self.is_used_outside(user, inner))
                 for user in self.users[step]
@@ -134,7 +135,7 @@ class Graph:
 
     def changes_order(self, inner: set[Term], position: int) -> bool:
         """Whether a dropout among these would pass an ordered step, if it ran at `position`."""
-        places = [step.position for step in inner if step.op == "dropout"]
+        places = [step.position for step in inner if step.op in _DROPOUTS]
         first, last = min([position, *places]), max([position, *places])
         return any(first < step.position < last for step in self.ordered - inner)
 
@@ -172,7 +173,7 @@ class Graph:
             frozenset(step.module for step in steps).union(*(fused.modules for fused in earlier)),
         )
         new.line, new.position = results[0].line, first
-        if dropouts := [step for step in steps if step.op == "dropout" and step in self.ordered]:
+        if dropouts := [step for step in steps if step.op in _DROPOUTS and step in self.ordered]:
             drawing = results[0] if len(results) == 1 else new
             self.effects = [*(step for step in self.effects if step not in dropouts), drawing]
             self.ordered = self.ordered.difference(dropouts) | {drawing}

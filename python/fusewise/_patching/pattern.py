@@ -24,7 +24,7 @@ DATA = ("X", "GATE", "UP", "LOGITS", "ADDEND")
 
 @functools.cache
 def parse(text: str, helpers: tuple[Callable[..., Any], ...] = ()) -> Any:
-    """`helpers` are the fused ops that the text calls by name."""
+    """`helpers` are the fused ops that the text calls by name. Any other name is a step's."""
     by_name = {helper.__name__: helper for helper in helpers}
 
     def read(node: Any) -> Any:
@@ -54,7 +54,7 @@ def parse(text: str, helpers: tuple[Callable[..., Any], ...] = ()) -> Any:
             case ast.Call(ast.Name("cast"), args):
                 return term("to", *map(read, args))
             case ast.Call(ast.Name(name), args):
-                return term(by_name[name], *map(read, args))
+                return term(by_name.get(name, name), *map(read, args))
             case ast.Call(ast.Attribute(ast.Subscript(x, index), "assigned"), [value]):
                 return term("assigned", read(x), read(index), read(value))  # After `x[i] = value`.
             case ast.Call(ast.Attribute(owner, name), args, keywords):

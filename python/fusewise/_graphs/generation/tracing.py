@@ -115,7 +115,7 @@ def _attending_with(attention: _Attention, model: Any) -> Iterator[None]:
     from transformers import PreTrainedConfig
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    tables = [*map(vars, model.modules())]
+    tables: list[Any] = [*map(vars, model.modules())]
     tables = [table for table in tables if isinstance(table.get("config"), PreTrainedConfig)]
     # Copies, since another thread may be running a model that shares them.
     configs = copy.deepcopy([table["config"] for table in tables])

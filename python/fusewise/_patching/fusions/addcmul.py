@@ -1,8 +1,9 @@
-"""A branch that is scaled on its way into an add: by a gate, or by LayerScale."""
+"""A branch that is scaled on its way into an add: by a gate, LayerScale or stochastic depth."""
 
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..._ops import functions as ops
 from ..match import Found, fusion
@@ -15,6 +16,30 @@ from ..sites import later
 
 
 def addcmul(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Tensor | None:
+    factors = _fitting(addend, a, b, is_first, dtype)
+    return factors and later(ops.addcmul, addend, *factors, out_dtype=dtype)
+
+
+def add_dropped(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any, *dropping: Any) -> Any:
+    """For stochastic depth. b is None if the branch has no scale."""
+    if is_compiling() or not are_floats(a):
+        return None
+    if (factors := _fitting(addend, a, a.new_ones(1) if b is None else b, is_first, dtype)) is None:
+        return None
+    x, scale = (a, None) if b is None else factors
+    return later(_add_dropped, addend, x, scale, dtype, *dropping)
+
+
+def _add_dropped(
+    addend: Tensor, x: Tensor, scale: Tensor | None, dtype: Any, like: Any, how: Any
+) -> Tensor:
+    """`like` is the dtype in which `how`, a function and its options, would have drawn."""
+    drop, *options = how
+    kept = drop(x.new_ones(len(x), *[1] * (x.ndim - 1), dtype=like), *options)
+    return ops.addcmul(addend, x, kept if scale is None else kept * scale, out_dtype=dtype)
+
+
+def _fitting(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Any:
     """`is_first` is whether the addend is on the left, and so decides the result's layout."""
     if (factors := factors_of(addend, a, b, dtype)) is None:
         return None
@@ -24,7 +49,7 @@ def addcmul(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Tensor |
     leads = (is_first or is_alike) and addend.shape == x.shape and 0 not in addend.stride()
     if not (leads or (is_row_major(addend) and is_row_major(a) and is_row_major(b))):
         return None
-    return later(ops.addcmul, addend, *factors, out_dtype=dtype)
+    return factors
 
 
 def factors_of(addend: Any, a: Any, b: Any, dtype: Any) -> tuple[Tensor, Tensor] | None:
@@ -63,22 +88,36 @@ _MOVES += [f"permute({', '.join('ABCDE'[:count])})" for count in (1, 3, 4, 5)]
 _MOVED = " | ".join(f"{_PRODUCT}.{view}" for view in _MOVES)
 
 
-@fusion(f"({_PRODUCT} | {_MOVED}) + ADDEND")
-def _replace(found: Found) -> Term:
-    factors = found["X"], found["GATE"]
-    found.require(all(map(may_be_tensor, (*factors, found["ADDEND"]))))
+def _arguments(found: Found, branch: str) -> tuple[Any, ...]:
+    """Those of `addcmul`."""
+    scales = [] if found["GATE"] is None else [found["GATE"]]
+    found.require(all(map(may_be_tensor, (found["X"], found["ADDEND"], *scales))))
     found.require(not any(is_step(found[name]) for name in "ABCDE"))
-    is_layer_scale = memory_of(found["PRODUCT"]).module != found.root.module
-    found.require(is_layer_scale or any(_is_branch(found, factor) for factor in factors))
     total = memory_of(found.root)
-    is_first = has_op(total, "add") and found["PRODUCT"] not in subterms(
+    is_first = has_op(total, "add") and found[branch] not in subterms(
         total.args[:1], found.inner.__contains__
     )
     dtype = dtype_of(found.root, found.inner.__contains__)
     a, b = found.saved("X"), found.saved("GATE")
     for view in (step for step in found.inner if step.op in VIEWS):
         a, b = (call(_moved, *pair, view.op, *view.args[1:]) for pair in ((a, b), (b, a)))
-    return found.call("addcmul", addcmul, found["ADDEND"], a, b, is_first, dtype)
+    return found["ADDEND"], a, b, is_first, dtype
 
 
-FUSIONS = [_replace]
+@fusion(f"({_PRODUCT} | {_MOVED}) + ADDEND")
+def _scaled(found: Found) -> Term:
+    arguments = _arguments(found, "PRODUCT")
+    is_layer_scale = memory_of(found["PRODUCT"]).module != found.root.module
+    found.require(is_layer_scale or any(_is_branch(found, found[name]) for name in ("X", "GATE")))
+    return found.call("addcmul", addcmul, *arguments)
+
+
+@fusion(f"(DROPPED := drop_path({_PRODUCT} | {_MOVED} | X, HOW)) + ADDEND")
+def _dropped(found: Found) -> Term:
+    arguments = _arguments(found, "DROPPED")
+    (step,) = (step for step in found.inner if step.op == "drop_path")
+    dropping = dtype_of(step, found.inner.__contains__), found["HOW"]
+    return found.call("addcmul with stochastic depth", add_dropped, *arguments, *dropping)
+
+
+FUSIONS = [_dropped, _scaled]

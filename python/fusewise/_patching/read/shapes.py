@@ -10,7 +10,7 @@ from .terms import ARITHMETIC, Term, attribute, has_op, may_be_tensor, substitut
 
 _KEEP_SHAPE = (
     *("to", "move", "contiguous", "clone", "dropout", "neg", "tanh", "sigmoid", "relu", "silu"),
-    *("gelu", "softmax", "layer_norm", "rms_norm", "group_norm", "normalize"),
+    *("gelu", "softmax", "layer_norm", "rms_norm", "group_norm", "normalize", "drop_path"),
 )
 _KEEP_NDIM = (
     *(*_KEEP_SHAPE, "linear", "conv", "conv_transpose", "pad", "interpolate"),
