@@ -23,7 +23,7 @@ torch_version() { venv/bin/python -c 'import torch; print(torch.__version__)'; }
 
 make_sdist() {
   pip install build 'setuptools>=77' ninja
-  venv/bin/python -m build --sdist --no-isolation --outdir dist clone >/dev/null
+  venv/bin/python -m build --sdist --no-isolation --skip-dependency-check --outdir dist clone >/dev/null
 }
 
 install_with_torch() {

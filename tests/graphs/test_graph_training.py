@@ -147,6 +147,19 @@ def test_no_other_thread_enters_a_call_that_runs_again(device):
     assert free == [False]
 
 
+def test_a_call_that_runs_again_notices_that_another_thread_has_drawn(device):
+    def disturbed(self, forward, x):
+        if self.head.weight.grad_fn is not None:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(torch.rand, 3, device=device).result()
+        return forward(x)
+
+    twins = Twins(around(disturbed, dropout=0.3), device)
+    twins.repeat(lambda model, x: train(model, x.requires_grad_()))
+    with pytest.raises(RuntimeError, match="another thread has drawn"):
+        _penalty(twins.graphed, rows(device))
+
+
 def _batched(model, x):
     y = model.eval()(x.requires_grad_())
     return torch.autograd.grad(y, x, torch.stack([y, -y]).detach(), is_grads_batched=True)

@@ -7,7 +7,7 @@ from patched_runs import batch, patched
 from torch.utils._python_dispatch import TorchDispatchMode
 from written import block, data
 
-from support.model_checks import assert_close
+from support.model_checks import assert_close, randn
 from support.tiny_models import tiny
 
 HEADS = """
@@ -59,6 +59,16 @@ def test_only_casts_of_what_nothing_else_sees(device, rest, left):
     both_ways(module, use, torch.bfloat16)
     both_ways(module, lambda module: use(module, autocasts=False))
     assert casts(device, patched(module), *inputs) == left
+
+
+def test_rows_that_a_position_bias_masks_whole():
+    pytest.importorskip("transformers")
+    stock = "from transformers.integrations.sdpa_attention import sdpa_attention_forward as attend"
+    rest = "return attend(self, q, k, v, self.mask, position_bias=self.bias)[0]"
+    mask = torch.ones(2, 1, 6, 6, dtype=torch.bool).tril(-2)
+    parts = {"of_keys": torch.nn.LayerNorm(8), "mask": mask, "bias": randn(1, 2, 6, 6)}
+    use = torch.autocast("cpu", torch.bfloat16)(lambda module: module(*data()))
+    assert both_ways(block(f"{HEADS}    {rest}", ROTATE + stock, **parts), use)["rope"] == 1
 
 
 @pytest.mark.parametrize("is_padded", [False, True])

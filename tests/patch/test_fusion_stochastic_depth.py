@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from written import WIDTH, assert_same, block, data, filled, row
 
+from fusewise._patching.libraries import stochastic_depth
 from support.model_checks import assert_close, count_saved, randn
 
 timm, torchvision = pytest.importorskip("timm"), pytest.importorskip("torchvision")
@@ -130,10 +131,61 @@ def test_code_that_drops_tokens_is_left(monkeypatch):
     assert assert_same(dropping(SCALED), batch())["addcmul"] == 0
 
 
+def test_a_scale_that_float16_barely_holds():
+    module = dropping("return y + self.depth(x * self.scale)", rate=0.03).half()
+    nn.init.constant_(module.scale, 1e-6)
+
+    def use(module):
+        torch.manual_seed(0)
+        x, y = (t.requires_grad_() for t in batch(dtype=torch.half))
+        return torch.autograd.grad(module(x, y), x, torch.full_like(y, 4096))
+
+    assert both_ways(module, use)["addcmul"] == 1
+
+
+def test_a_scale_that_is_none_still_raises():
+    with pytest.raises(TypeError, match="NoneType"):
+        patched(dropping("return x + self.depth(self.a(x) * y)"))(batch()[0], None)
+
+
+@pytest.mark.parametrize("library", DEPTHS)
+def test_planning_leaves_the_generator_alone(library, monkeypatch):
+    """Even for a moment, since another thread may draw from it."""
+    module, states = dropping(SCALED, library), []
+
+    def compare(*args, compare=stochastic_depth.compare):
+        compare(*args)
+        states.append(torch.get_rng_state())
+
+    stochastic_depth._require_a_factor_for_each_sample.cache_clear()
+    monkeypatch.setattr(stochastic_depth, "compare", compare)
+    before = torch.get_rng_state()
+    patched(module)
+    assert len(states) == 1 and torch.equal(states[0], before)
+
+
 @pytest.mark.compiles
-def test_it_compiles_whole():
-    module, results = dropping(SCALED), []
-    for each in (torch.compile(patched(module), fullgraph=True, backend="aot_eager"), module):
+@pytest.mark.parametrize("library", ["timm", "torchvision", "transformers"])
+def test_it_compiles_whole(library):
+    module, results, graphs = dropping(SCALED, library), [], []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    for each in (torch.compile(patched(module), fullgraph=True, backend=backend), module):
         torch.manual_seed(0)
         results.append(each(*batch()))
+    assert_close(*results)
+    assert "fusewise.addcmul" in graphs[0]
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision", "transformers"])
+def test_it_is_exported_for_any_number_of_samples(library):
+    module, results = dropping(SCALED, library), []
+    sizes = [{0: torch.export.Dim("samples", min=2)}] * 2
+    program = torch.export.export(patched(module), tuple(batch()), dynamic_shapes=sizes)
+    for each in (program.module(), module):
+        torch.manual_seed(0)
+        results.append(each(*(x[:7] for x in batch())))
     assert_close(*results)

@@ -20,7 +20,7 @@ void copy_words(char* buffer, char* data, const int64_t* offsets, int64_t count)
   }
 }
 
-// One register of any processor. A buffer has so much room after its end.
+// One register of any processor. A buffer has this much room after its end.
 constexpr int64_t kSpreadBytes = 16;
 
 // Of an input with one value for each row. What a row writes too much, the next one overwrites.

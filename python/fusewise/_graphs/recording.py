@@ -97,6 +97,20 @@ class Snapshot:
         self._generator = recording.gpu.generator.get_state() if recording.draws else None
         self._bytes = torch.cat(recording.written) if recording.written else None
 
+    def note_draws(self) -> None:
+        """Right after the replay."""
+        if self._generator is not None:
+            self._after = self._recording.gpu.generator.get_state()
+
+    def require_same_draws(self) -> None:
+        """Right after a second run, which shares the generator with all other threads."""
+        generator = self._recording.gpu.generator
+        if self._generator is not None and not torch.equal(self._after, generator.get_state()):
+            raise RuntimeError(
+                "fusewise: this backward pass must draw the forward pass's random numbers again, "
+                "but another thread has drawn some meanwhile. Patch the model without graphs=True."
+            )
+
     def restore(self, buffers: bool) -> None:
         written = self._recording.written
         if self._generator is not None:

@@ -83,6 +83,7 @@ class Flight:
         """After it."""
         call, recording = self._call, self._recording
         assert call is not None
+        self._before.note_draws()
         self._tape, recording.pool.user = tape, weakref.ref(self)
         # The caller may put a result there, and the collector sees no cycle through a node.
         call.arguments, tensors = ((), {}), call.tensors
@@ -127,6 +128,7 @@ class Flight:
             self._require_versions(call, range(len(self._versions)))
             with self._before.revisited():
                 recording.run(call.inputs)
+                self._before.require_same_draws()
         self._has_activations = False
         if not backward.draws:
             return backward.run(grads)
@@ -194,6 +196,7 @@ class Flight:
             with self._before.revisited(), with_parameters(call.module, aliases):
                 with recording.circumstances.of_thread():
                     result = call.run(recording.arguments.filled(tensors))
+                self._before.require_same_draws()
                 Template(result, call.device, tensors)
                 yield list(views.values()), tensors[count:]
 

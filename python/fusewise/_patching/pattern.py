@@ -24,7 +24,7 @@ DATA = ("X", "GATE", "UP", "LOGITS", "ADDEND")
 
 @functools.cache
 def parse(text: str, helpers: tuple[Callable[..., Any], ...] = ()) -> Any:
-    """`helpers` are the fused ops that the text calls by name. Any other name is a step's."""
+    """`helpers` are the fused ops that the text calls by name."""
     by_name = {helper.__name__: helper for helper in helpers}
 
     def read(node: Any) -> Any:
@@ -53,8 +53,10 @@ def parse(text: str, helpers: tuple[Callable[..., Any], ...] = ()) -> Any:
                 return attribute(read(owner), name)
             case ast.Call(ast.Name("cast"), args):
                 return term("to", *map(read, args))
+            case ast.Call(ast.Name("drop_path"), args):
+                return term("drop_path", *map(read, args))
             case ast.Call(ast.Name(name), args):
-                return term(by_name.get(name, name), *map(read, args))
+                return term(by_name[name], *map(read, args))
             case ast.Call(ast.Attribute(ast.Subscript(x, index), "assigned"), [value]):
                 return term("assigned", read(x), read(index), read(value))  # After `x[i] = value`.
             case ast.Call(ast.Attribute(owner, name), args, keywords):

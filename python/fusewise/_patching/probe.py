@@ -41,8 +41,7 @@ class Samples:
 def isolated(function: Callable[..., None], *args: Any) -> None:
     """Runs a probe, in which any error becomes a reason to leave the module."""
     try:
-        with torch.random.fork_rng(devices=()):
-            in_plain_eager(function, *args)
+        in_plain_eager(function, *args)
     except Unsupported:
         raise
     except Exception as error:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from ..._ops import functions as ops
 from ..match import Found, fusion
@@ -20,23 +20,27 @@ def addcmul(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Tensor |
     return factors and later(ops.addcmul, addend, *factors, out_dtype=dtype)
 
 
-def add_dropped(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any, *dropping: Any) -> Any:
-    """For stochastic depth. b is None if the branch has no scale."""
-    if is_compiling() or not are_floats(a):
+def add_dropped(
+    addend: Any, a: Any, b: Any, is_first: bool, dtype: Any, branch_dtype: Any, depth: Any
+) -> Any:
+    """`depth` is a function of stochastic depth, and its options. Without a scale, b is 1."""
+    is_scaled = type(b) is not int or b != 1
+    if not are_floats(a):
         return None
-    if (factors := _fitting(addend, a, a.new_ones(1) if b is None else b, is_first, dtype)) is None:
+    if (factors := _fitting(addend, a, b if is_scaled else a.new_ones(1), is_first, dtype)) is None:
         return None
-    x, scale = (a, None) if b is None else factors
-    return later(_add_dropped, addend, x, scale, dtype, *dropping)
+    x, scale = factors if is_scaled else (a, None)
+    return later(_add_dropped, addend, x, scale, dtype, branch_dtype, depth)
 
 
 def _add_dropped(
-    addend: Tensor, x: Tensor, scale: Tensor | None, dtype: Any, like: Any, how: Any
+    addend: Tensor, x: Tensor, scale: Tensor | None, dtype: Any, branch_dtype: Any, depth: Any
 ) -> Tensor:
-    """`like` is the dtype in which `how`, a function and its options, would have drawn."""
-    drop, *options = how
-    kept = drop(x.new_ones(len(x), *[1] * (x.ndim - 1), dtype=like), *options)
-    return ops.addcmul(addend, x, kept if scale is None else kept * scale, out_dtype=dtype)
+    drop, *options = depth
+    gate = drop(x.new_ones(x.shape[0], *[1] * (x.ndim - 1), dtype=branch_dtype), *options)
+    if scale is not None:  # It starts at about 1e-6, of which float16 has only four bits.
+        gate = (gate.float() if gate.dtype is torch.half else gate) * scale
+    return ops.addcmul(addend, x, gate, out_dtype=dtype)
 
 
 def _fitting(addend: Any, a: Any, b: Any, is_first: bool, dtype: Any) -> Any:
@@ -98,7 +102,7 @@ def _arguments(found: Found, branch: str) -> tuple[Any, ...]:
         total.args[:1], found.inner.__contains__
     )
     dtype = dtype_of(found.root, found.inner.__contains__)
-    a, b = found.saved("X"), found.saved("GATE")
+    a, b = found.saved("X"), found.saved("GATE") if scales else 1
     for view in (step for step in found.inner if step.op in VIEWS):
         a, b = (call(_moved, *pair, view.op, *view.args[1:]) for pair in ((a, b), (b, a)))
     return found["ADDEND"], a, b, is_first, dtype
@@ -112,12 +116,12 @@ def _scaled(found: Found) -> Term:
     return found.call("addcmul", addcmul, *arguments)
 
 
-@fusion(f"(DROPPED := drop_path({_PRODUCT} | {_MOVED} | X, HOW)) + ADDEND")
+@fusion(f"(DROPPED := drop_path({_PRODUCT} | {_MOVED} | X, DEPTH)) + ADDEND")
 def _dropped(found: Found) -> Term:
     arguments = _arguments(found, "DROPPED")
     (step,) = (step for step in found.inner if step.op == "drop_path")
-    dropping = dtype_of(step, found.inner.__contains__), found["HOW"]
-    return found.call("addcmul with stochastic depth", add_dropped, *arguments, *dropping)
+    arguments += (dtype_of(step, found.inner.__contains__), found["DEPTH"])
+    return found.call("addcmul with stochastic depth", add_dropped, *arguments)
 
 
 FUSIONS = [_dropped, _scaled]

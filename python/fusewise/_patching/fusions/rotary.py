@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._ops import functions as ops
 from ..match import Found, Layout, fusion
 from ..operands import are_floats, broadcasts_to, converts, laid_out
-from ..read.dtypes import as_autocast_leaves
+from ..read.dtypes import dtype_in_products
 from ..read.terms import Term, call, may_be_tensor, term
 from ..sites import later
 
@@ -81,7 +81,7 @@ def _replace(found: Found, interleaved: bool, widen: Any = None, reorder: Any = 
             call(widen, found[name]) if widen else found.saved(name) for name in ("COS", "SIN")
         ]
     x = call(reorder, found["X"]) if reorder else found["X"]
-    dtype = as_autocast_leaves(x, found.dtype) if found.is_for_products else found.dtype
+    dtype = dtype_in_products(x, found.dtype) if found.is_for_products else found.dtype
     options = found["WIDTH"], found["DIM"], interleaved, found.layout, dtype
     return found.call("rope", rope, x, *tables, *options)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..probe import TOKENS, WIDTH, Samples, compare, isolated
 from ..read.reader import Reader, Variables
@@ -44,8 +45,8 @@ def read(reader: Reader, callee: Any, args: list[Any], keywords: Variables) -> A
     options = [*map(reader.facts.constant, use.options)]
     _require_a_factor_for_each_sample(function, callee.__code__, *options)
     reader.steps.require_type(use.x, Tensor)
-    how, spelling = term("tuple", function, use.rate, *options), call(callee, *args)
-    step = Term("drop_path", (use.x, how), spelling.text, spelling.operands, is_data=True)
+    depth, spelling = term("tuple", function, use.rate, *options), call(callee, *args)
+    step = Term("drop_path", (use.x, depth), spelling.text, spelling.operands, is_data=True)
     return reader.steps.add_effect(step)
 
 
@@ -77,11 +78,20 @@ def _is_rate(value: Any) -> bool:
     return is_number(value) and 0 <= value <= 1
 
 
+class _OwnGenerator(TorchFunctionMode):
+    """Other threads may be using the global one."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = function in (torch.rand, Tensor.bernoulli_)
+        own = {"generator": torch.Generator().manual_seed(0)} if draws else {}
+        return function(*args, **(kwargs or {}) | own)
+
+
 @functools.cache
 def _require_a_factor_for_each_sample(function: Any, _code: Any, *options: Any) -> None:
     def dropped(x: Tensor) -> Tensor:
-        torch.default_generator.manual_seed(0)
-        return function(x, 0.3, *options)
+        with _OwnGenerator():
+            return function(x, 0.3, *options)
 
     x = Samples(torch.float32).normal(TOKENS, 3, WIDTH)
     isolated(compare, lambda x: x * dropped(x.new_ones(TOKENS, 1, 1)), dropped, x)

@@ -21,10 +21,12 @@ def _is_stock(function: Any) -> bool:
 
 
 def _may_gain(reader: Reader) -> bool:
-    """In a float32 model under autocast, a rotary embedding, known by its `cat`, gives float32."""
+    """After a copy, or a float32 model's rotary embedding, whose result autocast would cast."""
     first = {step.op: step for step in reversed(reader.steps.all)}
-    if "contiguous" in first or not {"linear", "cat"} <= first.keys():
-        return "contiguous" in first
+    if "contiguous" in first:
+        return True
+    if "linear" not in first or "cat" not in first:  # A rotary embedding is known by its `cat`.
+        return False
     weight = first["linear"].args[1]
     dtype = getattr(present(weight), "dtype", None)
     if dtype not in (None, torch.float32):  # So that no float32 model shares this plan.
@@ -46,6 +48,8 @@ def read(reader: Reader, callee: Any, args: list[Any], keywords: Variables) -> A
     module, query, key, value, *others = args
     spelling = call(callee, *args, **keywords)
     operands = query, key, value, module, *others, *keywords.values()
+    if keywords.get("position_bias") is not None:  # Its mask then depends on the dtype of K.
+        operands += (key,)
     step = Term("attention_interface", operands, f"{spelling.text}[0]", spelling.operands, True)
     return term("tuple", reader.steps.add_effect(step), None)
 

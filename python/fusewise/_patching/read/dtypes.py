@@ -64,7 +64,7 @@ def dtype_of(value: Term, is_absent: Absent) -> Any:
     return attribute(sources[0], "dtype") if may_be_tensor(sources[0]) else sources[0]
 
 
-def as_autocast_leaves(x: Term, dtype: Any) -> Term:
+def dtype_in_products(x: Term, dtype: Any) -> Term:
     """The dtype in which a product gets a tensor like x. None stands for that of x."""
     return term(_narrowed, x, x if dtype is None else dtype)
 
