@@ -91,7 +91,7 @@ def test_a_pretrained_model_writes_the_same_text(name, replaced):
     prompt = tokenizer("The three largest cities of Europe are", return_tensors="pt")
     expected = text()
     report = fusewise.patch(model)
-    assert (len(report.replaced), report.left) == (replaced, {})
+    assert (len(report.replaced.keys() - {"lm_head"}), report.left) == (replaced, {})
     assert text() == expected
 
 

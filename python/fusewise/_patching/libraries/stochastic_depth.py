@@ -5,7 +5,7 @@ factors, and so draws what it would have drawn.
 """
 
 import functools
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ def read(reader: Reader, callee: Any, args: list[Any], keywords: Variables) -> A
         # torchvision logs its use even then. The others can simply be read.
         return use.x if is_defined_in(callee, *_OF_TORCHVISION) else UNKNOWN
     if not use.options:
-        require_known(callee, ("drop_prob", "training"))
+        require_known(callee, _Options._fields)
     function = callee if use.options else _as_function(callee)
     options = [*map(reader.facts.constant, use.options)]
     _require_a_factor_for_each_sample(function, callee.__code__, *options)
@@ -69,9 +69,16 @@ def _is_forward_of_transformers(callee: Any) -> bool:
     return home.startswith("transformers.") and callee.__qualname__.endswith("DropPath.forward")
 
 
+class _Options(NamedTuple):
+    """All that such a `forward` reads of its module."""
+
+    drop_prob: float
+    training: bool = True
+
+
 @functools.cache
 def _as_function(forward: Any) -> Any:
-    return lambda x, rate: forward(SimpleNamespace(drop_prob=rate, training=True), x)
+    return lambda x, rate: forward(_Options(rate), x)
 
 
 def _is_rate(value: Any) -> bool:
