@@ -154,13 +154,15 @@ class Trial:
         if GRADIENTS in expected:
             found.setdefault(GRADIENTS, {})
         errors = {name: error(found[name], expected[name]) for name in expected if name in found}
+        return _Check(peak, errors, self._gradient_errors(found, expected) if patched else {})
+
+    def _gradient_errors(self, found: Results, expected: Results) -> dict[str, float]:
         ours, theirs = found.get(GRADIENTS, {}), expected.get(GRADIENTS, {})
-        of_parameters = {
+        return {
             name: error(_only(name, ours), _only(name, theirs))
             for name in self._snapshot.names.values()
             if name in ours or name in theirs
         }
-        return _Check(peak, errors, of_parameters)
 
     def _times(self) -> list[float]:
         """The medians, unpatched and patched. The two take turns, since a host's speed drifts."""
