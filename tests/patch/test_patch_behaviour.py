@@ -28,6 +28,7 @@ from support.tiny_models import (
     logits,
     patched_copy,
     randomize,
+    slices_before_the_head,
     tiny,
     token_ids,
 )
@@ -61,7 +62,8 @@ def test_the_report(model):
     model.model.layers[1].mlp.act_fn = nn.Tanh()
     report = fusewise.patch(model)
     assert report.replaced[MLP] == ("LlamaMLP", "gated_mlp(silu)")
-    report.replaced.pop("lm_head", None)  # Some versions of transformers slice its input here.
+    if slices_before_the_head():
+        assert report.replaced.pop("lm_head") == ("Linear", "no copy before a linear layer")
     assert str(report).splitlines() == [
         "Replaced 14 modules",
         "    1 x the model (LlamaForCausalLM): cross_entropy",

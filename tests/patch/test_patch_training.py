@@ -7,7 +7,7 @@ import torch
 
 import fusewise
 from support.model_checks import FusedCalls, assert_close
-from support.tiny_models import FAMILIES, tiny, token_ids
+from support.tiny_models import FAMILIES, slices_before_the_head, tiny, token_ids
 
 transformers = pytest.importorskip("transformers")
 
@@ -91,7 +91,7 @@ def test_a_pretrained_model_writes_the_same_text(name, replaced):
     prompt = tokenizer("The three largest cities of Europe are", return_tensors="pt")
     expected = text()
     report = fusewise.patch(model)
-    assert (len(report.replaced.keys() - {"lm_head"}), report.left) == (replaced, {})
+    assert (len(report.replaced), report.left) == (replaced + slices_before_the_head(), {})
     assert text() == expected
 
 

@@ -161,3 +161,10 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, pad_token="w0", bos_token="w1", eos_token="w2"
     )
+
+
+def slices_before_the_head():
+    """Older versions of transformers do so in `forward`, which puts `lm_head` in the report."""
+    from transformers import modeling_utils
+
+    return not hasattr(modeling_utils, "slice_logits_to_keep")
