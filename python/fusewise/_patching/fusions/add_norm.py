@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._ops import functions as ops
 from ..._products.relaid import relaid
@@ -30,17 +29,13 @@ def add_norm(a: Any, b: Any, gate: Any, in_training: bool, *arguments: Any) -> A
     # The results have the layout of the op's first operand, which is the one that the gate scales.
     op, operands = getattr(ops, f"add_{kind.op}"), (b, a, *parameters)
     if not b.is_contiguous():
-        op = partial(_of_copy, op)
+        op = partial(norms.of_copy, op)
     if kind.op == "layer_norm":
         operands = (*operands[:4], gate, *operands[4:])
     if not is_transposed:
         return later(op, *operands, **options)
     strides = torch.empty_like(a, device="meta").stride()
     return later(_with_sum_relaid, op, strides, *operands, **options)
-
-
-def _of_copy(op: Any, x: Tensor, *others: Any, **options: Any) -> Any:
-    return op(x.contiguous(), *others, **options)
 
 
 def _with_sum_relaid(op: Any, strides: tuple[int, ...], *operands: Any, **options: Any) -> Any:

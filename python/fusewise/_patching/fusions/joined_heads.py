@@ -103,7 +103,7 @@ def _joined(
     first: Tensor, shape: Any, dtype: Any, lengths: list[int], is_swapped: bool, *writers: Any
 ) -> Tensor:
     whole = first.new_empty(shape, dtype=dtype)
-    for out, (write, arguments) in zip(whole.split(lengths, 1), writers, strict=True):
+    for out, (write, arguments) in zip(whole.split_with_sizes(lengths, 1), writers, strict=True):
         write(out, *arguments)
     return whole.transpose(1, 2) if is_swapped else whole
 

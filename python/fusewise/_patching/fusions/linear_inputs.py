@@ -30,17 +30,20 @@ def _takes(weight: Any, bias: Any, *inputs: Any) -> bool:
     return is_alike and fits and x.shape[:-1].numel() * width >= _FEWEST_ELEMENTS
 
 
-def _into(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _into(out: Tensor, rows: Tensor, columns: Tensor, bias: Tensor | None) -> None:
     if bias is None:
-        torch.mm(rows, weight.T, out=out)
+        torch.mm(rows, columns, out=out)
     else:
-        torch.addmm(bias, rows, weight.T, out=out)
+        torch.addmm(bias, rows, columns, out=out)
 
 
 def project_each_sample(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For samples that are not evenly spaced rows, in x or in `out`."""
-    for to, rows in zip(out, x, strict=True):
-        _into(to, rows, weight, bias)
+    if x.shape[0] > 1 and out.numel() < _FEWEST_ELEMENTS and x.is_contiguous():
+        return out.copy_(torch.nn.functional.linear(x, weight, bias))
+    columns = weight.t()
+    for to, rows in zip(out.unbind(), x.unbind(), strict=True):
+        _into(to, rows, columns, bias)
     return out
 
 
@@ -68,7 +71,7 @@ def linear_of_both(a: Any, b: Any, dim: Any, weight: Any, bias: Any) -> Any:
 
 def _of_both(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out, width = a.new_empty(*a.shape[:-1], len(weight)), a.shape[-1]
-    _into(rows := out.flatten(0, -2), a.flatten(0, -2), weight[:, :width], bias)
+    _into(rows := out.flatten(0, -2), a.flatten(0, -2), weight[:, :width].T, bias)
     rows.addmm_(b.flatten(0, -2), weight[:, width:].T)
     return out
 

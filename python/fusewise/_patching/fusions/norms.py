@@ -40,12 +40,12 @@ def norm(x: Any, *arguments: Any) -> Tensor | None:
     kind, parameters, options = call
     op = getattr(ops, kind.op)
     if kind.layout == "contiguous" and not is_row_major(x):
-        return later(_of_copy, op, x, *parameters, **options)
+        return later(of_copy, op, x, *parameters, **options)
     return None if laid_out(x, kind.layout) is None else later(op, x, *parameters, **options)
 
 
-def _of_copy(op: Any, x: Tensor, *parameters: Any, **options: Any) -> Tensor:
-    return op(contiguous(x), *parameters, **options)
+def of_copy(op: Any, x: Tensor, *others: Any, **options: Any) -> Any:
+    return op(contiguous(x), *others, **options)
 
 
 def call_of(
