@@ -26,6 +26,7 @@ int64_t count_row_scratch_bytes(const RowPlan& plan);
 void launch_rows(const RowPlan& plan, Stream stream);
 int64_t choose_plane_slice(const PlanePlan& plan);
 void launch_planes(const PlanePlan& plan, Stream stream);
+bool launch_dense_planes(const PlanePlan& plan, Stream stream);  // False if it takes no such plan.
 void launch_groups(const GroupPlan& plan, Stream stream);
 void launch_quantise(const QuantPlan& plan, Stream stream);
 void launch_weighted_sum(const WeightedSumPlan& plan, Stream stream);

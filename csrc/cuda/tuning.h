@@ -80,8 +80,15 @@ constexpr int narrowest_row_pack(int operands, bool rotary) {
 // From this width on, a result with strided rows is written densely first, and then copied.
 constexpr int64_t kStagedRow = 64;
 
-// The rows that a thread of a norm's dense backward has in shared memory, or on their way there.
+// The rows that a thread of a dense norm has in shared memory, or on their way there.
 constexpr int kPipedRows = 3;
+// Whether that kernel takes a LayerNorm's forward. On large tensors the general one is at the
+// floor, unless it has a single input and a width at which few of its threads are at work.
+constexpr bool pipes_forward(int64_t rows, int64_t width, int inputs) {
+  if (rows * width <= (1 << 24)) return rows * width >= (1 << 22);
+  return inputs == 1 && (width % 512 != 0 || width > 6144);
+}
+constexpr int kMostForwardTurns = 16;  // With more rows for a block, the last would run alone.
 
 // Planes.
 
@@ -94,6 +101,15 @@ constexpr int plane_blocks(int inputs, bool is_double) {
 constexpr int64_t stored_squares(int64_t all) { return std::clamp<int64_t>(all / 2048, 1, 4); }
 // Of a transposed map. With less, most of a square would be empty.
 constexpr int64_t kNarrowestPlane = 16;
+
+// The packs that a thread of dense planes has on their way, and all that it takes without sums.
+constexpr int kPlaneStages = 4;
+constexpr int stored_packs(int64_t elements) { return elements < (1 << 23) ? 4 : 8; }
+// The lanes that then lie side by side over so many packs. Fewer leave none idle in a short row.
+constexpr int storing_lanes(int64_t packs) {
+  if (packs % 32 == 0 || packs > 256) return 32;
+  return packs % 16 == 0 ? 16 : 8;
+}
 
 // Quantising.
 
@@ -244,6 +260,16 @@ constexpr int column_sum_threads(bool narrow_dtype, int outputs) {
 // The sums of planes. The number of samples has no say, so that it changes no sample's bits.
 constexpr int64_t summed_squares(int64_t of_a_sample) {
   return std::clamp<int64_t>(of_a_sample / 1024, 2, 16);
+}
+constexpr int kDensePlaneThreads = 128;
+// Of a team. A gradient's sums take long, and so gain from the more blocks that narrow teams make.
+constexpr int lanes_across_sums(int64_t packs, int inputs) {
+  return inputs == 1 && packs % 16 == 0 ? 16 : 8;
+}
+// Each should have eight packs to add.
+constexpr int lanes_along_sums(int64_t packs) {
+  if (packs >= 128) return 16;
+  return packs >= 64 ? 8 : 4;
 }
 constexpr int kMostGroupThreads = 1024;
 

@@ -1,6 +1,7 @@
 """group_norm and channel_rms_norm against PyTorch in float64, in every layout."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 
 import fusewise
 from support.model_checks import assert_close, randn
-from support.op_table import ACTS, FLOATS, both_implementations, each_dtype
+from support.op_table import ACTS, FLOATS, HALVES, both_implementations, each_dtype
 from support.oracle import activation
 
 # With the number of groups. Sizes that are no multiples of 8 or 64, and sums of several slices.
@@ -21,6 +22,8 @@ SHAPES = [
     ((5, 12), 2),
     ((1, 8, 72, 72), 2),
     ((2, 1096, 2, 4), 4),
+    ((2, 256, 8, 33), 32),
+    ((3, 16), 2),
 ]
 
 
@@ -134,6 +137,24 @@ def test_an_outlier_where_the_sums_start(backend, layout):
     x = randn(1, 8, 64, 64, device=backend)
     x[:, :, 0, 0] = 1e4
     assert_close(fusewise.group_norm(LAYOUTS[layout](x), 2), F.group_norm(x.double(), 2).float())
+
+
+@each_dtype(HALVES)
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_a_far_mean_and_an_outlier_in_16_bits(device, dtype, layout):
+    x = randn(2, 8, 64, 64, device=device, dtype=dtype)
+    x[0] += 100
+    x[1, :, 0, 0] = 1e4
+    expected = F.group_norm(x.double(), 2).to(dtype)
+    found = fusewise.group_norm(LAYOUTS[layout](x), 2)
+    torch.testing.assert_close(found, expected, rtol=torch.finfo(dtype).eps, atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_the_other_samples_change_no_bit(device, layout):
+    x = LAYOUTS[layout](randn(3, 128, 24, 24, device=device, dtype=torch.bfloat16))
+    for norm in (partial(fusewise.group_norm, num_groups=8), fusewise.channel_rms_norm):
+        assert torch.equal(norm(x, act="silu")[2:], norm(x[2:], act="silu"))
 
 
 def test_a_constant_group_gives_its_bias_and_a_nan_stays_in_its_group(backend):

@@ -14,6 +14,10 @@ def transposed(x):
     return x.mT.contiguous().mT
 
 
+def misaligned(x):
+    return torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape)
+
+
 @each_dtype(FLOATS)
 @pytest.mark.parametrize(
     "shape", [(3, 256, 136), (2, 197, 200), (1, 1500, 77), (400, 200)], ids=str
@@ -40,6 +44,32 @@ def test_the_gradient_of_a_bias(dtype, shape):
 
 
 @each_dtype(HALVES)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 8200, 520), (3, 2731, 768), (64, 100, 1152), (2, 700, 7168), (2, 15001, 768)],
+    ids=str,
+)
+@pytest.mark.parametrize("kind", ["plain", "modulated", "added", "gated", "in place"])
+def test_layer_norm_of_many_dense_rows(dtype, shape, kind):
+    x, residual = (randn(*shape, seed=seed, device="cuda", dtype=dtype) for seed in range(2))
+    weight, bias = randn(2, shape[-1], seed=2, device="cuda")
+    gate, scale, shift = randn(shape[0], 3, shape[-1], seed=3, device="cuda", dtype=dtype).split(
+        1, 1
+    )
+    norm = {
+        "plain": lambda x: [fusewise.layer_norm(x, weight, bias)],
+        "modulated": lambda x: [fusewise.layer_norm(x, scale=scale, shift=shift)],
+        "added": lambda x: fusewise.add_layer_norm(x, residual, weight, bias),
+        "gated": lambda x: fusewise.add_layer_norm(
+            x, residual, gate=gate, scale=scale, shift=shift
+        ),
+        "in place": lambda x: [fusewise.layer_norm(x, weight, out=x)],
+    }[kind]
+    expected = norm(misaligned(x))
+    assert all(map(torch.equal, norm(x), expected))
+
+
+@each_dtype(HALVES)
 @pytest.mark.parametrize("width", [520, 768, 1152, 4096, 8192])
 @pytest.mark.parametrize("rows", [1, 3, 4100])
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"])
@@ -59,8 +89,25 @@ def test_a_norms_backward_of_dense_rows(dtype, width, rows, name):
         ]
         return torch.autograd.grad(results, inputs, grads)
 
-    def misaligned(x):
-        return torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape)
+    for found, expected in zip(gradients(lambda x: x), gradients(misaligned), strict=True):
+        assert torch.equal(found, expected)
+
+
+@each_dtype(HALVES)
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 520), (3, 700, 1152), (5, 1, 768), (2, 300, 5120)], ids=str
+)
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_layer_norms_backward_with_a_modulation_for_each_sample(dtype, shape, skipped):
+    def gradients(place):
+        samples, tokens, width = shape
+        x = randn(samples, skipped + tokens, width, device="cuda", dtype=dtype)[:, skipped:]
+        both = randn(samples, 1, 2 * width, seed=1, device="cuda", dtype=dtype)
+        x, scale, shift = inputs = [t.detach().requires_grad_() for t in (x, *both.chunk(2, -1))]
+        y = fusewise.layer_norm(x, scale=scale, shift=shift)
+        return torch.autograd.grad(
+            y, inputs, place(randn(*shape, seed=2, device="cuda", dtype=dtype))
+        )
 
     for found, expected in zip(gradients(lambda x: x), gradients(misaligned), strict=True):
         assert torch.equal(found, expected)

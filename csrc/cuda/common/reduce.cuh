@@ -49,6 +49,40 @@ FUSEWISE_INLINE void block_allreduce(T* values, T (*handed)[kWarp], Combine comb
   }
 }
 
+// Lane l gets the warp's sum of value l % kCount, which is a power of two. Neighbours first swap
+// half of their values, so that the sums share their shuffles.
+template <int kCount>
+FUSEWISE_INLINE float warp_reduce_scatter(const float* values, int distance = 1) {
+  if constexpr (kCount == 1) {
+    float sum = values[0];
+    FUSEWISE_UNROLL(level, 5) {
+      if (1 << level >= distance) sum += __shfl_xor_sync(kWholeWarp, sum, 1 << level);
+    }
+    return sum;
+  } else {
+    const bool is_odd = (lane_index() & distance) != 0;
+    float kept[kCount / 2];
+    FUSEWISE_UNROLL(i, kCount / 2) {
+      const float even = values[2 * i], odd = values[2 * i + 1];
+      kept[i] = (is_odd ? odd : even) + __shfl_xor_sync(kWholeWarp, is_odd ? even : odd, distance);
+    }
+    return warp_reduce_scatter<kCount / 2>(kept, 2 * distance);
+  }
+}
+
+// The bits of warp_allreduce and then block_allreduce, in fewer instructions.
+template <int kCount>
+FUSEWISE_INLINE void block_sums(float* values, float (*handed)[kWarp]) {
+  static_assert((kCount & (kCount - 1)) == 0);
+  const int lane = lane_index();
+  const float of_warp = warp_reduce_scatter<kCount>(values);
+  if (lane < kCount) handed[lane][warp_index()] = of_warp;
+  __syncthreads();
+  FUSEWISE_UNROLL(i, kCount) values[i] = lane < blockDim.x / kWarp ? handed[i][lane] : 0;
+  const float sum = warp_reduce_scatter<kCount>(values);
+  FUSEWISE_UNROLL(i, kCount) values[i] = kCount == 1 ? sum : __shfl_sync(kWholeWarp, sum, i);
+}
+
 // Adds up `values` over `lanes` threads that lie `spacing` apart, in a fixed order, into lane 0.
 template <int kThreads, int kWidth, class S>
 FUSEWISE_INLINE void sum_lanes(S (&values)[kWidth], int lane, int lanes, int spacing) {

@@ -52,7 +52,7 @@ int64_t choose_plane_slice(const PlanePlan& given) {
 }
 
 void launch_planes(const PlanePlan& given, Stream stream) {
-  if (launch_dense_dropout(given, stream)) return;
+  if (launch_dense_planes(given, stream) || launch_dense_dropout(given, stream)) return;
 #define FUSEWISE_KERNEL(name, Formula) plane_kernel_of<math::Formula>(),
   static const PlaneKernel kKernels[] = {FUSEWISE_PLANE_FORMULAS(FUSEWISE_KERNEL)};
 #undef FUSEWISE_KERNEL

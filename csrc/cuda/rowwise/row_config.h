@@ -46,6 +46,13 @@ constexpr int column_sum_threads(bool narrow_dtype) {
   return tuning::column_sum_threads(narrow_dtype, math::RowTraits<F>::kOutputs);
 }
 
+// For one of `groups`, whose work is `pieces`, where all blocks run at once and an SM holds
+// `resident`. Each takes as many pieces as the next, or nearly.
+inline int64_t blocks_in_turns(int64_t pieces, int64_t groups, int resident) {
+  const int64_t all = int64_t{multiprocessors()} * std::max(1, resident);
+  return ceil_div(pieces, ceil_div(pieces, std::max<int64_t>(all / groups, 1)));
+}
+
 // Whether a block visits its slice of the column sums more than once, and so must add to it.
 inline bool accumulates(const RowPlan& plan, const Plan& subplan) {
   return plan.sum_slots != 0 &&

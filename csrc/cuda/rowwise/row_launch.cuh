@@ -1,7 +1,7 @@
 // Picks a kernel and a grid for one formula.
 #pragma once
 
-#include "cuda/rowwise/dense_backward.cuh"
+#include "cuda/rowwise/dense_rows.cuh"
 
 #include "cuda/common/operand_binder.h"
 #include "math/rowwise/row_table.h"
@@ -126,22 +126,19 @@ void launch_row_formula(const RowPlan& plan, const Plan& subplan, Stream stream)
 
   const int64_t all_blocks = ceil_div(args.group_rows, args.config.rows);
   const int64_t blocks = plan.sum_slots != 0 ? plan.slices : all_blocks;
-  Grid grid{blocks, ceil_div(width, args.segment), args.config.threads * args.config.rows, 0,
-            groups};
+  const Grid grid{blocks, ceil_div(width, args.segment), args.config.threads * args.config.rows, 0,
+                  groups};
   // Blocks that take many rows in turn run too long to share their SMs with the next kernel.
   args.walk.map.launch_dependents = grid.launches_dependents() && blocks == all_blocks;
-  if constexpr (kHasDenseBackward<F>) {
-    if (const void* dense = dense_backward_kernel_for(args, kVariants[binder.variant()])) {
-      grid.shared_bytes = piped_bytes<F>(grid.threads);
-      return launch(dense, grid, &args, stream);
-    }
-  }
   if (const void* copying = plan.fp8 ? copying_kernel_for(args, binder.variant()) : nullptr) {
     const int64_t skipped =
         (subplan.operand[Traits::kInputs].data - plan.operand[Traits::kInputs].data) / 2;
     args.fp8 = {plan.fp8->values + skipped, plan.fp8->scales + skipped / width};
     plan.fp8->rows_written += args.group_rows;
     return launch(copying, grid, &args, stream);
+  }
+  if constexpr (kHasDenseKernel<F>) {
+    if (launch_if_dense_rows(args, kVariants[binder.variant()], grid, stream)) return;
   }
   const void* const kernel = row_kernel_for(args, binder.variant());
   if (grid.blocks_y > 1 && F::kSums > 0) {

@@ -16,11 +16,7 @@ struct CountSlices {
     const RowLaunchConfig config = RowLaunchConfig::of(plan.dim[0].size);
     const int64_t blocks = ceil_div(plan.elements() / plan.slice_elements(), config.rows);
     const int threads = column_sum_threads<F>(size_of(plan.operand[0].dtype) == 2);
-    const int64_t resident =
-        int64_t{multiprocessors()} * std::max(1, threads / (config.threads * config.rows));
-    // Each takes as many rows as the next, or nearly.
-    return ceil_div(blocks,
-                    ceil_div(blocks, std::max<int64_t>(resident / plan.groups_of(plan), 1)));
+    return blocks_in_turns(blocks, plan.groups_of(plan), threads / (config.threads * config.rows));
   }
 };
 

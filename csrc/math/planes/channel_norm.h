@@ -47,11 +47,11 @@ struct ChannelNormSums : GradientFormula {
 };
 
 struct ChannelNormBackward : GradientFormula {
-  enum Input : int { kProjection = ChannelNormSums::kInputs, kInputs };
+  enum Input : int { kGrad = ChannelNormSums::kGrad, kProjection, kInputs };
 
   FUSEWISE_PLANE_APPLY {
     const auto steps = ChannelNorm::steps<typename Act::Math>(x, options);
-    const V grad = act.gradient(steps.argument, x[ChannelNormSums::kGrad]);
+    const V grad = act.gradient(steps.argument, x[kGrad]);
     const V projection = select(x[ChannelNorm::kSquares] < V(options.least_squares), V(0),
                                 x[kProjection] * V(options.per_channel));
     y[0] = steps.r * fma(steps.normalised, -projection, grad * x[ChannelNorm::kWeight]);

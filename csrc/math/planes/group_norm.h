@@ -41,7 +41,7 @@ struct GroupNormSums : GradientFormula {
 
 // What reaches x through the group's mean and variance is a line in x.
 struct GroupNormBackward : GradientFormula {
-  enum Input : int { kSlope = GroupNormSums::kInputs, kIntercept, kInputs };
+  enum Input : int { kGrad = GroupNormSums::kGrad, kSlope, kIntercept, kInputs };
 
   FUSEWISE_PLANE_APPLY {
     V terms[GroupNormSums::kSums];

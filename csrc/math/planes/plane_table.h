@@ -31,7 +31,7 @@ struct Across : PlaneFormulaBase {
 }  // namespace math
 
 // clang-format off
-#define FUSEWISE_CPU_PLANE_FORMULAS(ROW)          \
+#define FUSEWISE_IMAGE_FORMULAS(ROW)              \
   ROW(GroupMoments,        GroupMoments)          \
   ROW(GroupNorm,           GroupNorm)             \
   ROW(GroupNormSums,       GroupNormSums)         \
@@ -39,7 +39,10 @@ struct Across : PlaneFormulaBase {
   ROW(ChannelSquares,      ChannelSquares)        \
   ROW(ChannelNorm,         ChannelNorm)           \
   ROW(ChannelNormSums,     ChannelNormSums)       \
-  ROW(ChannelNormBackward, ChannelNormBackward)   \
+  ROW(ChannelNormBackward, ChannelNormBackward)
+
+#define FUSEWISE_CPU_PLANE_FORMULAS(ROW)          \
+  FUSEWISE_IMAGE_FORMULAS(ROW)                    \
   ROW(Dropout,             Dropout)               \
   ROW(DropoutBackward,     DropoutBackward)
 

@@ -59,7 +59,8 @@ class GroupCall : public ImageCall {
 
   // Those of math::GroupNorm.
   [[nodiscard]] static PlaneInputs inputs_of(const Tensor& plane, const Tensor& statistics) {
-    const auto row = [&](int which) { return statistics.select(1, which).unsqueeze(-1); };
+    const Tensor columns = statistics.unsqueeze(-1);
+    const auto row = [&](int which) { return columns.select(1, which); };
     return {plane, row(GroupPlan::kCentre), row(GroupPlan::kFactor), row(GroupPlan::kOffset)};
   }
 
