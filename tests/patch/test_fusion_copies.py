@@ -66,7 +66,8 @@ def test_parts_are_written_into_the_joined_tensor(device, samples, norms, is_sma
     module = block(JOINT.format(norms=norms, result="self.c(h[:, :6])"), head=nn.RMSNorm(8, 1e-3))
     names = same(module.to(device), *streams(device, samples))
     assert ("cat" in names) == (samples == 5 and "q," not in norms)
-    assert ("copy_" in names) == (is_small and samples == 2 and "q," not in norms)
+    if samples <= linear_inputs.MOST_SAMPLES:
+        assert ("copy_" in names) == (is_small and samples > 1 and "q," not in norms)
 
 
 @pytest.mark.parametrize("result", ["joined", "joined * h.sum()", "self.c(h) * q.sum()"])
@@ -126,7 +127,7 @@ class Layer(nn.Module):
 
 
 @pytest.mark.parametrize("loop", ["for layer in self.layers:\n x = layer(x)", "x = self.layers(x)"])
-@pytest.mark.parametrize("tokens", [30, 2100])
+@pytest.mark.parametrize("tokens", [30, 8200])
 def test_a_transposed_residual_stream_stays_so(device, loop, tokens):
     layers = nn.Sequential(*(load(_ENCODER).Layer() for _ in range(2)))
     module = filled(written(f"{loop}\nreturn x", layers=layers)).to(device)

@@ -9,16 +9,16 @@ from torch import Tensor
 from .._ops import functions as ops
 from .plain_autograd import runs_separately
 
-_FEWEST_ELEMENTS = 2**20  # With fewer, the host's time counts more.
+FEWEST_ELEMENTS = 2**22  # With fewer, the host's time counts more.
 
 
 def relaid(x: Tensor, strides: Sequence[int]) -> Tensor:
     if x.stride() == tuple(strides):
         return x
-    is_plain = x.is_cuda and not torch.compiler.is_compiling() and not runs_separately(x)
-    if is_plain and x.numel() >= _FEWEST_ELEMENTS:
-        return _Relaid.apply(x, strides)
-    return x.new_empty_strided(x.shape, strides).copy_(x)
+    if not _gains(x):
+        return x.new_empty_strided(x.shape, strides).copy_(x)
+    trains = x.requires_grad and torch.is_grad_enabled()
+    return _Relaid.apply(x, strides) if trains else _copy(x, strides)
 
 
 def strides_of(x: Tensor, memory_format: torch.memory_format) -> tuple[int, ...]:
@@ -27,15 +27,24 @@ def strides_of(x: Tensor, memory_format: torch.memory_format) -> tuple[int, ...]
 
 
 def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-    if x.is_contiguous(memory_format=memory_format) or not x.is_cuda or runs_separately(x):
+    if x.is_contiguous(memory_format=memory_format) or not _gains(x):
         return x.contiguous(memory_format=memory_format)
     return relaid(x, strides_of(x, memory_format))
+
+
+def _gains(x: Tensor) -> bool:
+    is_eager = x.is_cuda and not torch.compiler.is_compiling()
+    return is_eager and x.numel() >= FEWEST_ELEMENTS and not runs_separately(x)
+
+
+def _copy(x: Tensor, strides: Sequence[int]) -> Tensor:
+    return ops.mul(x, 1, out=x.new_empty_strided(x.shape, strides))
 
 
 class _Relaid(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, strides: Sequence[int]) -> Tensor:
-        return ops.mul(x, 1, out=x.new_empty_strided(x.shape, strides))
+        return _copy(x, strides)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -24,7 +24,7 @@ from . import group_norm as groups
 LABEL = "convolutions"
 _CONVOLUTIONS = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 # Of x. With fewer, the host is the limit, and a chain costs it more than the separate steps do.
-FEWEST_ELEMENTS = 2**22
+FEWEST_ELEMENTS = 2**23
 
 
 class Conv(NamedTuple):

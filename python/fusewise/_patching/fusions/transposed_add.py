@@ -5,16 +5,15 @@ from typing import Any
 from torch import Tensor
 
 from ..._ops import functions as ops
+from ..._products.relaid import FEWEST_ELEMENTS
 from ..match import Graph
 from ..operands import are_floats, converts
 from ..read.terms import has_op
 from .add_norm import add_norm
 
-_FEWEST_ELEMENTS = 2**20  # With fewer, the host's time counts more.
-
 
 def _plus(stream: Tensor, branch: Any) -> Any:
-    if stream.is_contiguous() or not stream.is_cuda or stream.numel() < _FEWEST_ELEMENTS:
+    if stream.is_contiguous() or not stream.is_cuda or stream.numel() < FEWEST_ELEMENTS:
         return stream + branch
     fits = branch is not None and are_floats(stream, branch) and branch.shape == stream.shape
     return (
