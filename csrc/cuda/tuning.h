@@ -82,13 +82,14 @@ constexpr int64_t kStagedRow = 64;
 
 // The rows that a thread of a dense norm has in shared memory, or on their way there.
 constexpr int kPipedRows = 3;
-// Whether that kernel takes a LayerNorm's forward. On large tensors the general one is at the
-// floor, unless it has a single input and a width at which few of its threads are at work.
+// Whether that kernel takes a LayerNorm's forward. On large tensors the general one is as fast as
+// a copy, unless it has a single input and a width at which few of its threads are at work.
 constexpr bool pipes_forward(int64_t rows, int64_t width, int inputs) {
   if (rows * width <= (1 << 24)) return rows * width >= (1 << 22);
   return inputs == 1 && (width % 512 != 0 || width > 6144);
 }
-constexpr int kMostForwardTurns = 16;  // With more rows for a block, the last would run alone.
+// The rows of one block. Short blocks let the faster SMs take more of the work.
+constexpr int kMostForwardTurns = 16;
 
 // Planes.
 
@@ -102,8 +103,9 @@ constexpr int64_t stored_squares(int64_t all) { return std::clamp<int64_t>(all /
 // Of a transposed map. With less, most of a square would be empty.
 constexpr int64_t kNarrowestPlane = 16;
 
-// The packs that a thread of dense planes has on their way, and all that it takes without sums.
+// How many packs of an input a thread of dense planes has in shared memory, or on their way there.
 constexpr int kPlaneStages = 4;
+// How many packs of a result one thread stores.
 constexpr int stored_packs(int64_t elements) { return elements < (1 << 23) ? 4 : 8; }
 // The lanes that then lie side by side over so many packs. Fewer leave none idle in a short row.
 constexpr int storing_lanes(int64_t packs) {

@@ -26,7 +26,13 @@ struct PlanePlan : Plan {
     return int(across != 0 && (along == 0 || across < along));
   }
 
-  // The same, with that dimension first.
+  // Whether each of an operand's lines along dimension d starts at a multiple of 16 bytes.
+  [[nodiscard]] bool has_aligned_lines(int s, int d) const {
+    const auto first = int64_t(uintptr_t(operand[s].data));
+    return (first | dim[1 - d].stride[s] | dim[2].stride[s]) % 16 == 0;
+  }
+
+  // The same plan, with dimension d first.
   [[nodiscard]] PlanePlan led_by(int d) const {
     PlanePlan turned = *this;
     if (d == 0) return turned;

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import fusewise
+from support.layouts import laid_out
 from support.model_checks import assert_close, randn
 from support.op_table import ACTS, FLOATS, HALVES, both_implementations, each_dtype
 from support.oracle import activation
@@ -39,7 +40,7 @@ LAYOUTS = {
     "first": lambda x: x,
     "last": last,
     "spaced": lambda x: torch.stack([x, x], -1)[..., 1],
-    "offset": lambda x: torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape),
+    "offset": partial(laid_out, offset=1),
 }
 
 

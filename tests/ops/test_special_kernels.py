@@ -1,21 +1,21 @@
 """The kernels that a GPU has for some layouts alone give what the general ones do."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import fusewise
+from support.layouts import laid_out
 from support.model_checks import assert_close, randn
 from support.op_table import FLOATS, HALVES, each_dtype
 
 pytestmark = pytest.mark.cuda
+misaligned = partial(laid_out, offset=1)
 
 
 def transposed(x):
     return x.mT.contiguous().mT
-
-
-def misaligned(x):
-    return torch.cat([x.new_ones(1), x.flatten()])[1:].view(x.shape)
 
 
 @each_dtype(FLOATS)

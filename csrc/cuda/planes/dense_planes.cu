@@ -12,9 +12,7 @@
 #include <concepts>
 #include <optional>
 
-#include "cuda/common/launch.h"
-#include "cuda/common/pdl.cuh"
-#include "cuda/common/reduce.cuh"
+#include "cuda/common/row_fragment.cuh"
 #include "cuda/engine.h"
 #include "math/planes/plane_table.h"
 
@@ -27,7 +25,7 @@ constexpr int kNoAct = int(ActivationRow::identity);
 constexpr int kSilu = kFirstActLike[int(ActivationRow::silu)];
 constexpr int kPivotRows = 4;  // Enough for 16 bits, even if one is an outlier.
 
-// x, and a gradient.
+// A bit for each input that is a whole image: x, and a gradient. The others are vectors.
 template <class F>
 constexpr unsigned kData = 1;
 template <std::derived_from<math::GradientFormula> F>
@@ -40,7 +38,7 @@ struct WalkedOperand {
 
 struct DensePlaneArguments {
   WalkedOperand operand[slot::kCount];
-  int places, way;  // The sizes of the two dimensions.
+  int places, way_length;
   int slice_length;
   int lanes;
   IntDivider place_blocks, slices;
@@ -61,7 +59,7 @@ class DensePlaneThread {
     slice_ = strip - sample_ * args.slices.value;
     begin_ = slice_ * args.slice_length;
     place_ = args.packs_lie_along ? own * teams() + team() : (own * args.lanes + lane()) * kShare;
-    end_ = place_ < args.places ? min(begin_ + args.slice_length, args.way) : begin_;
+    end_ = place_ < args.places ? min(begin_ + args.slice_length, args.way_length) : begin_;
     step_ = args.packs_lie_along ? args.lanes * kShare : teams();
   }
 
@@ -126,16 +124,20 @@ class DensePlaneThread {
     FUSEWISE_UNROLL(n, kInputs) {
       if (!is_data(n) && operand(n).way_stride == 0) load_vector(n, 0);
     }
-    if constexpr (F::kPivots) {
-      float* const pivot = in_[kInputs];
-      FUSEWISE_UNROLL(row, kPivotRows) {
-        const int at = args_.packs_lie_along ? begin_ : min(begin_ + row, end_ - 1);
-        load_data(address(operand(0), at), in_[0]);
-        FUSEWISE_UNROLL(i, kShare) pivot[i] += in_[0][i] * (1.0F / kPivotRows);
-      }
-      if (!args_.packs_lie_along) return;
-      const float mean = sum_of_pack(pivot) * (1.0F / kShare);
+    if constexpr (F::kPivots) find_pivot(in_[kInputs]);
+  }
+
+  FUSEWISE_INLINE void find_pivot(float* pivot) const {
+    float x[kShare];
+    if (args_.packs_lie_along) {
+      load_data(address(operand(0), begin_), x);
+      const float mean = chunk_sum<kShare>(x, /*lanes=*/1) * (1.0F / kShare);
       FUSEWISE_UNROLL(i, kShare) pivot[i] = mean;
+      return;
+    }
+    FUSEWISE_UNROLL(row, kPivotRows) {
+      load_data(address(operand(0), min(begin_ + row, end_ - 1)), x);
+      FUSEWISE_UNROLL(i, kShare) pivot[i] += x[i] * (1.0F / kPivotRows);
     }
   }
 
@@ -160,14 +162,10 @@ class DensePlaneThread {
     }
   }
 
-  static FUSEWISE_INLINE float sum_of_pack(const float* v) {
-    return ((v[0] + v[1]) + (v[2] + v[3])) + ((v[4] + v[5]) + (v[6] + v[7]));
-  }
-
   FUSEWISE_INLINE void store_sum(const WalkedOperand& to, float (&sums)[kShare]) const {
     if (to.packs.data == nullptr) return;
     if (args_.packs_lie_along) {
-      sums[0] = warp_allreduce(sum_of_pack(sums), args_.lanes, Plus{});
+      sums[0] = chunk_sum<kShare>(sums, args_.lanes);
     } else {
       sum_lanes<kThreads>(sums, team(), teams(), args_.lanes);
     }
@@ -215,8 +213,9 @@ std::optional<KernelOperand> packs_of(const PlanePlan& plan, int s) {
     return {{.constant32 = float(constant), .dtype = dtype, .form = Form::Absent}};
   if (plan.dim[0].stride[s] == 0) return {{.data = data, .dtype = dtype, .form = Form::Splat}};
   if (plan.dim[0].stride[s] != size_of(dtype)) return {};
-  const int64_t starts = int64_t(uintptr_t(data)) | plan.dim[1].stride[s] | plan.dim[2].stride[s];
-  return {{.data = data, .dtype = dtype, .form = starts % 16 == 0 ? Form::Dense : Form::Unaligned}};
+  return {{.data = data,
+           .dtype = dtype,
+           .form = plan.has_aligned_lines(s, 0) ? Form::Dense : Form::Unaligned}};
 }
 
 template <class F>
@@ -248,7 +247,7 @@ bool launch_if_dense_planes(const PlanePlan& plan, Stream stream) {
     has_packed_vector |= !is_data && packs->form >= Form::Dense;
     args.operand[s].packs = *packs;
   }
-  // Without sums, the way is one that changes few vectors.
+  // Without sums either dimension will do. Across its packs, a vector stays in registers.
   const int way = F::kSums > 0 ? plan.sum_dim : int(has_packed_vector);
   for (int s = 0; s < slot::kCount; ++s) {
     WalkedOperand& operand = args.operand[s];
@@ -258,7 +257,7 @@ bool launch_if_dense_planes(const PlanePlan& plan, Stream stream) {
     operand.sample_stride = plan.dim[2].stride[s];
   }
   args.places = int(plan.dim[1 - way].size);
-  args.way = int(plan.dim[way].size);
+  args.way_length = int(plan.dim[way].size);
   args.packs_lie_along = way == 0;
   args.options = plan.plane_options.as<float>();
 
@@ -269,7 +268,7 @@ bool launch_if_dense_planes(const PlanePlan& plan, Stream stream) {
   args.slice_length = int(F::kSums > 0 ? plan.slice_length : step * stored);
   args.place_blocks = IntDivider::of(
       uint32_t(ceil_div(args.places, args.packs_lie_along ? teams : args.lanes * kShare)));
-  args.slices = IntDivider::of(uint32_t(ceil_div(args.way, args.slice_length)));
+  args.slices = IntDivider::of(uint32_t(ceil_div(args.way_length, args.slice_length)));
   const Grid grid{plan.dim[2].size * args.place_blocks.value * args.slices.value, 1, kThreads};
   if (grid.blocks_x > INT32_MAX) return false;
   args.launch_dependents = grid.launches_dependents();

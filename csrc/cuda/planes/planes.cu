@@ -34,10 +34,9 @@ PlaneOperand plane_operand(const PlanePlan& plan, int s) {
                : found.stride[0] == 0 ? PlaneOperand::ByRow
                                       : PlaneOperand::Square;
   const int d = s == slot::kPlaneOutput ? 0 : plan.dense_dim(s);
-  const int64_t starts = int64_t(uintptr_t(data)) | found.stride[1 - d] | found.stride[2];
   found.is_transposed = d == 1;
   found.has_packs = plan.precision != Precision::Double && found.stride[d] == size_of(dtype) &&
-                    plan.dim[d].size % kShare == 0 && starts % 16 == 0;
+                    plan.dim[d].size % kShare == 0 && plan.has_aligned_lines(s, d);
   return found;
 }
 

@@ -1,5 +1,5 @@
 // LayerNorm and the norms' backward, for the usual operands: contiguous 16-bit rows, and parameters
-// that all the rows of a group share.
+// that all the rows of a group share. A group is all rows, or a sample that is modulated.
 //
 // It gives the bits of row_kernel, whose time at these widths goes into waiting for each row and
 // into being general. Here each thread has its own packs of the next rows copied to shared memory,
@@ -21,7 +21,7 @@ constexpr bool kHasDenseKernel =
 template <class F>
 constexpr int kPipedInputs = std::popcount(math::RowTraits<F>::kOwnData);
 
-// That one thread has in shared memory.
+// How many packs one thread has in shared memory.
 template <class F>
 constexpr int kPipedPacks = tuning::kPipedRows * kPipedInputs<F> * tuning::kRowShares;
 
@@ -105,7 +105,7 @@ class DenseRowThread {
   }
 
   FUSEWISE_INLINE void stage_absent_inputs() const {
-    constexpr uint32_t kZeros = 0x80008000;
+    constexpr uint32_t kZeros = 0x80008000;  // -0, which changes no sum.
     FUSEWISE_UNROLL(n, kPiped) {
       if (operand(n).form != Form::Absent) continue;
       FUSEWISE_UNROLL(i, kStages * kShares) {
@@ -219,7 +219,7 @@ class DenseRowThread {
   int turn_ = 0;
   Draw draw_;
   float parameters_[kInputs][kMostHeld];
-  float values_[kShares][kShare] = {};  // That a formula resumes from.
+  float values_[kShares][kShare] = {};  // The row itself, for a formula that resumes.
   float column_sums_[kColumnSums + 1][kShares][kShare] = {};
 };
 

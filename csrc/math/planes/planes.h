@@ -12,7 +12,7 @@
 
 namespace fusewise::math {
 
-// The mean of so many of a slice's first elements is its pivot.
+// A slice's pivot is the mean of its first elements: of so many, or of fewer for 16-bit data.
 constexpr int kPivotElements = 16;
 
 struct PlaneFormulaBase {
