@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from written import WIDTH, block, filled, load, written
 
-from fusewise._patching.fusions import linear_inputs
 from support.model_checks import assert_close, randn, results_and_gradients
 
 
@@ -59,15 +58,10 @@ return {result}
 
 @pytest.mark.parametrize("samples", [1, 2, 5])
 @pytest.mark.parametrize("norms", ["", "q, k = self.head(q), self.head(k)", "k = self.head(k)"])
-@pytest.mark.parametrize("is_small", [False, True])
-def test_parts_are_written_into_the_joined_tensor(device, samples, norms, is_small, monkeypatch):
-    if not is_small:
-        monkeypatch.setattr(linear_inputs, "_FEWEST_ELEMENTS", 0)
+def test_parts_are_written_into_the_joined_tensor(device, samples, norms):
     module = block(JOINT.format(norms=norms, result="self.c(h[:, :6])"), head=nn.RMSNorm(8, 1e-3))
     names = same(module.to(device), *streams(device, samples))
     assert ("cat" in names) == (samples == 5 and "q," not in norms)
-    if samples <= linear_inputs.MOST_SAMPLES:
-        assert ("copy_" in names) == (is_small and samples > 1 and "q," not in norms)
 
 
 @pytest.mark.parametrize("result", ["joined", "joined * h.sum()", "self.c(h) * q.sum()"])

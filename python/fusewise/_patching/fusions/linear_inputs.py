@@ -39,8 +39,6 @@ def _into(out: Tensor, rows: Tensor, columns: Tensor, bias: Tensor | None) -> No
 
 def project_each_sample(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For samples that are not evenly spaced rows, in x or in `out`."""
-    if x.shape[0] > 1 and out.numel() < _FEWEST_ELEMENTS and x.is_contiguous():
-        return out.copy_(torch.nn.functional.linear(x, weight, bias))
     columns = weight.t()
     for to, rows in zip(out.unbind(), x.unbind(), strict=True):
         _into(to, rows, columns, bias)
