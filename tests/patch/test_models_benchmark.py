@@ -129,6 +129,10 @@ def test_a_merge_checks_again(tmp_path):
     [
         ("nvjet_tst_256x128_64x4_1x2_h_bz_coopA_TNT", "products"),
         ("void pytorch_flash::flash_fwd_kernel<cutlass::bfloat16_t>", "attention"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
+        ("sm90_xmma_fprop_implicit_gemm_bf16bf16_execute_kernel__5x_cudnn", "products"),
+        ("dgrad2d_c1_k1_nhwc_specialized", "products"),
+        ("conv2d_c1_k1_nhwc_specialized", "products"),
         ("triton_poi_fused__scaled_dot_product_flash_attention_3", "glue"),
         ("void at::native::vectorized_elementwise_kernel<4>", "glue"),
     ],

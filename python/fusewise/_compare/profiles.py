@@ -14,12 +14,14 @@ from .comparison import Kernel
 Step = Callable[[], object]
 
 # The first that matches counts. Inductor names its kernels after the ops around them, attention
-# among them, and attention kernels have CUTLASS in their names.
+# among them, and attention kernels have CUTLASS in their names. Convolutions count as products.
 KINDS = {
     "glue": re.compile(r"^triton_"),
-    "attention": re.compile(r"attention|cudnn|flash|fmha|sdpa", re.IGNORECASE),
+    "attention": re.compile(r"attention|cudnn::fusion|flash|fmha|sdpa", re.IGNORECASE),
     "products": re.compile(
-        r"cublas|cutlass|gemm|gemv|nvjet|splitk|xmma|^aten::(\w*mm_?|\w*conv\w*)$", re.IGNORECASE
+        r"cublas|cudnn|cutlass|gemm|gemv|nvjet|splitk|xmma|(conv|grad)[23]d_"
+        r"|^aten::(\w*mm_?|\w*conv\w*)$",
+        re.IGNORECASE,
     ),
 }
 _QUALIFIERS = re.compile(r"^void |\(anonymous namespace\)::|\b(?:at|native|c10|std)::")
