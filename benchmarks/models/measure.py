@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._inductor import config as inductor_config
 
 import fusewise
 from fusewise._compare.trial import STEPS_TO_REPLAY
@@ -21,6 +22,7 @@ from .contenders import CONTENDERS, apply_compile, apply_liger, apply_torchao
 from .workloads import WORKLOADS, Built, Scale
 
 Measurement = dict[str, Any]
+_INDUCTOR_DEFAULTS = inductor_config.get_config_copy()
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,10 @@ def _seconds(action: Callable[[], object], device: str) -> float:
 
 
 def _build(name: str, scale: Scale, device: str, threads: int) -> Built:
-    # The last workload must not count towards this one's memory, nor make its shapes dynamic.
+    # The last workload must not count towards this one's memory, nor make its shapes dynamic. Nor
+    # may it leave the settings of torchao's inference, with which compiling takes minutes.
     torch.compiler.reset()
+    inductor_config.load_config(_INDUCTOR_DEFAULTS)
     gc.collect()
     torch.cuda.empty_cache()
     if device == "cuda":

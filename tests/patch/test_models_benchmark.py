@@ -33,6 +33,13 @@ def test_contenders_agree(name):
     assert row["fusewise"]["result"] == pytest.approx(row["eager"]["result"], rel=0.02)
 
 
+def test_a_workload_leaves_no_setting_of_inductor_to_the_next():
+    settings = measure.Settings("cpu", rounds=1, threads=torch.get_num_threads(), tiny=True)
+    with torch._inductor.config.patch(coordinate_descent_tuning=True):
+        measure.alone("llama_train", "eager", settings)
+        assert not torch._inductor.config.coordinate_descent_tuning
+
+
 def test_a_tiny_run_reaches_the_report(tmp_path):
     path = tmp_path / "models.json"
     options = ["--tiny", "--rounds=1", "--threads=1", "--contenders=fusewise", f"--json={path}"]
