@@ -31,7 +31,7 @@ def test_arithmetic_across_layouts(dtype, shape, name):
         expected = op(*operands)
         assert torch.equal(op(transposed(a), *operands[1:]), expected)
         assert torch.equal(op(a, *map(transposed, operands[1:])), expected)
-        assert torch.equal(op(*operands, out=transposed(torch.empty_like(expected))), expected)
+        assert torch.equal(op(*operands, out=transposed(torch.zeros_like(expected))), expected)
 
 
 @each_dtype(HALVES)
