@@ -7,7 +7,7 @@ from ..log import figure
 from ..models.contenders import CONTENDERS
 from ..models.measure import Measurement
 from ..models.targets import FP8, GRAPHS, overall, ratio
-from ..models.workloads import FOR_FP8, WITH_LOGITS, WORKLOADS
+from ..models.workloads import WITH_LOGITS, WORKLOADS
 from .results import Result, Results, hardware, sources
 from .tables import check_text, grouped, paragraphs, table
 
@@ -105,17 +105,12 @@ def for_readme(results: Results) -> str:
 
     def line(name: str, measured: dict[str, Measurement]) -> list[str]:
         logits = ("fusewise-logits", "fusewise") if name in WITH_LOGITS else ("fusewise", None)
-        columns = (
-            "eager",
-            "compile" if "compile" in measured else "compile-whole",
-            *logits,
-            GRAPHS if WORKLOADS[name].takes_turns else None,
-            FP8 if name in FOR_FP8 else None,
-        )
-        return [
-            WORKLOADS[name].title,
-            *(_time(measured[c]) if c in measured else "" for c in columns),
-        ]
+        peer = "compile" if "compile" in measured else "compile-whole"
+        cells = {contender: _time(figures) for contender, figures in measured.items()}
+        if "ms" in measured.get(GRAPHS, {}):  # Its memory is what is reserved, unlike the others'.
+            cells[GRAPHS] = _time({"ms": measured[GRAPHS]["ms"]})
+        columns = ("eager", peer, *logits, GRAPHS, FP8)
+        return [WORKLOADS[name].title, *(cells.get(c or "", "") for c in columns)]
 
     header = ["", "eager", "`torch.compile`", "`patch(model)`"]
     header += ["with `keep_logits=False`", "and `graphs=True`", "or `fp8=True`"]
