@@ -103,14 +103,18 @@ def tables(results: Results) -> str:
 def for_readme(results: Results) -> str:
     rows = {row["label"]: row["contenders"] for row in results.models if row["label"] in _IN_README}
 
+    def cell(contender: str, figures: Measurement) -> str:
+        # With graphs the memory is what is reserved, and so unlike the other columns'.
+        return figure(figures["ms"]) if contender == GRAPHS else _time(figures)
+
     def line(name: str, measured: dict[str, Measurement]) -> list[str]:
         logits = ("fusewise-logits", "fusewise") if name in WITH_LOGITS else ("fusewise", None)
         peer = "compile" if "compile" in measured else "compile-whole"
-        cells = {contender: _time(figures) for contender, figures in measured.items()}
-        if "ms" in measured.get(GRAPHS, {}):  # Its memory is what is reserved, unlike the others'.
-            cells[GRAPHS] = _time({"ms": measured[GRAPHS]["ms"]})
         columns = ("eager", peer, *logits, GRAPHS, FP8)
-        return [WORKLOADS[name].title, *(cells.get(c or "", "") for c in columns)]
+        return [
+            WORKLOADS[name].title,
+            *(cell(c, measured[c]) if c in measured else "" for c in columns),
+        ]
 
     header = ["", "eager", "`torch.compile`", "`patch(model)`"]
     header += ["with `keep_logits=False`", "and `graphs=True`", "or `fp8=True`"]

@@ -112,6 +112,17 @@ def test_the_mean_needs_every_main_row():
     assert targets.overall(rows[1:]) is None
 
 
+def test_the_readme_leaves_out_a_failed_peer_and_the_memory_of_graphs():
+    run = {"machine": MACHINE}
+    contenders = {
+        "fusewise": {"ms": 20, "gib": 3, "run": run},
+        "fusewise+graphs": {"ms": 21, "gib": 7, "run": run},
+        "torchao": {"error": "over the limit", "run": run},
+    }
+    text = report.for_readme(Results(models=[{"label": "flux", "contenders": contenders}]))
+    assert text.endswith("| FLUX.1, inference |  |  | 20.0 (3.0) |  | 21.0 |  |")
+
+
 def test_a_merge_checks_again(tmp_path):
     path = tmp_path / "models.json"
     first = log_at(path)
