@@ -55,6 +55,23 @@ def test_a_result_lives_as_long_as_it_is_needed(body, is_needed):
     assert is_alive_at_the_end(module) == is_needed
 
 
+@pytest.mark.parametrize(
+    ("body", "is_alive"),
+    [
+        ("h = self.b(x)\nreturn self.down(h)", False),
+        ("h = self.b(x)\nx = self.down(h)\nid(x)\nreturn x", False),
+        ("x = self.b(x)\nh = self.down(x)\nreturn h", True),
+        ("if x.ndim > 9:\n    h = self.b(x)\nreturn self.down(x)", True),
+    ],
+)
+def test_what_other_code_has_seen_lives_until_its_variable_is_set_again(body, is_alive):
+    module = block(f"{FUSED}h = self.a(x)\nid(h)\n{body}")
+    assert_same(module)
+    assert is_alive_at_the_end(module) == is_alive
+    fusewise.patch(module)
+    assert is_alive_at_the_end(module) == is_alive
+
+
 def test_other_objects_live_until_the_return():
     guard = "class Guard:\n    open = 1\n    def __del__(self):\n        Guard.open = 0"
     body = "Guard.open = 1\nguard = Guard()\nx = x * guard.open\nreturn x * Guard.open"

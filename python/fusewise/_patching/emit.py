@@ -3,7 +3,7 @@
 import ast
 import dataclasses
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -167,7 +167,8 @@ class Emitter:
         lines.append(line)
         return line
 
-    def statements(self, last_line: int) -> list[ast.stmt]:
+    def statements(self, last_line: int, spent: Mapping[str, int]) -> list[ast.stmt]:
+        """`spent` has the variables that it sets unread, and the lines where the source does."""
         graph, aside = self._graph, list(self._set_aside.values())
         end = _Line(Term("end", (), "", ()), self._outputs)
         self._name([*self._lines, end])
@@ -176,7 +177,7 @@ class Emitter:
             variable = line.step.args[0]
             code += statements_at(last_line, f"{line.name}, {variable} = {variable}, None")
         lines = [line for line in self._lines if line.name]
-        code += self._write(lines, aside, kept=set(end.reads()))
+        code += _clearing(spent, self._write(lines, aside, kept=set(end.reads())))
         values = ", ".join(map(self._text, self._outputs))
         if RETURNED in graph.outputs:
             return code + statements_at(last_line, f"return {values}")
@@ -271,6 +272,14 @@ def _length(line: _Line) -> int:
     """Roughly, and as if all its operands that are used once went inside."""
     inner = (o for o in line.operands if isinstance(o, _Line) and o.uses == 1 and not o.fallback)
     return len(line.step.text) + sum(map(_length, inner))
+
+
+def _clearing(variables: Mapping[str, int], code: list[ast.stmt]) -> list[ast.stmt]:
+    """Clears each before the first step that the source has after its line."""
+    for name, at in variables.items():
+        if later := [place for place, each in enumerate(code) if each.lineno > at]:
+            code.insert(later[0], *statements_at(at, f"{name} = None"))
+    return code
 
 
 def _dropping(at: int, lines: Iterable[_Line]) -> list[ast.stmt]:

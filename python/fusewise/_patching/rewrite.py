@@ -30,7 +30,16 @@ from .guard import Guard, guard_of
 from .match import RETURNED, Graph, Surroundings
 from .read.facts import Facts, holds_state, path_of
 from .read.flatten import flattened
-from .read.flow import Later, Overwrites, is_quiet, names_read, names_set, root_of
+from .read.flow import (
+    Later,
+    Overwrites,
+    is_quiet,
+    names_read,
+    names_set,
+    root_of,
+    set_again,
+    stores_in,
+)
 from .read.reader import Frame, Reader, Variables
 from .read.source import Unsupported, definition_of, rebuilt, statements_at, with_body
 from .read.steps import memory_of
@@ -156,7 +165,8 @@ class Rewrite:
         children = self._module.named_children()
         in_place = {name for name, child in children if vars(child).get("inplace") is True}
         self._is_joined, self._overwrites = as_block, Overwrites(definition.body, in_place)
-        self._locals |= {*names_set(definition), *(a.arg for a in definition.args.args)}
+        self._stores = stores_in(definition)
+        self._locals |= {*(s.id for s in self._stores), *(a.arg for a in definition.args.args)}
         self._branches = _results_of_submodules(definition, self._parameter)
         later = Later((), captured, captured, captured)
         self._keywords, self._is_sure = (
@@ -317,8 +327,11 @@ class Rewrite:
             otherwise = [*self._doubt(statements[0]), *statements]
         else:
             otherwise = self._split(statements, stretch.unknown, later)
+        replaced = set_again(statements, self._stores)
         for way, emitter in reversed(list(zip(stretch.ways, emitters, strict=True))):
-            body = emitter.statements(way.reader.steps.line)
+            unread = way.variables.keys() - way.reader.steps.inputs.keys()
+            spent = {name: at for name, at in replaced.items() if name in unread}
+            body = emitter.statements(way.reader.steps.line, spent)
             if self._has_default_device:
                 block: Any = statements_at(
                     line, f"with {names.constant(WithoutDefaultDevice)}(): pass"

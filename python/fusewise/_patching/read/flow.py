@@ -20,11 +20,25 @@ def names_read(node: ast.AST) -> Names:
 
 
 def names_set(node: ast.AST) -> Names:
-    return frozenset(n.id for n in _names(node) if not isinstance(n.ctx, ast.Load))
+    return frozenset(name.id for name in stores_in(node))
+
+
+def stores_in(node: ast.AST) -> list[ast.Name]:
+    return [name for name in _names(node) if not isinstance(name.ctx, ast.Load)]
 
 
 def _names(node: ast.AST) -> Iterator[ast.Name]:
     return (part for part in ast.walk(node) if isinstance(part, ast.Name))
+
+
+def set_again(statements: Sequence[ast.stmt], stores: Iterable[ast.Name]) -> dict[str, int]:
+    """The earlier variables that these replace, each with the line by which they have."""
+    earlier = {name.id for name in stores if name.lineno < statements[0].lineno}
+    return {
+        name: statement.end_lineno or statement.lineno
+        for statement in statements
+        for name in sorted(names_set(statement) & earlier)
+    }
 
 
 def root_of(node: Any) -> str | None:
