@@ -124,6 +124,14 @@ FUSEWISE_INLINE void encode(const S* values, uint32_t* words) {
   }
 }
 
+template <DType kType, int kCount, class S>
+FUSEWISE_INLINE void load_pack(const char* from, S* values) {
+  constexpr int kBytes = kCount * kBytesOf<kType>;
+  uint32_t words[(kBytes + 3) / 4];
+  load_words<kBytes>(from, words);
+  FUSEWISE_UNROLL(i, kCount) values[i] = element<kType>(words, i);
+}
+
 // To global memory.
 template <DType kType, int kCount, class S>
 FUSEWISE_INLINE void store_pack(char* to, const S* values) {
@@ -157,11 +165,8 @@ FUSEWISE_INLINE void with_dtype(DType dtype, Body body) {
 template <Storage kStorage>
 FUSEWISE_INLINE Scalar<kStorage> load_one(const char* from, DType dtype) {
   Scalar<kStorage> value;
-  with_dtype<kStorage>(dtype, [&](auto type) {
-    uint32_t words[2];
-    load_words<kBytesOf<decltype(type)::value>>(from, words);
-    value = element<decltype(type)::value>(words, 0);
-  });
+  with_dtype<kStorage>(dtype,
+                       [&](auto type) { load_pack<decltype(type)::value, 1>(from, &value); });
   return value;
 }
 

@@ -196,12 +196,6 @@ class FewRowsThread {
     return y;
   }
 
-  static FUSEWISE_INLINE void read(const char* from, float* values) {
-    uint32_t words[4];
-    load_words<16>(from, words);
-    FUSEWISE_UNROLL(i, kPiece) values[i] = element<kType>(words, i);
-  }
-
   // Unlike store_pack, also to shared memory.
   static FUSEWISE_INLINE void write(char* to, const float* values) {
     uint32_t words[4];
@@ -227,8 +221,8 @@ class FewRowsThread {
     float total = 0;
     for_own_pieces([&](auto at) {
       float h[kPiece], addend[kPiece] = {};
-      read(at(call_.x), h);
-      if (call_.addend.data) read(at(call_.addend), addend);
+      load_pack<kType, kPiece>(at(call_.x), h);
+      if (call_.addend.data) load_pack<kType, kPiece>(at(call_.addend), addend);
       FUSEWISE_UNROLL(i, kPiece) {
         h[i] = math::round_to(h[i] + addend[i], kType);
         total += h[i] * h[i];
@@ -243,8 +237,8 @@ class FewRowsThread {
     for_own_pieces([&](auto at) {
       float h[kPiece], weight[kPiece], sum = 0;
       FUSEWISE_UNROLL(i, kPiece) weight[i] = 1;
-      if (call_.norm_weight.data) read(at(call_.norm_weight), weight);
-      read(at(normed), h);
+      if (call_.norm_weight.data) load_pack<kType, kPiece>(at(call_.norm_weight), weight);
+      load_pack<kType, kPiece>(at(normed), h);
       for (int w = 0; w < warps; ++w) sum += squares[row * warps + w];
       const float r = math::RmsNorm::factors<M>(&sum, 1.0F / float(call_.depth), call_.norm);
       FUSEWISE_UNROLL(i, kPiece)

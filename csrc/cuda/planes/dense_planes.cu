@@ -99,12 +99,6 @@ class DensePlaneThread {
     return reinterpret_cast<char*>(&packs[stage][n == 0 ? 0 : 1][threadIdx.x]);
   }
 
-  static FUSEWISE_INLINE void load_data(const char* from, float* values) {
-    uint32_t words[4];
-    load_words<16>(from, words);
-    FUSEWISE_UNROLL(i, kShare) values[i] = element<kType>(words, i);
-  }
-
   FUSEWISE_INLINE void load_vector(int n, int at) {
     Tile<Storage::Any32, kShare, 1>::load(
         operand(n).packs, [&](int) { return address(operand(n), at); }, in_[n]);
@@ -130,13 +124,13 @@ class DensePlaneThread {
   FUSEWISE_INLINE void find_pivot(float* pivot) const {
     float x[kShare];
     if (args_.packs_lie_along) {
-      load_data(address(operand(0), begin_), x);
+      load_pack<kType, kShare>(address(operand(0), begin_), x);
       const float mean = chunk_sum<kShare>(x, /*lanes=*/1) * (1.0F / kShare);
       FUSEWISE_UNROLL(i, kShare) pivot[i] = mean;
       return;
     }
     FUSEWISE_UNROLL(row, kPivotRows) {
-      load_data(address(operand(0), min(begin_ + row, end_ - 1)), x);
+      load_pack<kType, kShare>(address(operand(0), min(begin_ + row, end_ - 1)), x);
       FUSEWISE_UNROLL(i, kShare) pivot[i] += x[i] * (1.0F / kPivotRows);
     }
   }
@@ -147,7 +141,7 @@ class DensePlaneThread {
     }
     __pipeline_wait_prior(kStages - 1);
     FUSEWISE_UNROLL(n, kInputs) {
-      if (is_data(n)) load_data(staged(stage, n), in_[n]);
+      if (is_data(n)) load_pack<kType, kShare>(staged(stage, n), in_[n]);
     }
     [[maybe_unused]] float out[kShare];
     FUSEWISE_UNROLL(i, kShare) {
@@ -230,7 +224,12 @@ int lanes_for(const PlanePlan& plan, bool packs_lie_along, int stored_packs) {
 }
 
 template <class F>
-bool launch_if_dense_planes(const PlanePlan& plan, Stream stream) {
+bool launch_if_dense_planes(const PlanePlan& given, Stream stream) {
+  const PlanePlan plan = given.led_by(given.dense_dim(0));
+  const int64_t longest = std::max(plan.dim[0].size, plan.dim[1].size);
+  if (plan.precision != Precision::Short || plan.dim[0].size % kShare != 0 || longest > 1 << 30) {
+    return false;
+  }
   const DType dtype = plan.operand[0].dtype;
   const int act = plan.plane_options.act;
   const void* const kernel = dtype == DType::BFloat16 ? kernel_for<F, DType::BFloat16>(act)
@@ -278,12 +277,7 @@ bool launch_if_dense_planes(const PlanePlan& plan, Stream stream) {
 
 }  // namespace
 
-bool launch_dense_planes(const PlanePlan& given, Stream stream) {
-  const PlanePlan plan = given.led_by(given.dense_dim(0));
-  const int64_t longest = std::max(plan.dim[0].size, plan.dim[1].size);
-  if (plan.precision != Precision::Short || plan.dim[0].size % kShare != 0 || longest > 1 << 30) {
-    return false;
-  }
+bool launch_dense_planes(const PlanePlan& plan, Stream stream) {
 #define FUSEWISE_CASE(name, Formula)            \
   if (plan.plane_formula == PlaneFormula::name) \
     return launch_if_dense_planes<math::Formula>(plan, stream);

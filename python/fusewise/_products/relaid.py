@@ -9,13 +9,13 @@ from torch import Tensor
 from .._ops import functions as ops
 from .plain_autograd import runs_separately
 
-FEWEST_ELEMENTS = 2**22  # With fewer, the host's time counts more.
+_FEWEST_ELEMENTS = 2**22  # With fewer, the host's time counts more.
 
 
 def relaid(x: Tensor, strides: Sequence[int]) -> Tensor:
     if x.stride() == tuple(strides):
         return x
-    if not _gains(x):
+    if not gains(x):
         return x.new_empty_strided(x.shape, strides).copy_(x)
     trains = x.requires_grad and torch.is_grad_enabled()
     return _Relaid.apply(x, strides) if trains else _copy(x, strides)
@@ -27,14 +27,15 @@ def strides_of(x: Tensor, memory_format: torch.memory_format) -> tuple[int, ...]
 
 
 def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-    if x.is_contiguous(memory_format=memory_format) or not _gains(x):
+    if x.is_contiguous(memory_format=memory_format) or not gains(x):
         return x.contiguous(memory_format=memory_format)
     return relaid(x, strides_of(x, memory_format))
 
 
-def _gains(x: Tensor) -> bool:
+def gains(x: Tensor) -> bool:
+    """Whether our kernel is worth its call for a transposed x."""
     is_eager = x.is_cuda and not torch.compiler.is_compiling()
-    return is_eager and x.numel() >= FEWEST_ELEMENTS and not runs_separately(x)
+    return is_eager and x.numel() >= _FEWEST_ELEMENTS and not runs_separately(x)
 
 
 def _copy(x: Tensor, strides: Sequence[int]) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._ops import functions as ops
-from ..._products.relaid import FEWEST_ELEMENTS
+from ..._products.relaid import gains
 from ..match import Graph
 from ..operands import are_floats, converts
 from ..read.terms import has_op
@@ -13,7 +13,7 @@ from .add_norm import add_norm
 
 
 def _plus(stream: Tensor, branch: Any) -> Any:
-    if stream.is_contiguous() or not stream.is_cuda or stream.numel() < FEWEST_ELEMENTS:
+    if stream.is_contiguous() or not gains(stream):
         return stream + branch
     fits = branch is not None and are_floats(stream, branch) and branch.shape == stream.shape
     return (
