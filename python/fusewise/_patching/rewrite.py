@@ -32,6 +32,7 @@ from .read.facts import Facts, holds_state, path_of
 from .read.flatten import flattened
 from .read.flow import (
     Later,
+    Names,
     Overwrites,
     is_quiet,
     names_read,
@@ -280,11 +281,9 @@ class Rewrite:
                     ("body", "orelse") if taken is None else ("body" if taken else "orelse",)
                 ):
                     setattr(statement, block, self._block(getattr(statement, block), inside))
-            case ast.For() | ast.While() | ast.With():
-                statement.body = self._block(statement.body, inside)
-            case ast.Try(body, handlers, _, final):
-                # A stretch sets its variables only at its end.
-                seen = later.live.union(*map(names_read, [*handlers, *final]))
+            case ast.For(body=body) | ast.While(body=body) | ast.With(body=body) | ast.Try(body):
+                # A stretch sets its variables only at its end, which an error skips.
+                seen = self._read_after_error(statement, later)
                 if seen.isdisjoint(frozenset().union(*map(names_set, body))):
                     statement.body = self._block(body, inside)
             case ast.Assign(_, call) | ast.Return(call) | ast.Expr(call) if type(call) is ast.Call:
@@ -293,6 +292,23 @@ class Rewrite:
             original, self._parameter, self._keywords
         )
         return [statement] if is_known else [*self._doubt(statement), statement]
+
+    def _read_after_error(self, statement: ast.stmt, later: Later) -> Names:
+        """The variables that may be, if this statement catches an error of its body."""
+        match statement:
+            case ast.Try(_, handlers, _, final):
+                return later.live.union(*map(names_read, [*handlers, *final]))
+            case ast.With(items) if not all(self._lets_errors_out(i.context_expr) for i in items):
+                return later.live
+        return frozenset()
+
+    def _lets_errors_out(self, manager: ast.expr) -> bool:
+        if not isinstance(manager, ast.Call):
+            return False
+        maker = self._look_up(lambda reader: reader.evaluate(manager.func))
+        if lets_out := libraries.catches_nothing(present(maker)):
+            self._facts.assume_same(maker)
+        return lets_out
 
     def _stretch(
         self, stretch: Stretch, statements: list[ast.stmt], later: Later, is_start: bool

@@ -3,6 +3,7 @@
 None is imported here. Each file recognises its library's functions when a model calls them.
 """
 
+import contextlib
 import functools
 from types import FunctionType
 from typing import Any
@@ -44,6 +45,13 @@ FUSIONS = (
 def methods_of(cls: type) -> tuple[str, ...]:
     """Those that are to be patched. transformers calls the experts' gate from outside."""
     return ("forward", *[transformers_experts.GATE] * hasattr(cls, transformers_experts.GATE))
+
+
+def catches_nothing(maker: Any) -> bool:
+    """Whether it makes a context manager that only switches a mode, such as `torch.no_grad`."""
+    is_code = isinstance(maker, type | FunctionType)
+    package = str(maker.__module__).partition(".")[0] if is_code else None
+    return package in ("torch", "transformers", "fusewise") or maker is contextlib.nullcontext
 
 
 @functools.cache
