@@ -94,6 +94,9 @@ class SimulatedGpu:
     absence = is_capturing = synchronize = take_turn = trim = staticmethod(lambda: None)
     reserved_bytes = free_bytes = staticmethod(lambda: 0)
 
+    def seconds_to_copy(self, size):
+        return 0
+
     def mark(self):
         return self.synchronize
 

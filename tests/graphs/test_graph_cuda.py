@@ -8,6 +8,7 @@ from torch import nn
 from twins import CALLS, WIDTH, Block, Net, Twins, around, rows, train
 
 import fusewise
+from fusewise._graphs import gpu
 from support.model_checks import assert_close
 
 pytestmark = pytest.mark.cuda
@@ -16,6 +17,10 @@ pytestmark = pytest.mark.cuda
 @pytest.fixture
 def cuda(device):
     return device if device == "cuda" else pytest.skip("the simulation has none of this")
+
+
+def test_a_gigabyte_takes_between_a_tenth_and_a_hundred_milliseconds_to_copy(cuda):
+    assert 1e-4 < gpu.gpu_of(torch.device(cuda, 0)).seconds_to_copy(10**9) < 0.1
 
 
 def _waits(self, forward, x):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from twins import CALLS, WIDTH, Net, Twins, around, gradients, rows, train
 
 import fusewise
-from fusewise._graphs import threads
+from fusewise._graphs import gpu, policy, threads
 from support.fp8 import require_fp8
 
 
@@ -26,6 +26,22 @@ def loss_of(model, x):
 def test_gradients_accumulate(twins):
     assert twins.repeat(train) == CALLS - 2
     assert twins.report.recorded[""] == [(f"float32[8, {WIDTH}], with gradients", CALLS - 2)]
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_replay_must_also_pay_for_copying_its_gradients(device, trains, monkeypatch):
+    sizes = set()
+    monkeypatch.setattr(policy, "REPLAY_SHARE", 1e6)
+    monkeypatch.setattr(gpu.Gpu, "seconds_to_copy", lambda _, size: sizes.add(size) or size * 1e6)
+    model, x = Net().to(device), rows(device)
+    report = fusewise.patch(model, graphs=True).graphs
+    for _ in range(3 + policy.TRIALS):
+        with torch.set_grad_enabled(trains):
+            loss = loss_of(model, x)
+        if trains:
+            loss.backward()
+    assert sizes == {sum(p.nbytes for p in model.parameters()) if trains else 0}
+    assert bool(report.recorded) != trains
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])

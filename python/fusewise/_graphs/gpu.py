@@ -81,6 +81,12 @@ class Gpu:
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
 
+    def seconds_to_copy(self, size: int) -> float:
+        """At the least. Each cycle of the memory's clock moves the bus's bits twice."""
+        card = torch.cuda.get_device_properties(self.device)
+        bandwidth = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
+        return 2 * size / bandwidth if bandwidth else 0
+
     def borrowed(self, tensor: Tensor) -> Tensor:
         """An alias that does not keep the memory from the next graph of the pool."""
         storage = tensor.untyped_storage()

@@ -125,7 +125,10 @@ class Region:
         start = time.perf_counter()
         if (result := self._replay(call, recording, history)) is not _MISS:
             recording.gpu.synchronize()
-            history.time_replay(time.perf_counter() - start)
+            seconds, tensors = time.perf_counter() - start, call.tensors
+            # Backward will copy the gradients out of the pool, which a plain call need not.
+            gradients = sum(tensors[place].nbytes for place in recording.wiring.sources)
+            history.time_replay(seconds + recording.gpu.seconds_to_copy(gradients))
         return result
 
     def _replay(
