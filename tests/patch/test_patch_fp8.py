@@ -300,6 +300,11 @@ def test_the_report_says_from_how_many_tokens(monkeypatch):
     assert "too narrow" in str(report) and "FP8 in 2 modules" in str(report)
 
 
+def test_the_launches_of_adapters_double_the_tokens_that_the_host_needs():
+    layer = fp8_layers.Mark(outputs=8192, inputs=8192, tokens_for_host=6000)
+    assert [fp8_layers.fewest_tokens([layer], True, passes) for passes in (1, 2)] == [6000, 12000]
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize(("tokens", "has_fp8"), [(10_000, True), (512, True), (10_000, False)])
 def test_only_large_calls_on_a_new_card_use_it(tokens, has_fp8, monkeypatch):

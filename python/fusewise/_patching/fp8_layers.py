@@ -36,7 +36,7 @@ class Mark(NamedTuple):
 def fewest_tokens(layers: Sequence[Mark], fp8: Fp8, passes: int = 1) -> int | None:
     """For layers that run together. None if they are too narrow for any number.
 
-    `passes` is how many FP8 adds over each of their results.
+    `passes` is how many FP8 adds over each of their results. Each has launches of its own.
     """
     if fp8 == "always":
         return 0
@@ -45,7 +45,7 @@ def fewest_tokens(layers: Sequence[Mark], fp8: Fp8, passes: int = 1) -> int | No
     of_a_token += passes * sum(layer.outputs for layer in layers)
     if (gain := weights / _BREAK_EVEN - of_a_token) <= 0:
         return None
-    return max(math.ceil(weights / gain), *(layer.tokens_for_host for layer in layers))
+    return max(math.ceil(weights / gain), *(passes * layer.tokens_for_host for layer in layers))
 
 
 def mark_of(layer: nn.Module) -> Mark | None:
