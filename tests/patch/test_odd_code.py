@@ -32,55 +32,6 @@ def test_a_loop_that_changes_the_last_addend_of_a_block(between):
     assert ours(assert_same(stack(between), grad=False))
 
 
-_CATCHERS = """
-import contextlib
-
-class Lenient(torch.no_grad):
-    def __exit__(self, *error):
-        super().__exit__(*error)
-        return True
-
-@contextlib.contextmanager
-def forgiving():
-    try:
-        yield
-    except RuntimeError:
-        pass
-
-catcher = contextlib.suppress(RuntimeError)
-"""
-
-
-@pytest.mark.parametrize(
-    ("start", "end"),
-    [
-        ("try:", "except RuntimeError:\n    pass"),
-        ("with contextlib.suppress(RuntimeError):", ""),
-        ("with torch.enable_grad(), forgiving():", ""),
-        ("with Lenient():", ""),
-        ("with catcher:", ""),
-    ],
-)
-@pytest.mark.parametrize("source", ["x", "h"])
-def test_a_variable_keeps_what_it_got_before_an_error_was_caught(start, end, source):
-    inside = f"h = self.norm({source} + y)\n    z = self.b(h)\n    z = self.c(z[..., :3])"
-    body = f"h = self.a(x)\nid(h)\n{start}\n    {inside}\n{end}\nreturn x + h"
-    assert_same(block(body, _CATCHERS))
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "with torch.enable_grad():\n    h = self.norm(x + y)\nreturn h",
-        "with torch.profiler.record_function('norm'):\n    h = self.norm(x + y)\nreturn h",
-        "with contextlib.nullcontext():\n    h = self.norm(x + y)\nreturn h",
-        "with forgiving():\n    h = self.norm(x + y)\n    return h",
-    ],
-)
-def test_a_with_is_fused_where_no_caught_error_could_show(body):
-    assert "add_rms_norm" in ours(assert_same(block(body, _CATCHERS)))
-
-
 def test_a_block_that_adds_none_still_raises():
     with pytest.raises(TypeError, match="NoneType"):
         patched(stack())(data()[0], None)

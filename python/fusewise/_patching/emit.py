@@ -178,11 +178,12 @@ class Emitter:
             code += statements_at(last_line, f"{line.name}, {variable} = {variable}, None")
         lines = [line for line in self._lines if line.name]
         code += _clearing(spent, self._write(lines, aside, kept=set(end.reads())))
-        values = ", ".join(map(self._text, self._outputs))
-        if RETURNED in graph.outputs:
-            return code + statements_at(last_line, f"return {values}")
-        if graph.outputs:
-            code += statements_at(last_line, f"{', '.join(graph.outputs)} = {values}")
+        values = dict(zip(graph.outputs, map(self._text, self._outputs), strict=True))
+        returned = values.pop(RETURNED, None)
+        if values:
+            code += statements_at(last_line, f"{', '.join(values)} = {', '.join(values.values())}")
+        if returned:
+            return code + statements_at(last_line, f"return {returned}")
         return code + _dropping(last_line, end.reads()) or [ast.Pass()]
 
     def _name(self, lines: list[_Line]) -> None:

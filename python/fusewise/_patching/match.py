@@ -76,7 +76,7 @@ class Graph:
     """One way through a stretch, as it is being fused."""
 
     def __init__(self, reader: Reader, outputs: dict[str, Any], around: Surroundings) -> None:
-        """`outputs` has the values of the variables that are needed later, or what is RETURNED."""
+        """`outputs` has the values of the variables that are needed later, and what is RETURNED."""
         self.facts, self.outputs, self.around = reader.facts, outputs, around
         self.effects, self._overwritten = list(reader.steps.effects), reader.steps.overwritten
         """They must run. So must a step whose result is not used, since it may raise."""

@@ -29,10 +29,9 @@ from .fp8_layers import Fp8
 from .guard import Guard, guard_of
 from .match import RETURNED, Graph, Surroundings
 from .read.facts import Facts, holds_state, path_of
-from .read.flatten import flattened
+from .read.flatten import Flattener
 from .read.flow import (
     Later,
-    Names,
     Overwrites,
     is_quiet,
     names_read,
@@ -157,7 +156,8 @@ class Rewrite:
         captured = frozenset((*code.co_cellvars, *(code.co_varnames if sees_all else ())))
 
         body = blocks.with_joined_loops(body, names, captured, self._caller_for)
-        definition: Any = with_body(original, flattened(body, names.fresh))
+        flattener = Flattener(names.fresh, self._parameter, self._locals, self._may_catch)
+        definition: Any = with_body(original, flattener.flattened(body))
         self._temporaries = names_set(definition).difference(*map(names_set, body))
         if as_block and not (
             definition := blocks.taking_addends(definition, names.fresh("_addend"))
@@ -176,7 +176,8 @@ class Rewrite:
         )
         body = self._block(self._straightened(definition.body), later, is_start=True)
         # A variable that is read but no longer set must not become a global one.
-        unset = sorted(names_set(original).difference(*map(names_set, body)))
+        own = names_set(original) & {*code.co_varnames, *code.co_cellvars}
+        unset = sorted(own.difference(*map(names_set, body)))
         start = [f"{name}: object" for name in unset if any(name in names_read(s) for s in body)]
         start.append(f"{self._is_sure} = True")
         definition.body = [*statements_at(definition.lineno, "; ".join(start)), *body]
@@ -281,9 +282,13 @@ class Rewrite:
                     ("body", "orelse") if taken is None else ("body" if taken else "orelse",)
                 ):
                     setattr(statement, block, self._block(getattr(statement, block), inside))
-            case ast.For(body=body) | ast.While(body=body) | ast.With(body=body) | ast.Try(body):
-                # A stretch sets its variables only at its end, which an error skips.
-                seen = self._read_after_error(statement, later)
+            case ast.With() | ast.Try() if self._may_catch(statement):
+                pass
+            case ast.For() | ast.While() | ast.With():
+                statement.body = self._block(statement.body, inside)
+            case ast.Try(body, _, _, final):
+                # A stretch sets its variables only at its end.
+                seen = later.live.union(*map(names_read, final))
                 if seen.isdisjoint(frozenset().union(*map(names_set, body))):
                     statement.body = self._block(body, inside)
             case ast.Assign(_, call) | ast.Return(call) | ast.Expr(call) if type(call) is ast.Call:
@@ -293,17 +298,18 @@ class Rewrite:
         )
         return [statement] if is_known else [*self._doubt(statement), statement]
 
-    def _read_after_error(self, statement: ast.stmt, later: Later) -> Names:
-        """The variables that may be, if this statement catches an error of its body."""
+    def _may_catch(self, statement: ast.stmt) -> bool:
+        """Whether the code may go on after an error in its body, and so see how far that came."""
         match statement:
-            case ast.Try(_, handlers, _, final):
-                return later.live.union(*map(names_read, [*handlers, *final]))
-            case ast.With(items) if not all(self._lets_errors_out(i.context_expr) for i in items):
-                return later.live
-        return frozenset()
+            case ast.Try(handlers=handlers):
+                return bool(handlers)
+            case ast.With(items):
+                return not all(self._lets_errors_out(item.context_expr) for item in items)
+        return False
 
     def _lets_errors_out(self, manager: ast.expr) -> bool:
-        if not isinstance(manager, ast.Call):
+        # Unknown code may replace one that the module holds.
+        if not isinstance(manager, ast.Call) or root_of(manager.func) == self._parameter:
             return False
         maker = self._look_up(lambda reader: reader.evaluate(manager.func))
         if lets_out := libraries.catches_nothing(present(maker)):
@@ -374,7 +380,11 @@ class Rewrite:
         steps, rebound = way.reader.steps, way.variables.keys() - {self._parameter}
         values = {name: steps.current(way.variables[name]) for name in sorted(rebound)}
         if way.returned:
-            outputs = {RETURNED: steps.current(way.returned[0])}
+            # A closure may run after the return, as a hook or a checkpoint does in backward.
+            captured = frozenset(self._function.__code__.co_cellvars)
+            later = Later((), captured, captured, captured)
+            outputs = {name: value for name, value in values.items() if name in captured}
+            outputs[RETURNED] = steps.current(way.returned[0])
         else:
             # What unknown code has seen must live as long as it did.
             seen = {
@@ -390,7 +400,6 @@ class Rewrite:
         changing = self._overwrites.after(
             line, parameters if self._settings.inputs_may_change else ()
         )
-        later = Later((), frozenset(), frozenset(), frozenset()) if way.returned else later
         graph = Graph(
             way.reader,
             outputs,

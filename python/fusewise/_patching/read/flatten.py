@@ -9,7 +9,9 @@ x = x + self.attn(self.norm(x))   →   _t = self.norm(x)
 
 import ast
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -19,22 +21,112 @@ from .flow import root_of
 # A call of such a method is about its receiver, which a later call might replace.
 _METHODS_OF_VALUES = {*dir(Tensor), *dir(list), *dir(dict), *dir(set)} - {"norm"}
 
+# An operand, and a function that replaces it.
+Place = tuple[ast.expr, Callable[[ast.expr], None]]
 
-def flattened(statements: Sequence[ast.stmt], fresh: Callable[[str], str]) -> list[ast.stmt]:
-    """`fresh` makes a name that the function does not have."""
-    flat: list[ast.stmt] = []
-    for original in statements:
-        statement: Any = copy.copy(original)
-        if isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try):
-            for block in {"body", "orelse"} & set(statement._fields):
-                setattr(statement, block, flattened(getattr(statement, block), fresh))
-        elif _is_simple(statement):
-            lifter = _Lifter(flat, fresh)
-            statement.value, used = lifter.lift_operands(statement.value)
-            flat += [statement, *([] if isinstance(statement, ast.Return) else _clear(used))]
-            continue
-        flat.append(statement)
-    return flat
+
+@dataclass
+class Flattener:
+    fresh: Callable[[str], str]
+    """Makes a name that the function does not have."""
+    module: str
+    """The parameter that gets the module."""
+    variables: Collection[str]
+    may_catch: Callable[[ast.stmt], bool]
+    """Such a statement is left, since an error would skip the clearing of a temporary."""
+
+    def flattened(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+        flat: list[ast.stmt] = []
+        for original in statements:
+            statement: Any = copy.copy(original)
+            if _is_simple(statement):
+                statement.value, used = self._lift_operands(statement.value, flat)
+                flat += [statement, *([] if isinstance(statement, ast.Return) else _clear(used))]
+                continue
+            has_blocks = isinstance(statement, ast.If | ast.For | ast.While | ast.With | ast.Try)
+            if has_blocks and not self.may_catch(statement):
+                for block in {"body", "orelse"} & set(statement._fields):
+                    setattr(statement, block, self.flattened(getattr(statement, block)))
+            flat.append(statement)
+        return flat
+
+    def _lift_operands(
+        self, original: ast.expr, flat: list[ast.stmt]
+    ) -> tuple[ast.expr, list[ast.Name]]:
+        """The expression with variables for its operands, up to the last one that has a call."""
+        node = copy.copy(original)
+        places = self._places_of_operands(node)
+        last = max((i for i, (get, _) in enumerate(places) if _has_call(get)), default=-1)
+        match node:  # A field of an output cannot be read, but the module that takes it can.
+            case ast.Call(callee, [ast.Attribute(ast.Name(owner))], []) if owner != root_of(callee):
+                last = len(places) - 1 if root_of(callee) == self.module else last
+        used = []
+        for operand, put in places[: last + 1]:
+            if not (isinstance(operand, ast.Constant) or self._is_variable(operand)):
+                value, inner = self._lift_operands(operand, flat)
+                name = _located(ast.Name(self.fresh("_t"), ast.Load()), operand)
+                assignment = ast.Assign([ast.Name(name.id, ast.Store())], value)
+                flat += [_located(assignment, operand), *_clear(inner)]
+                put(name)
+                used.append(name)
+        return node, used
+
+    def _is_variable(self, node: ast.expr) -> bool:
+        """No call can change one, as it can a global."""
+        return isinstance(node, ast.Name) and node.id in self.variables
+
+    def _places_of_operands(self, node: Any) -> list[Place]:
+        """In the order of evaluation. They are replaced in this shallow copy."""
+        match node:
+            case ast.BinOp():
+                return [_field(node, "left"), _field(node, "right")]
+            case ast.UnaryOp():
+                return [_field(node, "operand")]
+            case ast.Attribute() | ast.Subscript():
+                return [_field(node, "value")]
+            case ast.Tuple() | ast.List():
+                return _items(node, "elts")
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super")))):
+                return _items(node, "args", "keywords")
+            case ast.Call(ast.Attribute(receiver, name) as method):
+                is_value = name in _METHODS_OF_VALUES and root_of(receiver) == self.module
+                if is_value or not self._is_path(receiver):
+                    node.func = copy.copy(method)
+                    return [_field(node.func, "value"), *_items(node, "args", "keywords")]
+                return _items(node, "args", "keywords")
+            case ast.Call(callee) if self._is_path(callee):
+                return _items(node, "args", "keywords")
+        return []
+
+    def _is_path(self, node: ast.expr) -> bool:
+        """Such as `self.layers[0].norm`, which is looked up only when its arguments are there."""
+        if isinstance(node, ast.Name):
+            return True
+        indices = (part.slice for part in ast.walk(node) if isinstance(part, ast.Subscript))
+        if any(isinstance(part, ast.Attribute) for index in indices for part in ast.walk(index)):
+            return False
+        root = root_of(node)
+        is_fixed = root == self.module or (root is not None and root not in self.variables)
+        return is_fixed and not _has_call(node)
+
+
+def _field(holder: Any, name: str) -> Place:
+    return getattr(holder, name), lambda new: setattr(holder, name, new)
+
+
+def _items(node: Any, *fields: str) -> list[Place]:
+    """Up to the first `*` or `**`, whose unpacking no later call may pass."""
+    places: list[Place] = []
+    for field in fields:
+        setattr(node, field, parts := [copy.copy(part) for part in getattr(node, field)])
+        for index, part in enumerate(parts):
+            if isinstance(part, ast.keyword | ast.Starred):
+                places.append(_field(part, "value"))
+                if getattr(part, "arg", None) is None:
+                    return places
+            else:
+                places.append((part, functools.partial(parts.__setitem__, index)))
+    return places
 
 
 def _is_simple(statement: ast.stmt) -> bool:
@@ -60,70 +152,3 @@ def _located(node: Any, like: ast.AST) -> Any:
 
 def _has_call(node: ast.AST) -> bool:
     return any(isinstance(part, ast.Call) for part in ast.walk(node))
-
-
-class _Lifter:
-    def __init__(self, statements: list[ast.stmt], fresh: Callable[[str], str]) -> None:
-        self._statements, self._fresh = statements, fresh
-
-    def lift_operands(self, original: ast.expr) -> tuple[ast.expr, list[ast.Name]]:
-        """The expression with variables for its operands, up to the last one that has a call."""
-        node = copy.copy(original)
-        places = _places_of_operands(node)
-        last = max((i for i, (get, _) in enumerate(places) if _has_call(get)), default=-1)
-        match node:  # A field of an output cannot be read, but the module that takes it can.
-            case ast.Call(callee, [ast.Attribute(ast.Name(owner))], []) if owner != root_of(callee):
-                last = len(places) - 1 if root_of(callee) == "self" else last
-        used = []
-        for operand, put in places[: last + 1]:
-            if not isinstance(operand, ast.Name | ast.Constant):
-                value, inner = self.lift_operands(operand)
-                name = _located(ast.Name(self._fresh("_t"), ast.Load()), operand)
-                assignment = ast.Assign([ast.Name(name.id, ast.Store())], value)
-                self._statements += [_located(assignment, operand), *_clear(inner)]
-                put(name)
-                used.append(name)
-        return node, used
-
-
-def _places_of_operands(node: Any) -> list[tuple[ast.expr, Callable[[ast.expr], None]]]:
-    """In the order of evaluation, each with a function that replaces it in this shallow copy."""
-
-    def field(holder: Any, name: str) -> Any:
-        return getattr(holder, name), lambda new: setattr(holder, name, new)
-
-    def items(name: str) -> list[Any]:
-        setattr(node, name, parts := [copy.copy(part) for part in getattr(node, name)])
-        return [
-            field(part, "value")
-            if isinstance(part, ast.keyword | ast.Starred)
-            else (part, lambda new, index=index: parts.__setitem__(index, new))
-            for index, part in enumerate(parts)
-        ]
-
-    match node:
-        case ast.BinOp():
-            return [field(node, "left"), field(node, "right")]
-        case ast.UnaryOp():
-            return [field(node, "operand")]
-        case ast.Attribute() | ast.Subscript():
-            return [field(node, "value")]
-        case ast.Tuple() | ast.List():
-            return items("elts")
-        case ast.Call(ast.Attribute(ast.Call(ast.Name("super")))):
-            return [*items("args"), *items("keywords")]
-        case ast.Call(ast.Attribute(receiver, name) as method):
-            if not _is_path(receiver) or (
-                name in _METHODS_OF_VALUES and root_of(receiver) == "self"
-            ):
-                node.func = copy.copy(method)
-                return [field(node.func, "value"), *items("args"), *items("keywords")]
-            return [*items("args"), *items("keywords")]
-        case ast.Call(callee) if _is_path(callee):
-            return [*items("args"), *items("keywords")]
-    return []
-
-
-def _is_path(node: ast.expr) -> bool:
-    """Such as `self.layers[0].norm`, which is looked up only when its arguments are there."""
-    return root_of(node) is not None and not _has_call(node)

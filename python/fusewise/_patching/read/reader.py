@@ -537,7 +537,8 @@ class Reader:
             if has_op(items, "input") and not function.__code__.co_flags & inspect.CO_VARARGS:
                 args = [*args[:-1], *self.steps.unpack(items, count)]
         is_unpacked = "**" in keywords or any(has_op(argument, "star") for argument in args)
-        if not isinstance(function, FunctionType) or is_unpacked:
+        is_lazy = inspect.isgeneratorfunction(function)
+        if not isinstance(function, FunctionType) or is_unpacked or is_lazy:
             raise Unsupported("it calls code that cannot be read")
         if len(self._frames) > _MOST_NESTED_CALLS:
             raise Unsupported("its calls are nested too deeply")
