@@ -154,6 +154,7 @@ class Rewrite:
         body = original.body[bool(ast.get_docstring(original)) :]
         sees_all = names_read(original) & {"locals", "vars", "eval", "exec"}
         captured = frozenset((*code.co_cellvars, *(code.co_varnames if sees_all else ())))
+        own = names_set(original) & self._locals  # Not those of inner scopes.
 
         body = blocks.with_joined_loops(body, names, captured, self._caller_for)
         flattener = Flattener(names.fresh, self._parameter, self._locals, self._may_catch)
@@ -169,14 +170,13 @@ class Rewrite:
         self._stores = stores_in(definition)
         self._locals |= {*(s.id for s in self._stores), *(a.arg for a in definition.args.args)}
         self._branches = _results_of_submodules(definition, self._parameter)
-        later = Later((), captured, captured, captured)
+        later = Later.at_return(captured)
         self._keywords, self._is_sure = (
             getattr(original.args.kwarg, "arg", None),
             names.fresh("_sure"),
         )
         body = self._block(self._straightened(definition.body), later, is_start=True)
         # A variable that is read but no longer set must not become a global one.
-        own = names_set(original) & {*code.co_varnames, *code.co_cellvars}
         unset = sorted(own.difference(*map(names_set, body)))
         start = [f"{name}: object" for name in unset if any(name in names_read(s) for s in body)]
         start.append(f"{self._is_sure} = True")
@@ -380,10 +380,8 @@ class Rewrite:
         steps, rebound = way.reader.steps, way.variables.keys() - {self._parameter}
         values = {name: steps.current(way.variables[name]) for name in sorted(rebound)}
         if way.returned:
-            # A closure may run after the return, as a hook or a checkpoint does in backward.
-            captured = frozenset(self._function.__code__.co_cellvars)
-            later = Later((), captured, captured, captured)
-            outputs = {name: value for name, value in values.items() if name in captured}
+            later = Later.at_return(frozenset(self._function.__code__.co_cellvars))
+            outputs = {name: value for name, value in values.items() if name in later.live}
             outputs[RETURNED] = steps.current(way.returned[0])
         else:
             # What unknown code has seen must live as long as it did.

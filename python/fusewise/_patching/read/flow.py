@@ -98,6 +98,11 @@ class Later(NamedTuple):
     always_live: Names
     """Those that a closure, a handler or a jump may read at any time."""
 
+    @classmethod
+    def at_return(cls, captured: Names) -> "Later":
+        """Only closures come then, as a hook or a checkpoint does in backward."""
+        return cls((), captured, captured, captured)
+
     def before(self, statement: ast.stmt) -> "Later":
         live = live_before([statement], self.live) | self.always_live
         return self._replace(statements=(statement, *self.statements), live=live)
