@@ -70,7 +70,7 @@ def leaves(dtype=torch.float32):
 
 def backward(module, y, *inputs):
     """The result, and the gradients that it leaves in the inputs and parameters."""
-    y.backward(randn(*y.shape, seed=7, dtype=y.dtype))
+    y.backward(randn(*y.shape, seed=7, dtype=y.dtype).to(y.device))
     return [y, *(t.grad for t in (*inputs, *module.parameters()))]
 
 

@@ -3,7 +3,12 @@
 import pytest
 import torch
 from both_ways import ROTATE, backward, both_ways, leaves, train
-from written import WIDTH, block, data, row, written
+from patched_runs import patched
+from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
+from written import SHAPE, WIDTH, block, data, row, written
+
+from support.model_checks import FusedCalls
 
 BF16 = torch.bfloat16
 
@@ -23,6 +28,9 @@ def run(module):
 
 
 @pytest.mark.parametrize(
+    "norm", [spelt_out_norm, lambda: nn.RMSNorm(WIDTH)], ids=["own", "torch's"]
+)
+@pytest.mark.parametrize(
     "body",
     [
         "x += self.a(self.norm(x))\nreturn x",
@@ -30,12 +38,57 @@ def run(module):
         "h = x + y\nh += self.a(self.norm(h))\nreturn h",
         "h = self.norm(x)\nx[:, 0] = 0\nreturn h - x",
         "for _ in range(2):\n    x += self.a(self.norm(x))\nreturn x",
+        "h = self.norm(x)\nreturn h - self.relu(x)",
     ],
-    ids=["+=", "add_", "of a sum", "an item", "in a loop"],
+    ids=["+=", "add_", "of a sum", "an item", "in a loop", "by a submodule"],
 )
-def test_the_input_of_a_norm_is_changed_later(body):
-    module = block(f"y = y.cos() * F.silu(y)\n{body} - y", norm=spelt_out_norm())
+def test_the_input_of_a_norm_is_changed_later(body, norm):
+    module = block(f"y = y.cos() * F.silu(y)\n{body} - y", norm=norm(), relu=nn.ReLU(inplace=True))
     assert both_ways(module.to(BF16), run)
+
+
+def test_a_submodule_changes_what_another_has_saved():
+    body = "h = self.norm(x)\nreturn h - self.relu(x) - y"
+    module = block(body, norm=spelt_out_norm(), relu=nn.ReLU(inplace=True))
+    module.norm.register_forward_hook(lambda *_: None)
+    assert both_ways(module.to(BF16), run)["rms_norm"]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("op", ["layer_norm", "group_norm"])
+def test_autocast_gives_a_norm_a_copy_of_what_is_changed_later(op):
+    def use(module):
+        inputs = [x.detach().cuda().requires_grad_() for x in leaves(BF16)]
+        with torch.autocast("cuda", BF16):
+            return train(module, *inputs)
+
+    body = f"x += self.a(self.{op}(x))\nreturn x - y"
+    module = block(body, group_norm=nn.GroupNorm(2, SHAPE[1])).cuda()
+    assert both_ways(module, use, BF16)[op]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "0.5 * x * (1 + torch.erf(x / 1.4142135623730951))",
+        "torch.sigmoid(y.detach()) * x",
+        "self.norm(x) * F.silu(y)",
+    ],
+    ids=["times a number", "times a constant", "a norm's"],
+)
+def test_a_factor_that_needs_no_saving_is_changed_later(value):
+    assert both_ways(block(f"h = {value}\nx += 1\nreturn h - x - y").to(BF16), run)
+
+
+@pytest.mark.parametrize("norm", ["layer_norm", "group_norm"])
+def test_what_torch_saves_too_is_not_copied(norm):
+    body = f"h = self.{norm}(x)\nif y is None:\n    x += 1\nreturn h"
+    module = patched(block(body, group_norm=nn.GroupNorm(2, SHAPE[1])))
+    (x, y), saved = leaves(), []
+    with FusedCalls() as calls, saved_tensors_hooks(saved.append, lambda _: None):
+        module(x, y)
+    assert calls[norm]
+    assert x.data_ptr() in [each.data_ptr() for each in saved]
 
 
 @pytest.mark.parametrize(

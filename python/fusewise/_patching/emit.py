@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .match import RETURNED, Graph
+from .match import RETURNED, Graph, copy_for_norm
 from .read.dtypes import RULES
 from .read.source import statements_at
 from .read.terms import Term, call, has_op, is_step, term
@@ -94,7 +94,8 @@ class _Line:
 
     def replaces(self) -> int:
         """How many steps its fallback has."""
-        return sum(line.step.is_data + line.replaces() for line in self.fallback)
+        steps = (line for line in self.fallback if not has_op(line.step, "same"))
+        return sum(line.step.is_data + line.replaces() for line in steps)
 
     def reads(self) -> Iterator["_Line"]:
         """The lines with variables that it reads, also in its fallback."""
@@ -244,13 +245,13 @@ def _operands(step: Term) -> tuple[Any, ...]:
 
 
 def _make_site(step: Term) -> None:
-    """The helper's constants, and the dtypes that follow from its operands, go inside the site."""
+    """The helper's constants go inside the site, with all that dtypes and strides decide."""
     is_site_already = step.operands[:1] != (step.op,)
     if step.fusion is None or is_site_already:
         return
     names, operands, pending = Namespace(), dict[int, Term](), [*reversed(step.operands)]
     while pending:
-        if has_op(value := pending.pop(), "tuple", "star", *RULES):
+        if has_op(value := pending.pop(), "tuple", "star", copy_for_norm, *RULES):
             pending += reversed(value.operands)
         elif isinstance(value, Term):
             operands.setdefault(value.key, value)

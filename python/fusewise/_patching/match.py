@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._products.autocast import autocasts
 from .._products.checks import FLOAT_DTYPES
 from .fp8_layers import Fp8
 from .pattern import Match, Matcher, parse
@@ -47,17 +48,6 @@ RETURNED = "return"
 _DROPOUTS = ("dropout", "drop_path")
 # How many of a product's first operands may come in autocast's dtype.
 _FACTORS = {"linear": 1, "attention": 3, "attention_interface": 3}
-_SAVE_THEIR_OPERANDS = (
-    "gelu",
-    "silu",
-    "layer_norm",
-    "rms_norm",
-    "group_norm",
-    "mul",
-    "div",
-    "pow",
-    "square",
-)
 
 
 class Surroundings(NamedTuple):
@@ -65,7 +55,9 @@ class Surroundings(NamedTuple):
 
     later: Later
     changing: Names
-    """The variables whose tensors may be changed in place."""
+    """The variables whose tensors it may change in place."""
+    changing_inputs: Names
+    """Also those whose tensors may have come from a caller that does."""
     branches: Names
     """Those that are set to the result of a submodule."""
     keep_logits: bool
@@ -120,7 +112,8 @@ class Graph:
         """Whether unknown code may change its memory in place."""
         memory = memory_of(value)
         names = [name for name, output in self.outputs.items() if memory_of(output) is memory]
-        names += memory.args if memory.op == "input" else ()
+        if memory.op == "input":
+            return not self.around.changing_inputs.isdisjoint([*names, *memory.args])
         return not self.around.changing.isdisjoint(names)
 
     def is_overwritten(self, operands: Iterable[Any], inner: set[Term]) -> bool:
@@ -235,13 +228,18 @@ class Found:
             step = next((x for x in operands if may_be_tensor(x) and x.needs_inputs), step.args[0])
         return "kept" if key_of(memory_of(step)) == key_of(memory_of(self["X"])) else "other"
 
-    def saved(self, name: str) -> Any:
-        """An operand that the op keeps for backward: a copy, if only that is safe from change."""
+    def saved(self, name: str, *savers: str) -> Any:
+        """An operand that the op keeps for backward: a copy, if only that is safe from change.
+
+        `savers` are steps that would keep it too, so that no model that trains changes it.
+        """
         x = self[name]
         users = self.graph.users[x] if may_be_tensor(x) else ()
-        is_saved_anyway = any(u in self.inner and u.op in _SAVE_THEIR_OPERANDS for u in users)
-        if not users or is_saved_anyway or not self.graph.may_change_later(x):
+        ops = {user.op for user in users if user in self.inner}
+        if not users or ops.intersection(savers) or not self.graph.may_change_later(x):
             return x
+        if ops & {"layer_norm", "group_norm"}:
+            return call(copy_for_norm, x, "group_norm" in ops)
         return call(_copy_in_training, x)
 
     def call(self, label: str | None, helper: Callable[..., Any], *args: Any) -> Term:
@@ -345,3 +343,11 @@ def _foreseen_dtype(result: Term, inner: set[Term]) -> Any:
 
 def _copy_in_training(x: Any) -> Any:
     return x.clone() if isinstance(x, Tensor) and torch.is_grad_enabled() else x
+
+
+def copy_for_norm(x: Any, of_groups: bool) -> Any:
+    """torch's own norms save their input, unless they work on a widened or a contiguous copy."""
+    if not (torch.is_grad_enabled() and isinstance(x, Tensor)):
+        return x
+    is_widened = x.dtype in (torch.bfloat16, torch.float16) and autocasts(x)
+    return x.clone() if is_widened or (of_groups and not x.is_contiguous()) else x

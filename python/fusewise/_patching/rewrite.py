@@ -33,6 +33,7 @@ from .read.flatten import Flattener
 from .read.flow import (
     Later,
     Overwrites,
+    children_in_place,
     is_quiet,
     names_read,
     names_set,
@@ -164,9 +165,8 @@ class Rewrite:
             definition := blocks.taking_addends(definition, names.fresh("_addend"))
         ):
             return
-        children = self._module.named_children()
-        in_place = {name for name, child in children if vars(child).get("inplace") is True}
-        self._is_joined, self._overwrites = as_block, Overwrites(definition.body, in_place)
+        self._is_joined = as_block
+        self._overwrites = Overwrites(definition.body, children_in_place(self._module))
         self._stores = stores_in(definition)
         self._locals |= {*(s.id for s in self._stores), *(a.arg for a in definition.args.args)}
         self._branches = _results_of_submodules(definition, self._parameter)
@@ -394,21 +394,17 @@ class Rewrite:
         # A variable that is read to no purpose must still raise if it is not set.
         used = set(subterms([*outputs.values(), *steps.all, *steps.conditions]))
         steps.conditions += [term("tuple", x) for x in steps.inputs.values() if x not in used]
-        parameters = self._function.__code__.co_varnames[: self._function.__code__.co_argcount]
-        changing = self._overwrites.after(
-            line, parameters if self._settings.inputs_may_change else ()
-        )
-        graph = Graph(
-            way.reader,
-            outputs,
-            Surroundings(
-                later, changing, self._branches, self._settings.keep_logits, self._settings.fp8
-            ),
-        )
+        graph = Graph(way.reader, outputs, self._surroundings(line, later))
         fusions.fuse(graph, libraries.FUSIONS)
         self._plan.notes += graph.notes
         self._returns_addends |= self._is_joined and blocks.return_addends(graph, steps)
         return Emitter(graph, self._names, rebound)
+
+    def _surroundings(self, line: int, later: Later) -> Surroundings:
+        code, settings = self._function.__code__, self._settings
+        passed = code.co_varnames[: code.co_argcount] if settings.inputs_may_change else ()
+        changing = self._overwrites.after(line), self._overwrites.after(line, passed)
+        return Surroundings(later, *changing, self._branches, settings.keep_logits, settings.fp8)
 
     def _report(self, emitter: Emitter, way: Way) -> None:
         self._plan.inlined.update(way.reader.modules_called)

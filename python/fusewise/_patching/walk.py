@@ -18,7 +18,7 @@ from .libraries import methods_of, stand_in
 from .plans import plans_of
 from .probe import isolated, probe, shapes_of
 from .read.facts import STATE
-from .read.flow import Overwrites
+from .read.flow import Names, Overwrites, children_in_place
 from .read.source import Unsupported, definition_of, innermost
 from .rewrite import Plan, Settings
 from .selection import EXCLUDED, recordable
@@ -49,9 +49,8 @@ class Walk:
             return
         self.plans[module] = []
         # Children come first, since a plan may take in only those that have not been left.
-        passes_on = _changes_what_it_passes(
-            inspect.getattr_static(type(module), "forward"), inputs_may_change
-        )
+        forward = inspect.getattr_static(type(module), "forward")
+        passes_on = _changes_what_it_passes(forward, children_in_place(module), inputs_may_change)
         for child in module.children():
             self._visit(child, passes_on)
         uninstall(module)
@@ -132,13 +131,13 @@ def _give_region(module: nn.Module, settings: Settings) -> None:
 
 
 @functools.cache
-def _changes_what_it_passes(forward: Any, inputs_may_change: bool) -> bool:
+def _changes_what_it_passes(forward: Any, in_place: Names, inputs_may_change: bool) -> bool:
     """Whether a tensor that it gives a submodule may be changed in place afterwards."""
     if forward is nn.Module.forward:  # A list of modules.
         return inputs_may_change
     with contextlib.suppress(Unsupported, RecursionError):
         function = innermost(forward)
         parameters = function.__code__.co_varnames[1 : function.__code__.co_argcount]
-        overwrites = Overwrites(definition_of(function).body)
+        overwrites = Overwrites(definition_of(function).body, in_place)
         return overwrites.reach_a_callee(parameters if inputs_may_change else ())
     return True

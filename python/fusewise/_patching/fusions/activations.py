@@ -56,7 +56,8 @@ def _replace(act: Act, found: Found) -> Term:
     beta = found.constant("BETA", 1.0)
     found.require(is_positive(beta))
     label = None if act in ONLY_IN_GATES else act
-    return found.call(label, activation, found.saved("X"), act, beta, found.layout, found.dtype)
+    x = found.saved("X", "gelu", "silu")
+    return found.call(label, activation, x, act, beta, found.layout, found.dtype)
 
 
 FUSIONS = [

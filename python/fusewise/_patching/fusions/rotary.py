@@ -78,7 +78,8 @@ def _replace(found: Found, interleaved: bool, widen: Any = None, reorder: Any = 
     else:
         found.require(may_be_tensor(found["COS"]) and may_be_tensor(found["SIN"]))
         tables = [
-            call(widen, found[name]) if widen else found.saved(name) for name in ("COS", "SIN")
+            call(widen, found[name]) if widen else found.saved(name, "mul")
+            for name in ("COS", "SIN")
         ]
     x = call(reorder, found["X"]) if reorder else found["X"]
     dtype = dtype_in_products(x, found.dtype) if found.is_for_products else found.dtype

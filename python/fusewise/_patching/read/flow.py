@@ -2,8 +2,10 @@
 
 import ast
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from .terms import METADATA
 from .vocabulary import ALIASES
@@ -190,10 +192,16 @@ def _only_adds(node: ast.AST, residuals: set[str], branch: set[str]) -> bool:
     return allowed.issuperset(reads)
 
 
+def children_in_place(module: nn.Module) -> Names:
+    """Such as an `nn.ReLU(inplace=True)`."""
+    children = module.named_children()
+    return frozenset(name for name, child in children if vars(child).get("inplace") is True)
+
+
 class Overwrites:
     """Where a function changes a variable's tensor in place, or that of a view of it."""
 
-    def __init__(self, body: Sequence[ast.stmt], in_place: Collection[str] = ()) -> None:
+    def __init__(self, body: Sequence[ast.stmt], in_place: Names) -> None:
         """`in_place` has the names of the submodules that work so."""
         self._nodes: list[Any] = [node for statement in body for node in ast.walk(statement)]
         self._loops = [node for node in self._nodes if isinstance(node, _LOOPS)]
@@ -234,7 +242,7 @@ class Overwrites:
         return False
 
 
-def _written_by(node: Any, in_place: Collection[str]) -> list[str | None]:
+def _written_by(node: Any, in_place: Names) -> list[str | None]:
     match node:
         case ast.AugAssign(_, _, ast.Tuple() | ast.List() | ast.JoinedStr()):
             return []
