@@ -44,6 +44,9 @@ CONTENDERS = {
         replays=True,
     ),
     "fusewise+fp8": Contender(_COMPILABLE, patch=_NO_LOGITS | {"fp8": True}),
+    "fusewise+fp8+graphs": Contender(
+        _COMPILABLE, patch=_NO_LOGITS | {"fp8": True, "graphs": True}, replays=True, only=FOR_FP8
+    ),
     "fusewise-logits": Contender(_ALL, patch={}, only=WITH_LOGITS),
     "compile": Contender(_COMPILABLE, compiles=True),
     "compile-whole": Contender(("generation", "small"), compiles=True, replays=True),

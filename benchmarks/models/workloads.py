@@ -526,7 +526,7 @@ WITH_LOGITS = (
     *(name for name, each in WORKLOADS.items() if each.kind == "causal training"),
     *("bert_train", "smol_1k", "lora_1k"),
 )
-# Those on which torchao's FP8 is timed.
+# Those on which torchao's FP8 is timed, and ours with graphs.
 FOR_FP8 = ("llama_train", "llama8b_train", "flux")
 _OF_KIND = {
     kind: [name for name, workload in WORKLOADS.items() if workload.kind == kind]

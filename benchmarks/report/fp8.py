@@ -20,7 +20,7 @@ def speed(results: Results) -> str:
     rows = [row for row in results.models if row["label"] in FOR_FP8 and FP8 in row["contenders"]]
     if not rows:
         return NOT_MEASURED
-    names = ["fusewise", FP8, "torchao", "torchao-rows"]
+    names = ["fusewise", FP8, f"{FP8}+graphs", "torchao", "torchao-rows"]
 
     def cell(measured: dict[str, Any], name: str) -> str:
         share = ratio(measured, name, "compile")
