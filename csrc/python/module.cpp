@@ -19,6 +19,7 @@
 #ifdef FUSEWISE_WITH_CUDA
 #include "cuda/common/capture.h"
 #include "cuda/engine.h"
+#include "python/generator.h"
 #endif
 
 namespace {
@@ -181,6 +182,9 @@ void bind_graphs(py::module_& module) {
   module.def("restart_capture", [](uintptr_t stream) {
     fusewise::cuda::restart_capture(std::bit_cast<fusewise::Stream>(stream));
   });
+  module.attr("CAPTURE_TAKES_GENERATOR") = fusewise::python::kCaptureTakesGenerator<>;
+  module.def("begin_without_generator",
+             torch::wrap_pybind_function(fusewise::python::begin_without_generator));
 #endif
 }
 

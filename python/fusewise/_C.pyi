@@ -80,6 +80,12 @@ class Observer:
 def new_stream() -> int: ...
 def restart_capture(stream: int, /) -> None: ...
 
+CAPTURE_TAKES_GENERATOR: bool
+
+def begin_without_generator(
+    graph: torch.cuda.CUDAGraph, pool: tuple[int, int] | None, generator: torch.Generator, /
+) -> None: ...
+
 class Norm:
     def __init__(
         self, weight: Tensor | None, eps: float, weight_offset: float, round_before_weight: bool, /

@@ -1,6 +1,8 @@
 """What only real graphs can get wrong: streams, failed captures, memory and the policy's clock."""
 
 import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -84,6 +86,30 @@ def test_calls_on_streams_that_do_not_wait_for_each_other(cuda):
         torch.cuda.synchronize()
         assert_close(results, [*map(twins.plain, inputs)])
     assert twins.report.replays == 18
+
+
+def test_another_thread_gets_its_own_random_numbers_while_calls_are_recorded(cuda):
+    twins, is_over = Twins(Net(), cuda), threading.Event()
+    inputs = [torch.ones(count, WIDTH, device=cuda) for count in range(1, 21)]
+
+    def draw():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [torch.rand(1, device=cuda) for _ in iter(is_over.is_set, True)]
+
+    torch.manual_seed(0)
+    with ThreadPoolExecutor() as threads, torch.no_grad():
+        drawing = threads.submit(draw)
+        try:
+            for x in inputs:
+                for _ in range(3):
+                    twins.graphed(x)
+        finally:
+            is_over.set()
+    torch.cuda.synchronize()
+    drawn = drawing.result()
+    torch.manual_seed(0)
+    assert torch.equal(torch.cat(drawn), torch.cat([torch.rand(1, device=cuda) for _ in drawn]))
+    assert len(twins.report.recorded[""]) == len(inputs)
 
 
 def test_inside_the_callers_own_graph(cuda):

@@ -109,15 +109,13 @@ class Gpu:
             yield
 
     def begin(self, pool: Pool, draws: bool) -> torch.cuda.CUDAGraph:
-        graph, state = torch.cuda.CUDAGraph(), self.generator.graphsafe_get_state()
-        # No other thread may draw from a state that is being captured, so torch gets a copy if it
-        # needs none. It also makes tensors here that a replay writes in any mode.
-        with torch.inference_mode(False), contextlib.ExitStack() as undo:
-            if not draws:
-                undo.callback(self.generator.graphsafe_set_state, state)
-                self.generator.graphsafe_set_state(self.generator.clone_state())
-            with torch.cuda.stream(self._capturer):
-                graph.capture_begin(pool.first_graph and pool.first_graph.pool(), "relaxed")
+        graph, memory = torch.cuda.CUDAGraph(), pool.first_graph and pool.first_graph.pool()
+        # torch makes tensors here that a replay writes in any mode.
+        with torch.inference_mode(False), torch.cuda.stream(self._capturer):
+            if _C.CAPTURE_TAKES_GENERATOR and not draws:
+                _C.begin_without_generator(graph, memory, self.generator)
+            else:
+                graph.capture_begin(memory, "relaxed")
         torch.cuda.set_stream(self._capturer)
         pool.first_graph = pool.first_graph or graph
         return graph
